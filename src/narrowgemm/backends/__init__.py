@@ -1,0 +1,1 @@
+"""Each backend lists its kernels. A kernel says what it cannot serve and why, picks tiles, and runs."""

@@ -1,0 +1,61 @@
+"""`Kernel`: what dispatch asks of every way to run a product."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+
+from narrowgemm.hardware.target import Target
+from narrowgemm.operands.call import Call
+from narrowgemm.problem import Problem
+
+Launch = Callable[[Call], None]
+ListLaunch = Callable[[Sequence[Call]], None]
+
+
+class Kernel(ABC):
+    """Everything but `prepare` works from data alone, without a device or a compiler."""
+
+    name: str
+    # The longest block of an `out_format` that the epilogue writes. Others take a second pass.
+    widest_output_block = 0
+
+    @property
+    def backend(self) -> str:
+        return self.name.partition(".")[0]
+
+    @abstractmethod
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        """Why it cannot serve the problem."""
+
+    def drawback(self, problem: Problem, target: Target) -> str | None:
+        """Why a kernel further down the list should be faster."""
+        return None
+
+    def tile(self, problem: Problem, target: Target) -> object:
+        """The tiles that it would use, for `explain`."""
+        return None
+
+    def takes_addresses(self, problem: Problem) -> bool:
+        """Whether a launch reads only its tensors' addresses, and nothing of their shapes."""
+        return False
+
+    @abstractmethod
+    def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
+        """Returns a function that writes `out`, for any call in normal form that fits `problem`."""
+
+    def prepare_list(
+        self, problems: Sequence[Problem], target: Target, device: torch.device
+    ) -> ListLaunch:
+        """Likewise for dense problems that differ only in sizes, strides and alignment."""
+        launches = [self.prepare(problem, target, device) for problem in problems]
+
+        def one_by_one(calls: Sequence[Call]) -> None:
+            for launch, call in zip(launches, calls, strict=True):
+                launch(call)
+
+        return one_by_one
+
+
+def largest(problems: Sequence[Problem]) -> Problem:
+    return max(problems, key=lambda problem: problem.m * problem.n * problem.k)

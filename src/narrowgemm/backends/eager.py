@@ -1,0 +1,61 @@
+"""The last resort, on any device: plain PyTorch, a tile of weights at a time."""
+
+import torch
+from torch import Tensor
+
+from narrowgemm.backends.base import Kernel, Launch
+from narrowgemm.formats.elements import ceil_div
+from narrowgemm.formats.format import block_sides
+from narrowgemm.hardware.target import Target
+from narrowgemm.operands.call import Call
+from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.passes.finish import Pending, finish
+from narrowgemm.passes.parts import (
+    Depth,
+    gathered_rows,
+    run_in_parts,
+    with_row_scales,
+    zero_outside,
+)
+from narrowgemm.problem import Problem
+
+_TILE_VALUES = 1 << 20
+
+
+class Tiles(Kernel):
+    name = "eager.tiles"
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        return None
+
+    def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
+        return lambda call: run_in_parts(call, _multiply)
+
+
+def _multiply(call: Call, depth: Depth) -> None:
+    # float64 is out of reach of autocast and of the settings that let fp32 products round their
+    # operands. Apple's GPUs have neither it nor those settings.
+    dtype = torch.float32 if call.b.device.type == "mps" else torch.float64
+    tokens, weights = _values(gathered_rows(call), depth, dtype), with_row_scales(call.b)
+    sums = tokens.new_empty((len(tokens), len(weights)), dtype=torch.float32)
+    step = max(1, _TILE_VALUES // max(tokens.shape[1], 1))
+    for first in range(0, len(weights), step):
+        sums[:, first : first + step] = (
+            tokens @ _values(weights[first : first + step], depth, dtype).T
+        )
+    finish(sums, Pending(), call)
+
+
+def _values(operand: Operand, depth: Depth, dtype: torch.dtype) -> Tensor:
+    if depth is None or isinstance(depth[0], Tensor):
+        whole = operand.to(dtype) if isinstance(operand, Tensor) else operand.dequantize(dtype)
+        return zero_outside(whole, depth)
+    begin, end = depth
+    if isinstance(operand, Tensor):
+        return operand[:, begin:end].to(dtype)
+    block = block_sides(operand.format)[1] or 4
+    first, last = begin // block * block, min(ceil_div(end, block) * block, operand.shape[1])
+    return operand.narrow(1, first, last - first).dequantize(dtype)[:, begin - first : end - first]
+
+
+KERNELS = (Tiles(),)

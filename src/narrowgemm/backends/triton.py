@@ -1,0 +1,96 @@
+"""The portable GPU kernel: every pair of formats, every shape and every stride."""
+
+from collections.abc import Sequence
+
+import torch
+
+from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
+from narrowgemm.formats.elements import ceil_div
+from narrowgemm.formats.format import block_sides
+from narrowgemm.hardware.target import (
+    Target,
+    capability,
+    converts_fp8,
+    is_gpu,
+    multiprocessors,
+    shared_memory,
+    triton_refusal,
+)
+from narrowgemm.kernels.tiling import Tiling
+from narrowgemm.problem import OperandSpec, Problem
+
+_DOT_BYTES = {"fp8": 1, "bf16": 2, "fp16": 2, "tf32": 4, "ieee": 4}
+
+
+class Portable(Kernel):
+    name = "triton.portable"
+    widest_output_block = 128
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        return triton_refusal(target)
+
+    def drawback(self, problem: Problem, target: Target) -> str | None:
+        return None if is_gpu(target) else "would run in Triton's interpreter"
+
+    def tile(self, problem: Problem, target: Target) -> Tiling:
+        return choose_tiling(problem, target)
+
+    def takes_addresses(self, problem: Problem) -> bool:
+        return True
+
+    def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
+        from narrowgemm.kernels.triton import product
+
+        return product.prepare(problem, self.tile(problem, target))
+
+    def prepare_list(
+        self, problems: Sequence[Problem], target: Target, device: torch.device
+    ) -> ListLaunch:
+        from narrowgemm.kernels.triton import product
+
+        return product.prepare_list(problems, self.tile(largest(problems), target), device)
+
+
+def choose_tiling(problem: Problem, target: Target) -> Tiling:
+    """The largest tile that the registers hold and that still gives every multiprocessor one."""
+    dot = _dot_type(problem, target)
+    wide_registers = dot in ("tf32", "ieee")
+    block_m = min(max(problem.typical_rows, 16), 64 if wide_registers else 128)
+    block_n = 64 if wide_registers else 128
+    tiles_down = problem.count * ceil_div(problem.typical_rows, block_m)
+    while block_n > 32 and tiles_down * ceil_div(problem.n, block_n) < multiprocessors(target):
+        block_n //= 2
+    block_n = max(block_n, problem.narrowest_tile)
+
+    # A step along K lies within one fp32 scale, and FP8 sums are promoted after each.
+    block_k = {"fp8": 128, "tf32": 32, "ieee": 32}.get(dot, 128 if block_m <= 32 else 64)
+    if problem.k % block_k and block_k > 64 and problem.k % 64 == 0:
+        block_k = 64
+    block_k = min(block_k, _step(problem.a), _step(problem.b))
+
+    stage_bytes = (block_m + block_n) * block_k * _DOT_BYTES[dot]
+    stages = max(1, min(4, shared_memory(target) // stage_bytes - 1))
+    warps = 8 if block_m * block_n >= 128 * 128 else 4
+    stages = stages if capability(target) >= 80 else min(stages, 2)
+    return Tiling(block_m, block_n, block_k, warps, stages, dot, converts_fp8(target))
+
+
+def _dot_type(problem: Problem, target: Target) -> str:
+    """The fastest multiplier that takes both operands unchanged."""
+    if not is_gpu(target) or 0 < capability(target) < 80:
+        return "ieee"
+    operands = (problem.a, problem.b)
+    bare_fp8 = all(spec.is_bare_fp8 and _step(spec) >= 32 for spec in operands)
+    if bare_fp8 and converts_fp8(target) and problem.precision != "exact":
+        return "fp8"
+    if problem.common_holder is not None:
+        return "bf16" if problem.common_holder == torch.bfloat16 else "fp16"
+    # TF32 has fp16's mantissa and bf16's range.
+    return "tf32" if capability(target) and all(spec.holders for spec in operands) else "ieee"
+
+
+def _step(spec: OperandSpec) -> int:
+    return block_sides(spec.format)[1] if spec.format and spec.scaling == "stepped" else 128
+
+
+KERNELS = (Portable(),)

@@ -1,0 +1,101 @@
+"""Chooses a kernel for a call, from data alone, before anything is launched."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from narrowgemm.backends import cpu, cuda, eager, triton, vendor
+from narrowgemm.backends.base import Kernel, largest
+from narrowgemm.errors import UnsupportedError, require_one_of
+from narrowgemm.formats.format import block_sides
+from narrowgemm.hardware.target import Target
+from narrowgemm.problem import Problem
+
+# Fastest first, wherever several can serve a problem and none has a drawback.
+KERNELS: tuple[Kernel, ...] = (
+    *cuda.KERNELS,
+    *vendor.KERNELS,
+    *triton.KERNELS,
+    *cpu.KERNELS,
+    *eager.KERNELS,
+)
+_LAST_RESORT = KERNELS[-1]
+_NAMES = (
+    *dict.fromkeys(kernel.backend for kernel in KERNELS),
+    *(kernel.name for kernel in KERNELS),
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which kernel serves a call, and why each of the others does not.
+
+    Attributes:
+        backend: cuda, triton, vendor, cpu or eager.
+        kernel: the kernel's name, which `backend=` takes too.
+        rejected: every other kernel's name, with the reason.
+        details: its tiles and any further pass, for people to read.
+    """
+
+    backend: str
+    kernel: str
+    rejected: Mapping[str, str]
+    details: str = ""
+
+    def __str__(self) -> str:
+        width = max(map(len, self.rejected), default=0)
+        lines = [f"{self.kernel}  {self.details}".rstrip()]
+        lines += [f"  not {name:<{width}}  {reason}" for name, reason in self.rejected.items()]
+        return "\n".join(lines)
+
+
+class Forms(NamedTuple):
+    """A problem with a plain result, and with its `out_format` where an epilogue could write that."""
+
+    plain: Problem
+    fused: Problem | None = None
+
+    def for_kernel(self, kernel: Kernel) -> Problem:
+        if self.fused is None or self.fused.out.format is None:
+            return self.plain
+        fits = block_sides(self.fused.out.format)[1] <= kernel.widest_output_block
+        return self.fused if fits else self.plain
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    rejected: dict[str, str]
+
+
+def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Choice:
+    """One kernel for all of `forms`: a single problem, or those of a list."""
+    if backend is not None:
+        require_one_of("backend", backend, _NAMES)
+    asked = [kernel for kernel in KERNELS if backend in (None, kernel.backend, kernel.name)]
+    refusals, drawbacks = {}, {}
+    for kernel in KERNELS:
+        problems = [each.for_kernel(kernel) for each in forms]
+        if refusal := next(filter(None, (kernel.refusal(each, target) for each in problems)), None):
+            refusals[kernel.name] = refusal
+        elif problems and (drawback := kernel.drawback(largest(problems), target)):
+            drawbacks[kernel.name] = drawback
+
+    able = [kernel for kernel in asked if kernel.name not in refusals]
+    if not able:
+        reasons = "; ".join(f"{kernel.name} {refusals[kernel.name]}" for kernel in asked)
+        raise UnsupportedError(f"backend={backend!r} cannot serve this call: {reasons}")
+    # Any drawback is less than that of the last resort.
+    chosen = min(able, key=lambda kernel: (kernel is _LAST_RESORT, kernel.name in drawbacks))
+
+    def reason(kernel: Kernel) -> str:
+        if kernel.name in refusals:
+            return refusals[kernel.name]
+        if kernel not in asked:
+            return f"could serve, but backend={backend!r} was asked for"
+        return drawbacks.get(
+            kernel.name, f"could serve, but {chosen.name} is expected to be faster"
+        )
+
+    return Choice(
+        chosen, {kernel.name: reason(kernel) for kernel in KERNELS if kernel is not chosen}
+    )

@@ -1,0 +1,121 @@
+"""The quantiser in plain PyTorch, which defines the bytes that every other one must write."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowgemm.formats.codec import code_values, pack, round_to_codes
+from narrowgemm.formats.format import Format, block_sides, element_of
+from narrowgemm.formats.noise import uniform_noise
+from narrowgemm.formats.rules import ERROR_UNITS, Rule, Scales, demand, divide, scales_for
+
+# Rows are taken in chunks of about this many values, so that the temporaries stay in the cache.
+_CHUNK_VALUES = {"cpu": 1 << 18, "other": 1 << 24}
+
+
+def quantize_matrices(
+    x: Tensor,
+    data: Tensor,
+    format: Format,
+    rule: Rule,
+    global_encode: Tensor,
+    global_decode: Tensor,
+    *,
+    amax: Tensor | None,
+    live: Tensor | None,
+    seed: Tensor | None,
+) -> Tensor:
+    """Writes the codes of `x` [L, R, K] into `data`, and returns its linear scales.
+
+    The other tensors broadcast against [L, R, 1]. `amax` serves blocks that span an axis.
+    """
+    count, rows, length = x.shape
+    block_rows = block_sides(format)[0]
+    budget = _CHUNK_VALUES.get(x.device.type, _CHUNK_VALUES["other"])
+    step = max(1, budget // (count * length * max(block_rows, 1))) * max(block_rows, 1)
+    if block_rows == 0 and (rule.searches or global_encode.shape[1] > 1):
+        step = rows  # the one scale depends on every row
+    scales = []
+    for first in range(0, rows, step):
+        span = slice(first, first + step)
+        values = x[:, span].float()
+        if live is not None:
+            values = values.masked_fill(~_rows(live, span), 0)
+        uniform = None
+        if seed is not None:
+            row_index = torch.arange(count * rows, device=x.device).view(count, rows, 1)[:, span]
+            uniform = uniform_noise(seed, row_index, torch.arange(length, device=x.device))
+        multipliers = _rows(global_encode, span), _rows(global_decode, span)
+        given = None if amax is None else _rows(amax, span)
+        codes, stored = _quantize_chunk(values, format, rule, *multipliers, given, uniform)
+        data[:, span] = pack(codes, element_of(format))
+        scales.append(stored[:, :: block_rows or rows])
+    return torch.cat(scales, 1) if block_rows else scales[0]
+
+
+def _rows(tensor: Tensor, span: slice) -> Tensor:
+    return tensor if tensor.shape[1] == 1 else tensor[:, span]
+
+
+def _quantize_chunk(
+    values: Tensor,
+    format: Format,
+    rule: Rule,
+    global_encode: Tensor,
+    global_decode: Tensor,
+    amax: Tensor | None,
+    uniform: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Unpacked codes, and for each row the scales of its blocks."""
+    length, element = values.shape[-1], element_of(format)
+    block_rows, block_columns = block_sides(format)
+
+    def in_blocks(tensor: Tensor) -> Tensor:
+        columns = block_columns or length
+        return F.pad(tensor, (0, -length % columns)).unflatten(-1, (-1, columns))
+
+    def scaled(scales: Scales) -> Tensor:
+        return blocks * scales.encode[..., None]
+
+    def error(scales: Scales) -> Tensor:
+        decoded = code_values(round_to_codes(scaled(scales), element), element)
+        miss = (decoded * scales.decode[..., None] - blocks) * inverse_amax[..., None]
+        units = ((miss * miss).nan_to_num(1.0).clamp(max=1.0) * ERROR_UNITS).long()
+        return _over_block_rows(units.sum(-1), block_rows, torch.sum)
+
+    blocks = in_blocks(values)
+    amax = blocks.abs().amax(-1) if amax is None else amax.expand(*values.shape[:2], 1)
+    demanded = _over_block_rows(demand(amax, global_encode, format, rule), block_rows, torch.amax)
+    finite = demanded.isfinite()
+    best = scales_for(demanded, global_encode, global_decode, format, rule)
+    if rule.searches:
+        inverse_amax = divide(1.0, _over_block_rows(amax, block_rows, torch.amax))
+        least = error(best)
+        trials = (
+            [(demanded * 1.5, 0)] if rule.four_over_six else [(demanded, i) for i in rule.steps]
+        )
+        for asked, step in trials:
+            other = scales_for(asked, global_encode, global_decode, format, rule, step)
+            missed = error(other)
+            better = (missed < least) & finite
+            best = Scales(*(torch.where(better, *pair) for pair in zip(other, best, strict=True)))
+            least = torch.minimum(missed, least)
+
+    # A block that is not finite keeps its NaN in the scale, and gets zeros for codes.
+    final = scaled(best._replace(encode=best.encode.masked_fill(~finite, torch.nan)))
+    final = final.nan_to_num(0.0).flatten(-2)[..., :length]
+    return round_to_codes(final, element, uniform), best.stored
+
+
+def _over_block_rows(
+    values: Tensor, block_rows: int, reduce: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    """Gives each row the reduction over the rows that share its scales."""
+    if block_rows == 1:
+        return values
+    rows = values.shape[1]
+    block_rows = block_rows or rows
+    tiles = F.pad(values, (0, 0, 0, -rows % block_rows)).unflatten(1, (-1, block_rows))
+    return reduce(tiles, 2).repeat_interleave(block_rows, 1)[:, :rows]

@@ -1,0 +1,122 @@
+"""Elements and scales to and from their bits."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowgemm.errors import wrong_dtype, wrong_type
+from narrowgemm.formats.elements import (
+    E4M3,
+    ELEMENTS,
+    FLOAT8_ELEMENTS,
+    WIDE_DTYPES,
+    Element,
+    as_element,
+)
+
+
+def encode(x: Tensor, element: str) -> Tensor:
+    """Casts `x` to packed `uint8` codes, rounding to nearest even and saturating.
+
+    Rows are padded with zeros to a whole byte (FP4) or three (FP6). FP4 and FP6 have no NaN,
+    and store zero for it.
+    """
+    kind = as_element(element)
+    if not isinstance(x, Tensor):
+        raise wrong_type("x", x, "a tensor")
+    if x.dtype not in WIDE_DTYPES:
+        raise wrong_dtype("x", x.dtype, WIDE_DTYPES)
+    return pack(round_to_codes(torch.atleast_1d(x.detach()).float(), kind), kind)
+
+
+def decode(codes: Tensor, element: str) -> Tensor:
+    """The fp32 values of packed codes, any padding included."""
+    kind = as_element(element)
+    check_packed("codes", codes, kind)
+    return code_values(unpack(codes.view(torch.uint8), kind), kind)
+
+
+def check_packed(argument: str, codes: Tensor, element: Element) -> None:
+    if not isinstance(codes, Tensor):
+        raise wrong_type(argument, codes, "a tensor")
+    dtypes = (torch.uint8,) if element.dtype is None else (torch.uint8, element.dtype)
+    if codes.dtype not in dtypes:
+        raise wrong_dtype(f"{argument}, for {element.name},", codes.dtype, dtypes)
+    if codes.ndim == 0 or codes.shape[-1] % element.pack_bytes:
+        raise ValueError(
+            f"{argument} has shape {tuple(codes.shape)}; expected a last axis that is a multiple "
+            f"of {element.pack_bytes}, the bytes that hold {element.pack_codes} {element.name} codes"
+        )
+
+
+def round_to_codes(x: Tensor, element: Element, uniform: Tensor | None = None) -> Tensor:
+    """One code for each fp32 value: the nearest, or a stochastic choice by `uniform` in [0, 1)."""
+    magnitude = x.abs().nan_to_num(0.0).clamp(max=element.max)
+    lowest = 128 - element.bias  # subnormals are spaced like the lowest binade
+    exponent = (magnitude.view(torch.int32) >> 23).clamp(min=lowest)
+    steps = magnitude * ((254 + element.mantissa_bits - exponent) << 23).view(torch.float32)
+    whole = steps.round() if uniform is None else steps.floor() + (uniform < steps.frac())
+    codes = ((exponent - lowest) << element.mantissa_bits) + whole.int()
+    negative = x.view(torch.int32) < 0
+    if element.specials == "fnuz":
+        negative = negative & (codes != 0)
+    codes = torch.where(negative, codes | element.sign_bit, codes)
+    return codes.masked_fill(x.isnan(), element.nan_code).to(torch.uint8)
+
+
+def code_values(codes: Tensor, element: Element) -> Tensor:
+    """The fp32 value of each unpacked code."""
+    if element.bits == 8:
+        assert element.dtype is not None
+        return codes.view(element.dtype).float()
+    # FP4 and FP6 are E4M3 with fewer bits and another bias, subnormals included.
+    magnitude = (codes & (element.sign_bit - 1)) << (3 - element.mantissa_bits)
+    sign = (codes & element.sign_bit) << (8 - element.bits)
+    return (sign | magnitude).view(torch.float8_e4m3fn).float() * 2.0 ** (E4M3.bias - element.bias)
+
+
+def scale_values(scale: Tensor, scale_type: str) -> Tensor:
+    if scale_type == "fp32":
+        return scale.float()
+    if scale_type == "e4m3":
+        return code_values(scale.view(torch.uint8), ELEMENTS[scale_type])
+    codes = scale.view(torch.uint8).int()
+    # Code 0 is 2^-127, an fp32 subnormal, and 255 is NaN: both also set the top mantissa bit.
+    return ((codes << 23) | (((codes == 0) | (codes == 255)).int() << 22)).view(torch.float32)
+
+
+def unit_scale(scale_type: str, like: Tensor) -> Tensor:
+    """Stored scales that mean 1."""
+    if scale_type == "fp32":
+        return torch.ones_like(like, dtype=torch.float32)
+    return torch.full_like(like, 127 if scale_type == "e8m0" else 0x38, dtype=torch.uint8)
+
+
+def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds fp32 values to `dtype`. FP8 saturates, which torch's own casts do not all do."""
+    if dtype in FLOAT8_ELEMENTS:
+        return round_to_codes(x, FLOAT8_ELEMENTS[dtype]).view(dtype)
+    return x.to(dtype)
+
+
+def pack(codes: Tensor, element: Element) -> Tensor:
+    """Packs codes along the last axis, the first in the lowest bits."""
+    if element.bits == 8:
+        return codes
+    padded = F.pad(codes, (0, -codes.shape[-1] % element.pack_codes))
+    parts = [padded[..., i :: element.pack_codes] for i in range(element.pack_codes)]
+    if element.bits == 4:
+        return parts[0] | parts[1] << 4
+    packed = [parts[i] >> 2 * i | parts[i + 1] << 6 - 2 * i for i in range(3)]
+    return torch.stack(packed, -1).flatten(-2)
+
+
+def unpack(data: Tensor, element: Element) -> Tensor:
+    if element.bits == 8:
+        return data
+    if element.bits == 4:
+        parts = [data & 15, data >> 4]
+    else:
+        low, middle, high = data[..., 0::3], data[..., 1::3], data[..., 2::3]
+        parts = [low & 63, (low >> 6 | middle << 2) & 63, (middle >> 4 | high << 4) & 63, high >> 2]
+    return torch.stack(parts, -1).flatten(-2)

@@ -1,0 +1,103 @@
+"""The host's side of product.c."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from narrowgemm.formats.codec import code_values, scale_values
+from narrowgemm.formats.elements import ELEMENTS, Element, ceil_div
+from narrowgemm.formats.format import block_sides
+from narrowgemm.kernels.addresses import addresses_of_parts
+from narrowgemm.kernels.cpu.compiler import load
+from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.problem import OperandSpec
+
+# `Weights` of weights.h, then the rest of `Product` of product.c.
+_PRODUCT = struct.Struct("=2Q4q3Q4Q3q4q")
+_STRIP_TOKENS, _RUN = 16, 32
+_WHOLE_AXIS_SHIFT = 62
+_AVX2_OPTIONS = ("-mavx2", "-mfma", "-mf16c")
+
+# Takes fp32 tokens with adjacent columns, one matrix of weights, the span of K, and the sums.
+Product = Callable[[Tensor, Operand, int, int, Tensor], None]
+
+
+def prepare(spec: OperandSpec, avx2: bool) -> Product:
+    """`spec` describes the weights, or a stack of them. Their global scale is applied too."""
+    function = load(_options(spec, avx2)).narrowgemm_product
+    function.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
+    parallel_for = _parallel_for()
+    tables = [
+        table.data_ptr() for table in _tables(spec.element, spec.format and spec.format.scale)
+    ]
+    strides = []
+    for view in (spec.data, spec.scale or spec.data):
+        strides += [view.row_stride * view.dtype.itemsize, view.column_stride * view.dtype.itemsize]
+    global_stride = spec.global_scale.row_stride if spec.global_scale else 0
+
+    def multiply(tokens: Tensor, weights: Operand, begin: int, end: int, sums: Tensor) -> None:
+        m, n = sums.shape
+        room = ceil_div(m, _STRIP_TOKENS) * _STRIP_TOKENS * (end - begin + 2 * _RUN)
+        packed = torch.empty(room, dtype=torch.float32, device="cpu")
+        data, scales, global_scale = addresses_of_parts(weights)
+        addresses = (tokens.data_ptr(), global_scale, packed.data_ptr(), sums.data_ptr())
+        steps = (tokens.stride(0), global_stride, sums.stride(0))
+        product = _PRODUCT.pack(
+            data, scales, *strides, *tables, *addresses, *steps, m, n, begin, end
+        )
+        if function(product, parallel_for):
+            raise RuntimeError("torch's thread pool could not run the product")
+
+    return multiply
+
+
+def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
+    element = spec.element
+    bits = element.bits if element else 8 * spec.data.dtype.itemsize
+    sides = block_sides(spec.format) if spec.format else (0, 0)
+    row_shift, column_shift = [
+        side.bit_length() - 1 if side else _WHOLE_AXIS_SHIFT for side in sides
+    ]
+    # The top exponent of e5m2fnuz holds numbers, which the way through fp16 would lose.
+    shuffles = element is not None and bits != 6 and element.name != "e5m2fnuz"
+    macros: dict[str, object] = {
+        "BITS": bits,
+        "IS_BF16": int(spec.data.dtype == torch.bfloat16),
+        "SCALE_BYTES": spec.scale.dtype.itemsize if spec.scale else 0,
+        "SCALE_IS_BF16": int(spec.scale is not None and spec.scale.dtype == torch.bfloat16),
+        "ROW_SHIFT": row_shift,
+        "COLUMN_SHIFT": column_shift,
+        "SWIZZLED": int(spec.swizzled),
+        "USE_AVX2": int(avx2 and shuffles and spec.data.column_stride == 1),
+    }
+    if element and macros["USE_AVX2"]:
+        macros |= {"MANTISSA_BITS": element.mantissa_bits, "BIAS": element.bias}
+        macros["SPECIALS"] = f"SPECIALS_{element.specials}"
+    return (
+        *(f"-D{name}={value}" for name, value in macros.items()),
+        *(_AVX2_OPTIONS if avx2 else ()),
+    )
+
+
+@functools.cache
+def _tables(element: Element | None, scale_type: str | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The last three fields of `Weights`. The cache keeps them alive."""
+    codes = torch.arange(256, dtype=torch.uint8, device="cpu")
+    scales = (
+        scale_values(codes, scale_type)
+        if scale_type in ("e8m0", "e4m3")
+        else codes.float().fill_(1)
+    )
+    scaled = (scales[:, None] * code_values(codes[:16], ELEMENTS["e2m1"])).view(torch.int32)
+    fp4_tables = torch.cat([scaled >> 16, scaled >> 24], 1).to(torch.uint8)
+    return code_values(codes, element or ELEMENTS["e2m1"]), scales, fp4_tables
+
+
+@functools.cache
+def _parallel_for() -> int | None:
+    """From torch's stable ABI. Our own OpenMP could disagree with torch about the threads."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value

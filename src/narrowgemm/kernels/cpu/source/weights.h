@@ -1,0 +1,89 @@
+// Decodes weights to fp32, 32 at a time. The format is fixed by macros:
+//   BITS, and for 8 bits MANTISSA_BITS, BIAS and SPECIALS; for 16, IS_BF16
+//   SCALE_BYTES (0 without scales), SCALE_IS_BF16, ROW_SHIFT, COLUMN_SHIFT (log2 of the block), SWIZZLED
+//   USE_AVX2, for adjacent FP4 or FP8 codes
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+enum { RUN = 32, LANES = 8, VECTORS = RUN / LANES };
+enum { SPECIALS_none, SPECIALS_fn, SPECIALS_ieee, SPECIALS_fnuz };
+
+typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// Strides are in bytes. Swizzled scales count a band of 128 rows as a row.
+typedef struct {
+  const uint8_t *data, *scales;
+  int64_t row_stride, column_stride, scale_row_stride, scale_column_stride;
+  const float *code_values, *scale_values;
+  // For each scale code, the 16 FP4 values under it as bf16: their low bytes, then their high ones.
+  const uint8_t (*fp4_tables)[32];
+} Weights;
+
+typedef struct {
+  const uint8_t *data, *scales;
+} Row;
+
+INLINE float from_bits(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+INLINE float load_wide(const uint8_t* at, int bytes, int is_bf16) {
+  if (bytes == 4) return *(const float*)at;
+  const uint32_t bits = *(const uint16_t*)at, sign = (bits & 0x8000) << 16, magnitude = (bits & 0x7FFF) << 13;
+  if (is_bf16) return from_bits(bits << 16);
+  return (bits & 0x7C00) == 0x7C00 ? from_bits(sign | magnitude | 0x7F800000) : from_bits(sign | magnitude) * 0x1p112f;
+}
+
+INLINE Row row_of(const Weights* w, int64_t row) {
+  const int64_t r = row >> ROW_SHIFT;
+  const int64_t offset = SWIZZLED ? r / 128 * w->scale_row_stride + r % 32 * 16 + r % 128 / 32 * 4 : r * w->scale_row_stride;
+  return (Row){w->data + row * w->row_stride, SCALE_BYTES ? w->scales + offset : 0};
+}
+
+INLINE const uint8_t* scale_address(const Weights* w, Row row, uint64_t k) {
+  const uint64_t column = k >> COLUMN_SHIFT;
+  return row.scales + (SWIZZLED ? column / 4 * 512 + column % 4 : column * w->scale_column_stride);
+}
+
+INLINE float scale_at(const Weights* w, Row row, int64_t k) {
+  if (!SCALE_BYTES) return 1.f;
+  const uint8_t* const at = scale_address(w, row, k);
+  return SCALE_BYTES == 1 ? w->scale_values[*at] : load_wide(at, SCALE_BYTES, SCALE_IS_BF16);
+}
+
+INLINE float element_at(const Weights* w, Row row, uint64_t k) {
+  if (BITS > 8) return load_wide(row.data + k * w->column_stride, BITS / 8, IS_BF16);
+  // A row is one little-endian string of bits.
+  const uint8_t* const at = row.data + k * BITS / 8 * w->column_stride;
+  const int shift = k * BITS % 8, two_bytes = *at | (shift + BITS > 8 ? at[w->column_stride] << 8 : 0);
+  return w->code_values[two_bytes >> shift & ((1u << BITS % 32) - 1)];
+}
+
+#if USE_AVX2
+#include "weights_avx2.h"
+#else
+// Which of a run's weights lands in `slot`. The order along K is free, since the tokens follow it.
+INLINE int weight_in_slot(int slot) { return slot; }
+
+INLINE void decode_run(const Weights* w, Row row, int64_t k, vector values[VECTORS]) {
+  UNROLL for (int v = 0; v < VECTORS; ++v) {
+    const uint64_t first = (uint64_t)k / RUN * RUN + LANES * v;  // lets the shifts be constants
+    vector elements;
+    UNROLL for (int lane = 0; lane < LANES; ++lane) elements[lane] = element_at(w, row, first + lane);
+    values[v] = elements * scale_at(w, row, first);
+  }
+}
+#endif
+
+// A run that reaches outside [begin, end), where it reads nothing and gives zeros.
+static void decode_edge(const Weights* w, Row row, int64_t k, int64_t begin, int64_t end, float* values) {
+  for (int slot = 0; slot < RUN; ++slot) {
+    const int64_t at = k + weight_in_slot(slot);
+    values[slot] = at >= begin && at < end ? element_at(w, row, at) * scale_at(w, row, at) : 0.f;
+  }
+}

@@ -1,0 +1,146 @@
+"""Loads and launches machine code through the CUDA driver, on torch's context and stream."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from narrowgemm.kernels.cuda.compiler import Variant, image_of
+
+_TENSOR_MAP_BYTES = 128
+_MOST_STREAMS = 64
+
+
+class Geometry(NamedTuple):
+    grid: tuple[int, int]
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    # The kernel may start before the one ahead of it ends, and waits for it by itself.
+    overlaps: bool = False
+
+
+class Boxes(NamedTuple):
+    """A stack of matrices, which the copy engine reads in boxes of 128 bytes by `box_rows`."""
+
+    item_bytes: int
+    sizes: tuple[int, int, int]  # columns, rows, matrices
+    strides: tuple[int, int]  # of rows and of matrices, in bytes
+    box_rows: int
+
+
+class Launcher:
+    """One kernel with one geometry, on one device. It takes a single argument, as packed bytes."""
+
+    def __init__(self, variant: Variant, geometry: Geometry, device: int) -> None:
+        self._geometry, self._device = geometry, device
+        self._function = _load(variant, geometry.shared_bytes, device)
+        self._context = int(_primary_context(device))
+        self._driver = _driver()
+        self._configs: dict[int, Any] = {}
+
+    def __call__(self, argument: bytes) -> None:
+        if int(self._driver.cuCtxGetCurrent()[1]) != self._context:
+            with _on(self._device):
+                return self(argument)
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        config = self._configs.get(stream) or self._configure(stream)
+        pointers = (ctypes.c_char_p * 1)(argument)
+        _checked(
+            self._driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0)
+        )
+
+    def _configure(self, stream: int) -> Any:
+        """Each stream has its own, so that threads never write to a shared one."""
+        driver, geometry, attributes = self._driver, self._geometry, []
+        if geometry.cluster > 1:
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster = attribute.value.clusterDim
+            cluster.x, cluster.y, cluster.z = geometry.cluster, 1, 1
+        if geometry.overlaps:
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            ids = driver.CUlaunchAttributeID
+            attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *geometry.grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
+        config.sharedMemBytes, config.hStream = geometry.shared_bytes, driver.CUstream(stream)
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        if len(self._configs) >= _MOST_STREAMS:
+            self._configs.clear()
+        self._configs[stream] = config
+        return config
+
+
+@functools.lru_cache(maxsize=8192)
+def tensor_map(address: int, boxes: Boxes, device: int) -> bytes:
+    """A map holds an address and a shape, and nothing of what is stored there."""
+    driver = _driver()
+    types = driver.CUtensorMapDataType
+    with _on(device):
+        encoded = _checked(
+            driver.cuTensorMapEncodeTiled(
+                {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}[
+                    boxes.item_bytes
+                ],
+                3,
+                address,
+                [driver.cuuint64_t(size) for size in boxes.sizes],
+                [driver.cuuint64_t(stride) for stride in boxes.strides],
+                [driver.cuuint32_t(size) for size in (128 // boxes.item_bytes, boxes.box_rows, 1)],
+                [driver.cuuint32_t(1)] * 3,
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+
+@functools.cache
+def _driver() -> Any:
+    from cuda.bindings import driver
+
+    _checked(driver.cuInit(0))
+    return driver
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    return _checked(_driver().cuDevicePrimaryCtxRetain(_checked(_driver().cuDeviceGet(device))))
+
+
+@contextlib.contextmanager
+def _on(device: int) -> Iterator[None]:
+    """For a thread that has no context yet, or whose current device is another."""
+    _checked(_driver().cuCtxPushCurrent(_primary_context(device)))
+    try:
+        yield
+    finally:
+        _checked(_driver().cuCtxPopCurrent())
+
+
+@functools.cache
+def _load(variant: Variant, shared_bytes: int, device: int) -> Any:
+    """Never unloaded: a CUDA graph may hold the function for as long as the process lives."""
+    driver, image = _driver(), image_of(variant)
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    with _on(device):
+        module = _checked(driver.cuModuleLoadData(image))
+        function = _checked(
+            driver.cuModuleGetFunction(module, f"narrowgemm_{variant.kernel}".encode())
+        )
+        _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+    return function
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver returned {result[0]!r}")
+    return result[-1]

@@ -1,0 +1,64 @@
+"""What the two kernel families have in common, and how either is launched."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from narrowgemm.kernels.addresses import upload_table
+from narrowgemm.kernels.cuda.compiler import Variant
+from narrowgemm.kernels.cuda.driver import Geometry, Launcher
+from narrowgemm.operands.call import Call
+from narrowgemm.problem import Problem
+
+# Takes a call and its tokens: `a` as adjacent, aligned 16-bit floats.
+Packer = Callable[[Call, Tensor], bytes]
+
+
+class Tile(ABC):
+    """How one family cuts a problem into blocks."""
+
+    @abstractmethod
+    def variant(
+        self, problem: Problem, arch: str, scale_alignment: int, is_list: bool
+    ) -> Variant: ...
+
+    @abstractmethod
+    def geometry(self, problem: Problem) -> Geometry: ...
+
+    @abstractmethod
+    def packer(self, problem: Problem, device: int) -> Packer: ...
+
+
+def variant_of(tile: Tile, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
+    alignment = min(problem.b.scale.alignment for problem in problems if problem.b.scale)
+    return tile.variant(problems[0], arch, alignment, is_list)
+
+
+def prepare(
+    tile: Tile, problem: Problem, arch: str, device: torch.device
+) -> Callable[[Call, Tensor], None]:
+    launch = Launcher(
+        variant_of(tile, [problem], arch, False), tile.geometry(problem), device.index
+    )
+    pack = tile.packer(problem, device.index)
+    return lambda call, tokens: launch(pack(call, tokens))
+
+
+def prepare_list(
+    tile: Tile, problems: Sequence[Problem], arch: str, device: torch.device
+) -> Callable[[Sequence[Call], Sequence[Tensor]], None]:
+    """One launch, in which each row of the grid reads its own arguments from a table."""
+    widest = max(tile.geometry(problem) for problem in problems)
+    geometry = widest._replace(grid=(widest.grid[0], len(problems)), overlaps=False)
+    launch = Launcher(variant_of(tile, problems, arch, True), geometry, device.index)
+    packers = [tile.packer(problem, device.index) for problem in problems]
+
+    def run(calls: Sequence[Call], tokens: Sequence[Tensor]) -> None:
+        entries = [pack(*each) for pack, *each in zip(packers, calls, tokens, strict=True)]
+        table = upload_table(entries, device)
+        launch(struct.pack("<Q", table.data_ptr()))
+
+    return run

@@ -1,0 +1,101 @@
+// FP4 weights and their scales to pairs of 16-bit floats, exactly, for either kernel family.
+//
+// An E2M1 code (s ee m) is moved, not converted: its bits go where they read as the same number
+// times a power of two, subnormals included. Multiplying by the scale repays most of that power,
+// and the epilogue repays SUM_FACTOR.
+//
+//   bf16   s000000e em000000   value x 2^-126
+//   fp16   s000eem0 00000000   value x 2^-14
+#pragma once
+#include "types.cuh"
+
+constexpr bool IS_BF16 = MATH_TYPE == Type::bf16;
+constexpr int BLOCK = SCALE_TYPE == Type::e4m3 ? 16 : 32;
+constexpr float SUM_FACTOR = SCALE_TYPE == Type::e8m0 ? 1 : IS_BF16 ? 256 : 128;
+static_assert(IS_BF16 || SCALE_TYPE == Type::e4m3, "fp16 cannot hold the range of E8M0");
+
+DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  if constexpr (IS_BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+DEVICE u32 multiply(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (IS_BF16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return multiply_add(a, b, 0x80008000);
+#endif
+}
+
+// Bits of `set` where `mask` is set, and of `clear` elsewhere.
+DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(set) : "r"(clear), "r"(mask));
+  return set;
+}
+
+// Written as a move so that the assembler folds it into the multiply that follows.
+DEVICE u32 half_twice(u32 pair, int half) {
+  u32 both;
+  if (half) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(both) : "r"(pair));
+  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(both) : "r"(pair));
+  return both;
+}
+
+__host__ __device__ constexpr u32 bf16_powers_of_two(int exponent) { return (127 + exponent) * 0x00800080u; }
+
+// The two scale bytes in half `half` of `bytes`, as the pair that `apply_scale` takes halves of.
+DEVICE u32 widen_scales(u32 bytes, int half) {
+  if constexpr (SCALE_TYPE == Type::e8m0) {
+    u32 pair = __byte_perm(bytes, 0, half ? 0x4342 : 0x4140) << 7;
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x00400040));  // code 0 is a subnormal, 2^-127
+    return multiply_add(pair, 0, pair);                            // code 255: Inf x 0 is NaN
+  } else {
+    constexpr u32 MAGNITUDE = IS_BF16 ? 0x07F007F0 : 0x3F803F80;
+    u32 extended, nan_mask;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(half ? 0xB3A2 : 0x9180));
+    const u32 moved = extended << (IS_BF16 ? 4 : 7) & (MAGNITUDE | 0x80008000);
+    asm("{.reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2;}" : "=r"(nan_mask) : "r"(moved), "r"(MAGNITUDE));
+    // `moved` is the scale times 2^-120 or 2^-8. It becomes as large as 448 leaves room for.
+    if constexpr (IS_BF16) return multiply(multiply(moved, bf16_powers_of_two(120)), bf16_powers_of_two(118)) | nan_mask;
+    else return multiply(moved, 0x78007800) | nan_mask;
+  }
+}
+
+DEVICE u32 apply_scale(u32 pair, u32 scales, int half) {
+  // E8M0 fills bf16's range, so it has no room to carry the 2^126 as well.
+  if constexpr (SCALE_TYPE == Type::e8m0) pair = multiply(pair, bf16_powers_of_two(126));
+  return multiply(pair, half_twice(scales, half));
+}
+
+// Nibbles i and i + 4 of a word become pair i. Each select places two nibbles of each half.
+DEVICE void decode_word(u32 word, u32 (&pairs)[4]) {
+  if constexpr (IS_BF16) {
+    const u32 low = select_bits(0x88008800, word << 8, word << 2);
+    const u32 high = select_bits(0x88008800, word, word >> 6);
+    pairs[0] = low << 4, pairs[1] = low, pairs[2] = high << 4, pairs[3] = high;
+  } else {
+    const u32 even = select_bits(0x80808080, word << 4, word << 1);
+    const u32 odd = select_bits(0x80808080, word, word >> 3);
+    pairs[0] = even << 8, pairs[1] = odd << 8, pairs[2] = even, pairs[3] = odd;
+  }
+  UNROLL for (u32& pair : pairs) pair &= IS_BF16 ? 0x81C081C0 : 0x8E008E00;
+}
+
+// Eight activations, paired as `decode_word` pairs their weights. The order along K is free as
+// long as both sides follow it.
+DEVICE uint4 pair_like_weights(uint4 v) {
+  return {__byte_perm(v.x, v.z, 0x5410), __byte_perm(v.x, v.z, 0x7632),
+          __byte_perm(v.y, v.w, 0x5410), __byte_perm(v.y, v.w, 0x7632)};
+}
+
+// For activations in their own order: byte `byte` of each word of `run`, arranged so that
+// `decode_word` gives the two codes of word i's byte as pair i.
+DEVICE u32 gather_bytes(uint4 run, int byte) {
+  const u32 pick = 0x40 + 0x11 * byte;
+  const u32 bytes = __byte_perm(__byte_perm(run.x, run.z, pick), __byte_perm(run.y, run.w, pick), 0x5410);
+  const u32 swapped = (bytes ^ bytes >> 12) & 0x0000F0F0;
+  return bytes ^ swapped ^ swapped << 12;
+}

@@ -1,0 +1,114 @@
+// Turns a tile's number into its work. This is all that differs between dense and grouped products.
+#pragma once
+#include "arguments.cuh"
+
+// Tiles that run together share a few token tiles and sweep the channels, so that both stay in L2.
+// Masked groups are mostly dead rows, and a band would deal all the live ones to the same blocks.
+constexpr int BAND = LAYOUT == Layout::masked ? 1 : 4;
+
+DEVICE int clamp_to(i64 value, int low, int high) { return value < low ? low : value > high ? high : value; }
+
+// An inclusive scan over the warp's lanes.
+template <class Combine>
+DEVICE u32 warp_scan(u32 value, Combine combine) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(WHOLE_WARP, value, distance);
+    if (threadIdx.x % 32 >= distance) value = combine(earlier, value);
+  }
+  return value;
+}
+
+// The ragged axis is cut into segments: what precedes the first group, each group, and what
+// follows the last. Lane i finds the end of segment `first + i`, clamped into range and order.
+DEVICE int segment_end(const Arguments& args, int first, int previous_end, int extent) {
+  const int segment = first + threadIdx.x % 32;
+  const int entry = EDGES == Edges::starts ? segment : segment - 1;
+  i64 given = 0;
+  if (segment > args.groups) given = extent;
+  else if (entry >= 0 && entry < args.groups) given = load_index<EDGE_TYPE>(args.edges.base, entry);
+  else if (entry == args.groups)
+    given = TOTAL_TYPE == Type::none ? args.total_number : load_index<TOTAL_TYPE>(args.total.base, 0);
+  if constexpr (EDGES == Edges::sizes) {
+    const auto add = [extent](u32 a, u32 b) { return min(a + b, u32(extent)); };
+    return add(previous_end, warp_scan(clamp_to(given, 0, extent), add));
+  } else {
+    return warp_scan(clamp_to(given, previous_end, extent), [](u32 a, u32 b) { return max(a, b); });
+  }
+}
+
+// Every lane of a warp must call `find` together, with tile numbers that never decrease.
+// The blocks of a multicast cluster take one tile number, and neighbouring channels.
+class Scheduler {
+ public:
+  DEVICE bool find(const Arguments& args, int tile, int neighbour, Work& work) {
+    const int across = ceil_div(output_width(args), TILE_OUTPUTS * MULTICAST);
+    Span span{0, 0, args.m, args.m};
+    work.k_begin = 0, work.k_end = args.k;
+    if constexpr (LAYOUT == Layout::rows) {
+      if (!find_segment(args, across, tile, span)) return false;
+    } else {
+      const int per_matrix = ceil_div(args.m, TILE_TOKENS) * across;
+      if (tile >= per_matrix * args.groups) return false;
+      if (tile >= per_matrix) span.group = tile / per_matrix, tile %= per_matrix;
+      if constexpr (LAYOUT == Layout::masked)
+        span.live_end = clamp_to(load_index<EDGE_TYPE>(args.edges.base, span.group), 0, args.m);
+      if constexpr (LAYOUT == Layout::depth) find_depth(args, span.group, work);
+    }
+
+    const int down = ceil_div(span.end - span.start, TILE_TOKENS);
+    int token_tile = 0;
+    if (down > 1) {
+      const int band = tile / (BAND * across) * BAND, height = min(BAND, down - band);
+      tile -= band * across;
+      token_tile = band + tile % height, tile /= height;
+    }
+    work.group = span.group;
+    work.token = span.start + token_tile * TILE_TOKENS;
+    work.output = (tile * MULTICAST + neighbour) * TILE_OUTPUTS;
+    work.tokens = min(TILE_TOKENS, span.end - work.token);
+    work.live = max(0, min(TILE_TOKENS, span.live_end - work.token));
+    return true;
+  }
+
+ private:
+  struct Span {
+    int group, start, end, live_end;
+  };
+
+  // The window of 32 segments where the last search ended, and the rows and tiles before it.
+  int window = 0, rows_before = 0, tiles_before = 0;
+
+  // Also makes `tile` count from the segment's first.
+  DEVICE bool find_segment(const Arguments& args, int across, int& tile, Span& span) {
+    for (; window <= args.groups + 1; window += 32) {
+      const int end = segment_end(args, window, rows_before, args.m);
+      const int neighbours_end = __shfl_up_sync(WHOLE_WARP, end, 1);
+      const int start = threadIdx.x % 32 ? neighbours_end : rows_before;
+      const int own = ceil_div(end - start, TILE_TOKENS) * across;
+      const int through = tiles_before + warp_scan(own, [](u32 a, u32 b) { return a + b; });
+      if (const u32 holders = __ballot_sync(WHOLE_WARP, tile < through)) {
+        const int lane = __ffs(holders) - 1, group = window + lane - 1;
+        const bool is_group = group >= 0 && group < args.groups;
+        span.group = is_group ? group : 0;
+        span.start = __shfl_sync(WHOLE_WARP, start, lane);
+        span.end = __shfl_sync(WHOLE_WARP, end, lane);
+        span.live_end = is_group ? span.end : span.start;
+        tile -= __shfl_sync(WHOLE_WARP, through - own, lane);
+        return true;
+      }
+      rows_before = __shfl_sync(WHOLE_WARP, end, 31);
+      tiles_before = __shfl_sync(WHOLE_WARP, through, 31);
+    }
+    return false;
+  }
+
+  // Group g runs from the end of segment g to the end of segment g + 1.
+  DEVICE static void find_depth(const Arguments& args, int group, Work& work) {
+    for (int first = 0, previous_end = 0; first <= group + 1; first += 32) {
+      const int end = segment_end(args, first, previous_end, args.k);
+      if (first <= group) work.k_begin = __shfl_sync(WHOLE_WARP, end, group % 32);
+      work.k_end = __shfl_sync(WHOLE_WARP, end, (group + 1) % 32);
+      previous_end = __shfl_sync(WHOLE_WARP, end, 31);
+    }
+  }
+};

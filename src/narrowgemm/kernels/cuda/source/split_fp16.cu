@@ -1,0 +1,30 @@
+// Writes each row of fp16 as two rows of bf16 that add up to it exactly: its top 8 bits, and its
+// last 3. MXFP4 weights need bf16's range, and this lets fp16 tokens meet them without rounding.
+#include "types.cuh"
+
+// Both sides are contiguous, and counted in chunks of eight values.
+struct Rows {
+  const uint4* from;
+  uint4* to;
+  i64 chunks, row_chunks;
+};
+
+extern "C" __global__ void narrowgemm_split_fp16(const Rows rows) {
+  const auto [from, to, chunks, row_chunks] = rows;
+  const i64 chunk = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (chunk >= chunks) return;
+  const uint4 halves = from[chunk];
+  uint4 high, low;
+  UNROLL for (int word = 0; word < 4; ++word) {
+    float tops[2], rests[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const float value = from_fp16((&halves.x)[word] >> 16 * i);
+      tops[i] = __uint_as_float(__float_as_uint(value) & 0xFFFF0000);
+      rests[i] = value == tops[i] ? 0.f : value - tops[i];  // Inf - Inf would be NaN
+    }
+    (&high.x)[word] = round_pair<Type::bf16>(tops[0], tops[1]);
+    (&low.x)[word] = round_pair<Type::bf16>(rests[0], rests[1]);
+  }
+  const i64 at = chunk + chunk / row_chunks * row_chunks;
+  to[at] = high, to[at + row_chunks] = low;
+}

@@ -1,0 +1,60 @@
+// The vocabulary of every kernel. "config.cuh" is generated for each variant, from these types.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum class Type { none, bf16, fp16, fp32, int32, int64, narrow, e4m3, e8m0 };
+enum class Layout { dense, rows, masked, depth };
+enum class Edges { none, sizes, ends, starts, counts };
+enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Gating { none, halves, interleaved };
+
+// A narrow floating-point type, as in formats/elements.py.
+struct Element {
+  int bits, mantissa_bits, bias, nan_code;
+  bool has_negative_zero;
+  float max;
+};
+
+#include "config.cuh"
+
+constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+DEVICE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+
+DEVICE float from_fp16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+template <Type TYPE>
+DEVICE u32 round_pair(float low, float high) {
+  u32 pair;
+  if constexpr (TYPE == Type::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <Type TYPE>
+DEVICE float load_float(const u8* base, int index) {
+  if constexpr (TYPE == Type::bf16) return from_bf16(((const u16*)base)[index]);
+  else if constexpr (TYPE == Type::fp16) return from_fp16(((const u16*)base)[index]);
+  else return ((const float*)base)[index];
+}
+
+template <Type TYPE>
+DEVICE i64 load_index(const u8* base, int index) {
+  if constexpr (TYPE == Type::int64) return ((const i64*)base)[index];
+  else return ((const int*)base)[index];
+}

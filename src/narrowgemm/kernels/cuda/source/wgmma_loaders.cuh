@@ -1,0 +1,128 @@
+// The roles of the wgmma kernel's loader warpgroup. Each runs ahead of the math, across tiles.
+#pragma once
+#include "wgmma_pipeline.cuh"
+
+// A tensor map has one matrix where all groups share it.
+DEVICE int map_matrix(const View& view, const Work& work) { return view.matrix_stride ? work.group : 0; }
+
+constexpr int CODE_BOX = GATING == Gating::halves ? CHANNELS / 2 : CHANNELS;
+
+// Scales go by cp.async, since few checkpoints' rows have the 16-byte stride that a box needs.
+// Past K they are zeros, where a stray byte might be NaN.
+DEVICE void copy_scales(u32 to, const u8* row, int stage, int columns) {
+  constexpr int UNIT = SKEWED || SWIZZLED ? 4 : SCALE_ALIGNMENT < STAGE_SCALES ? SCALE_ALIGNMENT : STAGE_SCALES;
+  const int skew = skew_of(row);
+  UNROLL for (int offset = 0; offset < SCALE_PITCH; offset += UNIT) {
+    const int column = stage * STAGE_SCALES + offset, valid = max(0, min(UNIT, columns + skew - column));
+    copy_async<UNIT>(to + offset, row - skew + (valid ? scale_column<SWIZZLED>(column) : 0), valid);
+  }
+}
+
+// L2 is coherent, so this is safe even while the kernel before still writes the weights.
+DEVICE void prefetch_first_weights(const Launch& launch) {
+  const Arguments& args = launch.args;
+  const int lane = threadIdx.x % 32, rank = cluster_rank(), size = cluster_size(args);
+  Work work;
+  if (!Scheduler().find(args, blockIdx.x / size, SPLITS_K ? 0 : rank, work)) return;
+  const int stages = ceil_div(args.k, STAGE_K), first = SPLITS_K ? stages * rank / size : 0;
+  if (lane == 0)
+    ROLLED for (int stage = first; stage < min(first + WEIGHT_STAGES, stages); ++stage)
+      UNROLL for (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
+        prefetch_box(launch.codes, stage * 128, weight_row(args, work, channel), map_matrix(args.codes, work));
+  ROLLED for (int channel = lane; channel < CHANNELS; channel += 32)
+    prefetch_line(scale_source(args, work, channel) + scale_column<SWIZZLED>(first * STAGE_SCALES));
+}
+
+DEVICE void load_weights(const Launch& launch) {
+  const Arguments& args = launch.args;
+  const int lane = threadIdx.x % 32;
+  WeightRing ring;
+  for_each_tile(args, [&](const Work& work, const Share& share) {
+    ROLLED for (int stage = share.first; stage < share.last; ++stage, ring.advance()) {
+      ring.wait_until_empty();
+      if (lane == 0) {
+        arrive_expecting(ring.full(), CODE_BYTES);
+        UNROLL for (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
+          copy_box(shared_address(ring.stage * CODE_BYTES + channel * 128), launch.codes, stage * 128,
+                   weight_row(args, work, channel), map_matrix(args.codes, work), ring.full());
+      }
+      ROLLED for (int channel = lane; channel < CHANNELS; channel += 32)
+        copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + channel * SCALE_PITCH),
+                    scale_source(args, work, channel), stage, args.k / BLOCK);
+      arrive_after_copies(ring.full());
+    }
+  });
+  wait_for_copies();
+}
+
+// Under multicast, the blocks take turns with the boxes, and each box goes to all of them.
+DEVICE void load_tokens(const Launch& launch) {
+  constexpr int BOX = NARROWEST / MULTICAST;
+  const Arguments& args = launch.args;
+  TokenRing ring;
+  for_each_tile(args, [&](const Work& work, const Share& share) {
+    ROLLED for (int k = share.first * STAGE_K; k < share.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
+      ring.wait_until_empty();
+      if (threadIdx.x % 32 == 0) {
+        arrive_expecting(ring.full(), TOKEN_STEPS * share.width * 128);
+        ROLLED for (int column = MULTICAST > 1 ? cluster_rank() * BOX : 0; column < share.width; column += BOX * MULTICAST)
+          UNROLL for (int step = 0; step < TOKEN_STEPS; ++step) {
+            const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + step * STEP_BYTES + column * 128);
+            const int row = work.token * PLANES + column, matrix = map_matrix(args.tokens, work);
+            if constexpr (MULTICAST > 1) multicast_box(to, launch.tokens, k + step * STEP_K, row, matrix, ring.full(), (1 << MULTICAST) - 1);
+            else copy_box(to, launch.tokens, k + step * STEP_K, row, matrix, ring.full());
+          }
+      }
+      __syncwarp();
+    }
+  });
+}
+
+// Gathered rows form no box. Each lane looks up a few, and eight lanes at a time copy one.
+DEVICE void gather_tokens(const Arguments& args, int thread) {
+  constexpr int LOOKUPS = ceil_div(COLUMNS, GATHER_THREADS);
+  const int lane = thread % 32, chunk = lane % 8;
+  TokenRing ring;
+  for_each_tile(args, [&](const Work& work, const Share& share) {
+    if (!work.live) return;
+    int rows[LOOKUPS];
+    UNROLL for (int i = 0; i < LOOKUPS; ++i) rows[i] = column_row(args, work, i * GATHER_THREADS + thread);
+    ROLLED for (int k = share.first * STAGE_K; k < share.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
+      ring.wait_until_empty();
+      UNROLL for (int i = 0; i < LOOKUPS; ++i) {
+        const int base = i * GATHER_THREADS + thread - lane;
+        _Pragma("unroll 2") for (int four = 0; four < min(32, share.width - base); four += 4) {
+          const int column = base + four + lane / 8;
+          const u8* const row = args.tokens.at(0, __shfl_sync(WHOLE_WARP, rows[i], four + lane / 8));
+          const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + column * 128 + (chunk ^ column % 8) * 16);
+          UNROLL for (int step = 0; step < TOKEN_STEPS; ++step) {
+            const int at = k + step * STEP_K + chunk * 8;
+            copy_async<16>(to + step * STEP_BYTES, row + (at < args.k ? 2 * at : 0), at < args.k ? 16 : 0);
+          }
+        }
+      }
+      arrive_after_copies(ring.full());
+    }
+  });
+  wait_for_copies();
+}
+
+// Reorders a stage along K, in place, so that a math thread can decode 64 adjacent weights as they
+// come. Pair p of a chunk of step q becomes word q of that chunk of step p: a 4 x 4 transpose.
+DEVICE void permute_tokens(const Arguments& args, int thread) {
+  TokenRing ring;
+  for_each_tile(args, [&](const Work&, const Share& share) {
+    ROLLED for (int stage = share.first; stage < share.last; ++stage, ring.advance()) {
+      wait(ring.full(), ring.phase);
+      ROLLED for (int chunk = thread; chunk < share.width * 8; chunk += PERMUTE_THREADS) {
+        uint4* const at = (uint4*)(shared + TOKENS_AT + ring.stage * TOKEN_BYTES) + chunk;
+        constexpr int STEP = STEP_BYTES / sizeof(uint4);
+        uint4 v[4];
+        UNROLL for (int q = 0; q < 4; ++q) v[q] = pair_like_weights(at[q * STEP]);
+        UNROLL for (int p = 0; p < 4; ++p) at[p * STEP] = {(&v[0].x)[p], (&v[1].x)[p], (&v[2].x)[p], (&v[3].x)[p]};
+      }
+      fence_for_async_reads();
+      arrive(ring.permuted());
+    }
+  });
+}

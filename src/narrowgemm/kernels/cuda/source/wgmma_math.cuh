@@ -1,0 +1,145 @@
+// The role of the wgmma kernel's math warpgroups: decode, multiply, finish.
+#pragma once
+#include "wgmma_pipeline.cuh"
+#include "wgmma_widths.cuh"
+
+// A thread feeds two channels, eight apart. Its quad's lane q holds the scales of step q.
+constexpr int SCALE_PAIRS = STEP_K / BLOCK / 2;
+using Fragments = u32[4][4];  // a step: four instructions of four registers
+
+DEVICE int own_channel(int lower) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * lower; }
+
+DEVICE void read_scales(u32 (&pairs)[SCALE_PAIRS], int stage, int channel, int skew) {
+  const u8* const own = shared + SCALES_AT + stage * SCALE_BYTES + channel * SCALE_PITCH + skew + threadIdx.x % 4 * 2 * SCALE_PAIRS;
+  u32 bytes = 0;
+  if constexpr (SKEWED) UNROLL for (int i = 0; i < 2 * SCALE_PAIRS; ++i) bytes |= own[i] << 8 * i;
+  else bytes = SCALE_PAIRS == 2 ? *(const u32*)own : *(const u16*)own;
+  UNROLL for (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i);
+}
+
+DEVICE uint4 read_codes(int stage, int channel, int chunk) {
+  return *(const uint4*)(shared + stage * CODE_BYTES + channel * 128 + (chunk ^ channel % 8) * 16);
+}
+
+// Tokens are permuted: the thread owns a quarter of the row, and each step takes 16 of its weights.
+DEVICE void decode_own_quarter(Fragments& fragments, int lower, uint4 run, int step, const u32 (&scales)[SCALE_PAIRS]) {
+  const int block = 16 * step / BLOCK;
+  UNROLL for (int word = 0; word < 2; ++word) {
+    u32 pairs[4];
+    decode_word((&run.x)[step % 2 * 2 + word], pairs);
+    UNROLL for (int i = 0; i < 4; ++i) fragments[i][lower + 2 * word] = apply_scale(pairs[i], scales[block / 2], block % 2);
+  }
+}
+
+// Tokens are as they came: the thread owns one byte of every word. That is dearer to decode, but
+// hides behind a wide instruction.
+DEVICE void decode_own_bytes(Fragments& fragments, int lower, int stage, int step, const u32 (&own_scales)[SCALE_PAIRS]) {
+  u32 scales[SCALE_PAIRS];
+  UNROLL for (int i = 0; i < SCALE_PAIRS; ++i) scales[i] = __shfl_sync(WHOLE_WARP, own_scales[i], step, 4);
+  UNROLL for (int half = 0; half < 2; ++half) {
+    u32 pairs[4];
+    decode_word(gather_bytes(read_codes(stage, own_channel(lower), 2 * step + half), threadIdx.x % 4), pairs);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const int block = (32 * half + 8 * i) / BLOCK;
+      fragments[2 * half + i / 2][lower + i % 2 * 2] = apply_scale(pairs[i], scales[block / 2], block % 2);
+    }
+  }
+}
+
+// Under multicast, every block that writes a stage must hear that it is free.
+DEVICE void release_tokens(u32 barrier) {
+  const int lane = threadIdx.x % 32;
+  if (lane >= MULTICAST) return;
+  if constexpr (MULTICAST > 1) arrive_in_block(barrier, lane);
+  else arrive(barrier);
+}
+
+// One step is decoded while the tensor cores work on the one before.
+template <int WIDTH>
+DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, int stages, const int (&skews)[2]) {
+  if (stages <= 0) return;  // a path around the loop but into the last wait would serialise every wgmma
+  Fragments fragments[2];
+  u32 spent = 0;  // the token stage that the instructions in flight read last
+  ROLLED for (; stages > 0; --stages, weights.advance()) {
+    wait(weights.full(), weights.phase);
+    u32 scales[2][SCALE_PAIRS];
+    uint4 runs[2];
+    UNROLL for (int lower = 0; lower < 2; ++lower) read_scales(scales[lower], weights.stage, own_channel(lower), skews[lower]);
+    UNROLL for (int step = 0; step < 4; ++step) {
+      Fragments& fresh = fragments[step % 2];
+      UNROLL for (int lower = 0; lower < 2; ++lower) {
+        if (PERMUTED && step % 2 == 0) runs[lower] = read_codes(weights.stage, own_channel(lower), threadIdx.x % 4 * 2 + step / 2);
+        if constexpr (PERMUTED) decode_own_quarter(fresh, lower, runs[lower], step, scales[lower]);
+        else decode_own_bytes(fresh, lower, weights.stage, step, scales[lower]);
+      }
+      UNROLL for (int i = 0; i < 16; ++i) pin(fresh[i / 4][i % 4]);
+      if (step % TOKEN_STEPS == 0) {
+        wait(PERMUTED ? tokens.permuted() : tokens.full(), tokens.phase);
+        if constexpr (GATHERS && !PERMUTED) fence_for_async_reads();
+      }
+      const u64 descriptor = wgmma_descriptor(shared_address(TOKENS_AT + tokens.stage * TOKEN_BYTES));
+      wgmma_fence();
+      UNROLL for (int i = 0; i < 4; ++i) wgmma<WIDTH>(sums, fresh[i], descriptor + (PERMUTED ? i * STEP_BYTES + step * 32 : i * 32) / 16);
+      wgmma_commit();
+      if (step == 3 && threadIdx.x % 32 == 0) arrive(weights.empty());
+      wgmma_wait<1>();
+      if (step % TOKEN_STEPS == 0 && spent) release_tokens(spent);
+      if (step % TOKEN_STEPS == TOKEN_STEPS - 1) spent = tokens.empty(), tokens.advance();
+    }
+  }
+  wgmma_wait<0>();
+  UNROLL for (int i = 0; i < WIDTH / 2; ++i) pin(sums[i]);
+  release_tokens(spent);
+}
+
+template <int WIDTH>
+DEVICE void multiply_share(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, const Share& share, const int (&skews)[2]) {
+  if constexpr (WIDTH > NARROWEST)
+    if (share.width < WIDTH) return multiply_share<WIDTH / 2>(sums, weights, tokens, share, skews);
+  multiply_stages<WIDTH>(sums, weights, tokens, share.last - share.first, skews);
+}
+
+// Registers take only constant indices, so each chunk has its own stores.
+DEVICE void stage_sums(const float (&sums)[COLUMNS / 2], int first_column) {
+  float* const own = (float*)(shared + SUMS_AT) + threadIdx.x % 4 * 2 * SUM_PITCH + own_channel(0);
+  UNROLL for (int chunk = 0; chunk < COLUMNS; chunk += CHUNK)
+    if (chunk == first_column)
+      UNROLL for (int i = 0; i < CHUNK / 2; ++i) own[(i / 4 * 8 + i % 2) * SUM_PITCH + i / 2 % 2 * 8] = sums[chunk / 2 + i];
+}
+
+DEVICE void finish_tile(const Arguments& args, const Work& work, const Epilogue& epilogue, const float (&sums)[COLUMNS / 2]) {
+  ROLLED for (int first = 0; first < work.tokens * PLANES; first += CHUNK) {
+    sync_threads<MATH_THREADS>();  // the chunk before has been read
+    stage_sums(sums, first);
+    sync_threads<MATH_THREADS>();
+    epilogue.finish(args, work, first / PLANES, min(work.tokens, (first + CHUNK) / PLANES), threadIdx.x, MATH_THREADS,
+                    [&](int column, int channel) { return *(const float4*)(shared + SUMS_AT + 4 * ((column - first) * SUM_PITCH + channel)); });
+  }
+}
+
+// The cluster's partial sums meet in its shared memory, in fp32 and in a fixed order.
+DEVICE void finish_split_tile(const Arguments& args, const Work& work, const Epilogue& epilogue, const float (&sums)[COLUMNS / 2]) {
+  sync_threads<MATH_THREADS>();  // every warp has left the rings, which the sums overwrite
+  stage_sums(sums, 0);
+  sync_cluster();
+  epilogue.finish(args, work, 0, work.tokens, cluster_rank() * MATH_THREADS + threadIdx.x, args.split * MATH_THREADS, [&](int column, int channel) {
+    const u32 address = shared_address(SUMS_AT + 4 * (column * SUM_PITCH + channel));
+    float4 total = load_from_block(address, 0) + load_from_block(address, 1);
+    ROLLED for (int rank = 2; rank < args.split; ++rank) total = total + load_from_block(address, rank);
+    return total;
+  });
+}
+
+DEVICE void multiply_tiles(const Arguments& args) {
+  WeightRing weights;
+  TokenRing tokens;
+  for_each_tile(args, [&](const Work& work, const Share& share) {
+    const Epilogue epilogue(args, work);
+    const int skews[2] = {skew_of(scale_source(args, work, own_channel(0))), skew_of(scale_source(args, work, own_channel(1)))};
+    float sums[COLUMNS / 2] = {};
+    multiply_share<COLUMNS>(sums, weights, tokens, share, skews);
+    if constexpr (SPLITS_K) finish_split_tile(args, work, epilogue, sums);
+    else finish_tile(args, work, epilogue, sums);
+  });
+  if constexpr (SPLITS_K || MULTICAST > 1) outlive_cluster();
+}

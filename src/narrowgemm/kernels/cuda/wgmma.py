@@ -1,0 +1,162 @@
+"""The host's side of wgmma.cu: its shared memory, registers and tensor maps."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from narrowgemm.formats.format import block_sides
+from narrowgemm.kernels.addresses import parts_of
+from narrowgemm.kernels.cuda.arguments import (
+    Arguments,
+    byte_strides,
+    config_for,
+    planes_of,
+    ptx_type,
+    tile_count,
+)
+from narrowgemm.kernels.cuda.compiler import Variant
+from narrowgemm.kernels.cuda.driver import Boxes, Geometry, tensor_map
+from narrowgemm.kernels.cuda.family import Packer, Tile
+from narrowgemm.operands.call import Call
+from narrowgemm.problem import Problem, View
+
+STAGE_K = 256
+# A Hopper multiprocessor has 228 KiB, of which each block's first is reserved.
+_SHARED_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 512
+_REGISTERS = 65536
+_MOST_STAGES = 8
+_WIDEST_SCALE_ROW = 20
+
+
+@dataclass(frozen=True)
+class WgmmaTile(Tile):
+    """The names are those of wgmma_pipeline.cuh."""
+
+    columns: int
+    channels: int
+    multiprocessors: int
+    split: int = 1
+    multicast: int = 1
+    resident: int = 1
+    permuted: bool = False
+    widths: int = 1  # how many instruction widths, each half the one before, a tile picks from
+    overlaps: bool = True
+    forced_weight_stages: int = 0
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.channels + 128
+
+    @property
+    def narrowest(self) -> int:
+        return max(8, self.columns >> (self.widths - 1))
+
+    @property
+    def stages(self) -> tuple[int, int]:
+        """Of weights and of tokens: as many as fit, reaching about equally far along K."""
+        room = _SHARED_BYTES // self.resident - _RESERVED_BYTES - _BARRIER_BYTES
+        room -= self._sum_bytes if self.split == 1 else 0
+        weights, tokens = self._stage_bytes
+        count = min(_MOST_STAGES, max(2, room // (weights + self.columns * 2 * STAGE_K)))
+        count = self.forced_weight_stages or count
+        return count, min(_MOST_STAGES, (room - count * weights) // tokens)
+
+    @property
+    def shared_bytes(self) -> int:
+        rings = sum(
+            count * size for count, size in zip(self.stages, self._stage_bytes, strict=True)
+        )
+        used = rings + self._sum_bytes if self.split == 1 else max(rings, self._sum_bytes)
+        return used + _BARRIER_BYTES
+
+    @property
+    def _stage_bytes(self) -> tuple[int, int]:
+        steps = 4 if self.permuted else 1
+        return self.channels * (128 + _WIDEST_SCALE_ROW), self.columns * 128 * steps
+
+    @property
+    def _sum_bytes(self) -> int:
+        return (self.columns if self.split > 1 else min(self.columns, 32)) * (self.channels + 4) * 4
+
+    def registers(self, problem: Problem) -> tuple[int, int]:
+        """For each math and each loader thread; zeros where an even share is enough."""
+        even = _REGISTERS // (self.resident * self.threads) // 8 * 8
+        if even >= self.columns // 2 + 96:
+            return 0, 0
+        teams, loader = self.channels // 64, 56 if problem.gather or problem.groups else 40
+        return min(240, (even * (teams + 1) - loader) // teams // 8 * 8), loader
+
+    def variant(self, problem: Problem, arch: str, scale_alignment: int, is_list: bool) -> Variant:
+        assert problem.b.format is not None
+        math_registers, loader_registers = self.registers(problem)
+        stage_scales = STAGE_K // block_sides(problem.b.format)[1]
+        config = config_for(
+            problem,
+            is_list,
+            COLUMNS=self.columns,
+            NARROWEST=self.narrowest,
+            CHANNELS=self.channels,
+            SPLITS_K=self.split > 1,
+            MULTICAST=self.multicast,
+            RESIDENT=self.resident,
+            PERMUTED=self.permuted,
+            WEIGHT_STAGES=self.stages[0],
+            TOKEN_STAGES=self.stages[1],
+            SHARED_BYTES=self.shared_bytes,
+            MATH_REGISTERS=math_registers,
+            LOADER_REGISTERS=loader_registers,
+            SCALE_ALIGNMENT=min(scale_alignment, stage_scales) if scale_alignment >= 4 else 1,
+        )
+        widths = {max(8, self.columns >> halvings) for halvings in range(self.widths)}
+        definitions = "".join(_instruction(width, ptx_type(problem)) for width in sorted(widths))
+        return Variant("wgmma", "sm_90a", (config, ("wgmma_widths.cuh", definitions)))
+
+    def geometry(self, problem: Problem) -> Geometry:
+        clusters = tile_count(problem, self.columns, self.channels * self.multicast)
+        if self.split == 1:
+            clusters = min(clusters, max(1, self.multiprocessors * self.resident // self.multicast))
+        cluster = self.split * self.multicast
+        return Geometry(
+            (clusters * cluster, 1), self.threads, self.shared_bytes, cluster, self.overlaps
+        )
+
+    def packer(self, problem: Problem, device: int) -> Packer:
+        arguments = Arguments(problem, self.split)
+        halves = problem.gate is not None and problem.gate.layout == "halves"
+        code_rows = self.channels // 2 if halves else self.channels
+        codes = _boxes(problem.b.data, (problem.k // 2, problem.n, problem.count), code_rows)
+        sizes = (problem.k, problem.a_rows * planes_of(problem), problem.count)
+        rows = _boxes(problem.a.data, sizes, self.narrowest // self.multicast)
+
+        def pack(call: Call, tokens: Tensor) -> bytes:
+            weights = parts_of(call.b)[0]
+            assert weights is not None
+            packed = tensor_map(weights.data_ptr(), codes, device)
+            packed += tensor_map(tokens.data_ptr(), rows, device) + arguments.pack(call, tokens)
+            return packed + bytes(-len(packed) % 64)
+
+        return pack
+
+
+def _boxes(view: View, sizes: tuple[int, int, int], box_rows: int) -> Boxes:
+    """A map's strides may not be zero, even along an axis of one element."""
+    columns, rows, matrices = sizes
+    matrix_stride, row_stride = byte_strides(view)
+    row_stride = row_stride or columns * view.dtype.itemsize
+    sizes = (columns, rows, matrices if matrix_stride else 1)
+    return Boxes(view.dtype.itemsize, sizes, (row_stride, matrix_stride or row_stride), box_rows)
+
+
+def _instruction(width: int, kind: str) -> str:
+    """Inline assembly has no loops, so the operand list of each width is written out here."""
+    count = width // 2
+    sums = ", ".join(f"%{i}" for i in range(count))
+    weights = ", ".join(f"%{count + i}" for i in range(4))
+    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    inputs = ", ".join(f'"r"(weights[{i}])' for i in range(4))
+    return (
+        f"template <> DEVICE void wgmma<{width}>(float* sums, const u32 (&weights)[4], u64 tokens) {{\n"
+        f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} "\n'
+        f'    "{{{sums}}}, {{{weights}}}, %{count + 4}, 1, 1, 1, 0;"\n'
+        f'    : {outputs} : {inputs}, "l"(tokens));\n}}\n'
+    )

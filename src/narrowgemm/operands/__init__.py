@@ -1,0 +1,1 @@
+"""What a caller hands to a product: operands, groups and an epilogue."""

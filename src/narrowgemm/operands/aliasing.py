@@ -1,0 +1,68 @@
+"""Refuses an `out` that would overwrite itself, or what the product still has to read."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from narrowgemm.operands.call import Call, named_tensors
+
+
+def check_aliasing(calls: Sequence[Call]) -> None:
+    """Each `out` may be its own `c`, element for element, and must share nothing else."""
+    by_storage: dict[int, list[tuple[Call, str, Tensor]]] = {}
+    for call in calls:
+        for name, tensor in named_tensors(call):
+            if tensor.numel():
+                owner = tensor.untyped_storage().data_ptr()
+                by_storage.setdefault(owner, []).append((call, name, tensor))
+    for call in calls:
+        out = call.out
+        if not isinstance(out, Tensor) or not out.numel():
+            continue
+        if _overlaps_itself(out):
+            raise ValueError(
+                f"out has strides {out.stride()} for shape {tuple(out.shape)}, so its elements "
+                "share memory; expected a place for each"
+            )
+        for other, name, tensor in by_storage[out.untyped_storage().data_ptr()]:
+            if other is call and (name == "out" or (name == "c" and _same_elements(out, tensor))):
+                continue
+            if _may_overlap(out, tensor):
+                raise ValueError(
+                    f"out shares memory with {name}; expected memory of its own, or exactly c's"
+                )
+
+
+def _axes(tensor: Tensor) -> list[tuple[int, int]]:
+    """The stride in bytes and the size of each axis that has several elements, innermost first."""
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    return sorted((stride * tensor.element_size(), size) for stride, size in pairs if size > 1)
+
+
+def _reach(tensor: Tensor, axes: list[tuple[int, int]]) -> int:
+    return tensor.element_size() + sum(stride * (size - 1) for stride, size in axes)
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    axes = _axes(tensor)
+    return any(stride < _reach(tensor, axes[:i]) for i, (stride, _) in enumerate(axes))
+
+
+def _same_elements(out: Tensor, c: Tensor) -> bool:
+    alike = out.data_ptr() == c.data_ptr() and out.element_size() == c.element_size()
+    strides = zip(out.shape, out.stride(), c.stride(), strict=True)
+    return alike and out.shape == c.shape and all(size == 1 or x == y for size, x, y in strides)
+
+
+def _may_overlap(first: Tensor, second: Tensor) -> bool:
+    distance = second.data_ptr() - first.data_ptr()
+    first_axes, second_axes = _axes(first), _axes(second)
+    if not -_reach(second, second_axes) < distance < _reach(first, first_axes):
+        return False
+    # Columns of one buffer interleave without touching: compare them within one pitch.
+    for pitch in {stride for stride, _ in first_axes + second_axes if stride}:
+        first_width = _reach(first, [axis for axis in first_axes if axis[0] % pitch])
+        second_width = _reach(second, [axis for axis in second_axes if axis[0] % pitch])
+        if first_width <= distance % pitch <= pitch - second_width:
+            return False
+    return True

@@ -1,0 +1,392 @@
+"""`ScaledTensor`: codes, scales and their format, travelling together."""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+
+from narrowgemm.errors import wrong_dtype, wrong_type
+from narrowgemm.formats import codec, layouts
+from narrowgemm.formats.elements import PLAIN_DTYPES, WIDE_DTYPES, ceil_div
+from narrowgemm.formats.format import (
+    SCALE_DTYPES,
+    Format,
+    as_format,
+    block_sides,
+    element_of,
+    scale_grid,
+)
+
+Index = int | slice | Tensor | list[int] | EllipsisType
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class ScaledTensor:
+    """A quantised tensor, in the bytes that checkpoints hold. Blocks run along the last axis.
+
+    Nothing is copied, and values are never checked.
+
+    Args:
+        data: packed codes, as `uint8` or torch's own narrow dtype, with any strides.
+        scale: [..., ceil(R / rows), ceil(K / columns)], or flat bytes when swizzled. Row and
+            tensor scales may drop their unit axes.
+        format: a `Format` or its name.
+        global_scale: multiplies every scale. A scalar, one per matrix, or one per row.
+        scale_layout: "linear" or "swizzled".
+        shape: the logical shape, needed only where rows end in padding.
+    """
+
+    data: Tensor
+    scale: Tensor
+    format: Format
+    global_scale: Tensor | None
+    scale_layout: str
+    _padding: int  # codes at the end of each row that only fill its last bytes
+
+    def __init__(
+        self,
+        data: Tensor,
+        scale: Tensor,
+        format: Format | str,
+        *,
+        global_scale: Tensor | float | None = None,
+        scale_layout: str = "linear",
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        format = as_format(format)
+        codec.check_packed("data", data, element_of(format))
+        layouts.check_layout("scale_layout", scale_layout, format)
+        padding = 0 if shape is None else _padding_for(shape, data, format)
+        _fill(self, data, scale, format, None, scale_layout, padding)
+        _check_scale(self)
+        checked = as_global_scale("global_scale", global_scale, self.shape, data.device)
+        object.__setattr__(self, "global_scale", checked)
+
+    @property
+    def shape(self) -> torch.Size:
+        length = self.data.shape[-1] * 8 // element_of(self.format).bits - self._padding
+        return torch.Size((*self.data.shape[:-1], length))
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.numel() * part.element_size() for part in tensors_of(self))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return (
+            f"ScaledTensor({self.format}, shape={tuple(self.shape)}, "
+            f"scale_layout={self.scale_layout!r}, device='{self.device}')"
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """element x (scale x global_scale), in fp32 and rounded once, or else in float64."""
+        if dtype not in (*PLAIN_DTYPES, torch.float64):
+            raise wrong_dtype("dequantize's result", dtype, (*PLAIN_DTYPES, torch.float64))
+        working = torch.float64 if dtype == torch.float64 else torch.float32
+        values = torch.atleast_2d(codec.decode(self.data, self.format.element))
+        rows, length = values.shape[-2], self.shape[-1]
+        block_rows, block_columns = block_sides(self.format)
+        scales = codec.scale_values(linear_scale(self), self.format.scale).to(working)
+        if block_rows > 1:
+            scales = scales.repeat_interleave(block_rows, -2)[..., :rows, :]
+        if self.global_scale is not None:
+            scales = scales * broadcastable(self.global_scale, values.ndim)
+        if block_columns:
+            scales = scales.repeat_interleave(block_columns, -1)[..., :length]
+        return codec.saturating_cast(values[..., :length] * scales, dtype).reshape(self.shape)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "ScaledTensor":
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"device is {device}; expected a device. Use dequantize({device})")
+        place = torch.device(device)
+        moved = [part.to(place, non_blocking=non_blocking) for part in tensors_of(self)]
+        return from_tensors(moved, context_of(self))
+
+    def with_scale_layout(self, scale_layout: str) -> "ScaledTensor":
+        layouts.check_layout("scale_layout", scale_layout, self.format)
+        if scale_layout == self.scale_layout:
+            return self
+        scale = linear_scale(self).view(torch.uint8)
+        if scale_layout == "swizzled":
+            scale = layouts.swizzle(scale)
+        else:
+            scale = (scale[0] if self.ndim == 1 else scale).contiguous()
+        scale = scale.view(self.scale.dtype)
+        return assemble(
+            self.data, scale, self.format, self.global_scale, scale_layout, self._padding
+        )
+
+    def narrow(self, dim: int, start: int, length: int) -> "ScaledTensor":
+        """A view of part of one axis, which must not cut a block. Swizzled scales are copied."""
+        if not -self.ndim <= dim < self.ndim:
+            raise ValueError(f"dim is {dim}; expected one from {-self.ndim} to {self.ndim - 1}")
+        dim %= self.ndim
+        size = self.shape[dim]
+        start = start + size if start < 0 else start
+        if start < 0 or length < 0 or start + length > size:
+            raise ValueError(f"start {start} and length {length} leave axis {dim}, of size {size}")
+        if dim < self.ndim - 1:
+            return self[(slice(None),) * dim + (slice(start, start + length),)]
+        element, block = element_of(self.format), block_sides(self.format)[1]
+        _check_cut(self, dim, start, start + length, block or element.pack_codes)
+        first = element.row_bytes(start)
+        data = self.data[..., first : first + element.row_bytes(length)]
+        scale = linear_scale(self)
+        if block:
+            scale = scale.narrow(-1, ceil_div(start, block), ceil_div(length, block))
+        return _like(self, data, scale, self.global_scale, -length % element.pack_codes)
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> "ScaledTensor":
+        """Indexes the leading axes and the rows, without requantising."""
+        indices = _one_index_per_axis(index, self.ndim)
+        if self.ndim == 1:
+            return self
+        data = self.data.view(torch.uint8)[indices].view(self.data.dtype)
+        global_scale = self.global_scale
+        if global_scale is not None and global_scale.ndim:
+            global_scale = global_scale[indices[: global_scale.ndim]]
+        if self.scale_layout == "swizzled" and _is_everything(indices[-1]):
+            size = math.prod(layouts.padded_grid(*linear_scale_shape(self.format, self.shape)[-2:]))
+            matrices = self.scale.view(torch.uint8).reshape(*self.shape[:-2], size)
+            flat = matrices[indices[:-1]].flatten().view(self.scale.dtype)
+            return assemble(data, flat, self.format, global_scale, "swizzled", self._padding)
+        scale = linear_scale(self)
+        bits = scale if self.format.scale == "fp32" else scale.view(torch.uint8)
+        picked = bits[(*indices[:-1], _scale_rows(self, indices[-1]))].view(scale.dtype)
+        if self.ndim > 2 and isinstance(indices[-1], int):
+            _check_matrices_become_rows(self, indices)
+        return _like(self, data, picked, global_scale, self._padding)
+
+
+Operand = ScaledTensor | Tensor
+Context = tuple[Format, str, int]
+
+
+def assemble(
+    data: Tensor,
+    scale: Tensor,
+    format: Format,
+    global_scale: Tensor | None,
+    scale_layout: str,
+    padding: int,
+) -> ScaledTensor:
+    """Builds an operand from parts that are known to fit, without checks."""
+    operand = object.__new__(ScaledTensor)
+    _fill(operand, data, scale, format, global_scale, scale_layout, padding)
+    return operand
+
+
+def tensors_of(operand: ScaledTensor) -> list[Tensor]:
+    if operand.global_scale is None:
+        return [operand.data, operand.scale]
+    return [operand.data, operand.scale, operand.global_scale]
+
+
+def context_of(operand: ScaledTensor) -> Context:
+    return operand.format, operand.scale_layout, operand._padding
+
+
+def from_tensors(tensors: Iterable[Tensor], context: Context) -> ScaledTensor:
+    data, scale, *rest = tensors
+    return assemble(data, scale, context[0], rest[0] if rest else None, context[1], context[2])
+
+
+def linear_scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
+    """[..., scale rows, scale columns]. A vector counts as one row."""
+    return (*shape[:-2], *scale_grid(format, shape[-2] if len(shape) > 1 else 1, shape[-1]))
+
+
+def linear_scale(operand: ScaledTensor) -> Tensor:
+    """The stored scales, with every axis of `linear_scale_shape`."""
+    shape = linear_scale_shape(operand.format, operand.shape)
+    if operand.scale_layout == "linear":
+        return operand.scale.reshape(shape)
+    return layouts.unswizzle(operand.scale.view(torch.uint8), shape).view(operand.scale.dtype)
+
+
+def broadcastable(global_scale: Tensor, ndim: int) -> Tensor:
+    """A global scale's axes are the leading ones, where broadcasting aligns the trailing ones."""
+    return global_scale.reshape((*global_scale.shape, *[1] * (ndim - global_scale.ndim)))
+
+
+def as_global_scale(
+    argument: str, value: Tensor | float | None, shape: Sequence[int], device: torch.device
+) -> Tensor | None:
+    """An fp32 tensor: a scalar, one per matrix of `shape`, or one per row."""
+    if value is None:
+        return None
+    if isinstance(value, int | float):
+        return torch.full((), value, dtype=torch.float32, device=device)
+    if not isinstance(value, Tensor):
+        raise wrong_type(argument, value, "a number or a tensor")
+    if value.dtype not in WIDE_DTYPES:
+        raise wrong_dtype(argument, value.dtype, WIDE_DTYPES)
+    if value.device != device:
+        raise ValueError(f"{argument} is on {value.device}; expected {device}, like the data")
+    matrices, rows = tuple(shape[:-2]), tuple(shape[:-1])
+    if tuple(value.shape) in ((), matrices, rows):
+        return value.float()
+    if value.numel() == 1:
+        return value.float().reshape(())
+    raise ValueError(
+        f"{argument} has shape {tuple(value.shape)}; expected a scalar, "
+        f"one per matrix {matrices} or one per row {rows}"
+    )
+
+
+def _fill(operand: ScaledTensor, *values: Any) -> None:
+    names = ("data", "scale", "format", "global_scale", "scale_layout", "_padding")
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(operand, name, value)
+
+
+def _like(
+    source: ScaledTensor, data: Tensor, scale: Tensor, global_scale: Tensor | None, padding: int
+) -> ScaledTensor:
+    """New data and linear scales, in the format and scale layout of `source`."""
+    if data.ndim == 1:
+        scale = scale.flatten()
+    linear = assemble(data, scale, source.format, global_scale, "linear", padding)
+    return linear.with_scale_layout(source.scale_layout)
+
+
+def _padding_for(shape: Sequence[int], data: Tensor, format: Format) -> int:
+    if not isinstance(shape, tuple | list):
+        raise wrong_type("shape", shape, "a tuple of sizes")
+    element = element_of(format)
+    packed = (*shape[:-1], element.row_bytes(shape[-1])) if len(shape) and shape[-1] >= 0 else ()
+    if tuple(data.shape) != packed:
+        raise ValueError(
+            f"shape is {tuple(shape)}, for which {format} data has shape {packed}; "
+            f"data has shape {tuple(data.shape)}"
+        )
+    return -shape[-1] % element.pack_codes
+
+
+def _check_scale(operand: ScaledTensor) -> None:
+    scale, format = operand.scale, operand.format
+    if not isinstance(scale, Tensor):
+        raise wrong_type("scale", scale, "a tensor")
+    if scale.dtype not in SCALE_DTYPES[format.scale]:
+        raise wrong_dtype(f"scale, for {format},", scale.dtype, SCALE_DTYPES[format.scale])
+    if scale.device != operand.device:
+        raise ValueError(f"scale is on {scale.device}; expected {operand.device}, like data")
+    *leading, rows, columns = linear_scale_shape(format, operand.shape)
+    allowed: list[tuple[int, ...]]
+    if operand.scale_layout == "swizzled":
+        tall, wide = layouts.padded_grid(rows, columns)
+        allowed = [(math.prod(leading) * tall * wide,), (*leading, tall * wide)]
+        allowed.append((*leading, tall, wide))
+    else:
+        allowed = [(*leading, rows, columns)]
+        if operand.ndim == 1:
+            allowed.append((columns,))
+        if isinstance(format.block, str):
+            allowed += [(*leading, rows), tuple(size for size in allowed[0] if size != 1)]
+        if format.block == "tensor":
+            allowed.append(tuple(leading))
+    if tuple(scale.shape) not in allowed:
+        raise ValueError(
+            f"scale has shape {tuple(scale.shape)}; expected {allowed[0]} for {format} of shape "
+            f"{tuple(operand.shape)} with {operand.scale_layout} scales"
+        )
+
+
+def _check_cut(operand: ScaledTensor, dim: int, start: int, stop: int, block: int) -> None:
+    size = operand.shape[dim]
+    for cut in (start, stop):
+        if cut % block and cut != size:
+            below = cut // block * block
+            raise ValueError(
+                f"a cut at {cut} on axis {dim} falls inside a block of {block} of {operand.format}; "
+                f"the nearest valid cuts are {below} and {min(below + block, size)}"
+            )
+
+
+def _one_index_per_axis(index: Index | tuple[Index, ...], ndim: int) -> tuple[Any, ...]:
+    """Indices for every axis but the last."""
+    given = list(index) if isinstance(index, tuple) else [index]
+    if not any(part is ... for part in given):
+        given.append(...)
+    at = [part is ... for part in given].index(True)
+    given[at : at + 1] = [slice(None)] * (ndim - len(given) + 1)
+    if len(given) != ndim or not _is_everything(given[-1]):
+        raise IndexError("a ScaledTensor is indexed on its leading axes and rows; use narrow for K")
+    indices = tuple(_plain_index(part) for part in given[:-1])
+    if sum(isinstance(part, Tensor) for part in indices) > 1:
+        raise IndexError("a ScaledTensor takes a tensor or list index on one axis at a time")
+    return indices
+
+
+def _plain_index(part: Any) -> int | slice | Tensor:
+    if isinstance(part, slice):
+        return part
+    if isinstance(part, list):
+        return torch.tensor(part, dtype=None if part else torch.int64)
+    if isinstance(part, Tensor) and part.ndim:
+        if part.ndim > 1:
+            raise IndexError(f"an index has shape {tuple(part.shape)}; expected one axis")
+        return part
+    return operator.index(part)
+
+
+def _is_everything(index: object) -> bool:
+    return isinstance(index, slice) and index == slice(None)
+
+
+def _scale_rows(operand: ScaledTensor, index: int | slice | Tensor) -> int | slice | Tensor:
+    """The index into rows of scales that matches an index into rows of data."""
+    block = block_sides(operand.format)[0]
+    if block == 1 or _is_everything(index):
+        return index
+    if block == 0:
+        return slice(None)
+    if not isinstance(index, slice) or index.step not in (None, 1):
+        raise ValueError(f"rows of {operand.format} share scales; index them with a plain slice")
+    start, stop, _ = index.indices(operand.shape[-2])
+    stop = max(start, stop)
+    _check_cut(operand, operand.ndim - 2, start, stop, block)
+    return slice(ceil_div(start, block), ceil_div(stop, block))
+
+
+def _check_matrices_become_rows(operand: ScaledTensor, indices: tuple[Any, ...]) -> None:
+    """Picking one row of several matrices makes them the rows of one, each with its own scale."""
+    if operand.format.block == "tensor" and not all(isinstance(part, int) for part in indices):
+        raise ValueError(
+            f"each matrix of {operand.format} has its own scale, so their rows cannot form one "
+            "matrix; index the rows with a slice"
+        )
+
+
+pytree.register_pytree_node(
+    ScaledTensor,
+    lambda operand: (tensors_of(operand), context_of(operand)),
+    from_tensors,
+    serialized_type_name="narrowgemm.ScaledTensor",
+    flatten_with_keys_fn=lambda operand: (
+        list(
+            zip(
+                map(pytree.GetAttrKey, ("data", "scale", "global_scale")),
+                tensors_of(operand),
+                strict=False,
+            )
+        ),
+        context_of(operand),
+    ),
+)

@@ -1,0 +1,1 @@
+"""The public functions, and how a call reaches its kernel: directly, or through torch.library."""

@@ -1,0 +1,195 @@
+"""`gemm`, `grouped_gemm` and `explain`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgemm.dispatch import Plan
+from narrowgemm.errors import wrong_type
+from narrowgemm.formats.format import element_of
+from narrowgemm.hardware.target import Target
+from narrowgemm.operands.aliasing import check_aliasing
+from narrowgemm.operands.call import Call, Result, as_epilogue, calls_of_lists, check, check_list
+from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
+from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.scaled_tensor import Operand, from_tensors
+from narrowgemm.ops import execution, planning, tracing
+from narrowgemm.passes import quantize
+
+
+def gemm(
+    a: Operand,
+    b: Operand,
+    *,
+    bias: Tensor | None = None,
+    epilogue: Epilogue | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    precision: str = "high",
+    backend: str | None = None,
+) -> Any:
+    """a @ b.T, with K last in both, as in `F.linear`. Any two formats may meet.
+
+    Args:
+        a: [..., K], or [L, M, K] for a batch. A `ScaledTensor`, or a plain bf16, fp16, fp32 or
+            float8 tensor.
+        b: [N, K], or [L, N, K] for a batch. Likewise.
+        bias: [N], or [L, N] for a batch.
+        epilogue: alpha, beta, c, an activation, or a format for the result.
+        out_dtype: by default a plain operand's 16- or 32-bit dtype, else bf16. FP8 saturates.
+        out: is overwritten and returned. It may share memory only with `c`.
+        precision: "exact", "high" or "fast".
+        backend: forces a backend, or one kernel by the name that `explain` gives it.
+
+    Returns:
+        A tensor, or a `ScaledTensor` if the epilogue has an `out_format`.
+
+    Raises:
+        UnsupportedError: `backend` cannot serve this call.
+    """
+    call = Call(a, b, None, None, bias, as_epilogue(epilogue), out_dtype, out, precision, backend)
+    return _through_operator([call], False)[0] if _needs_operator(call) else execution.run(call)
+
+
+def grouped_gemm(
+    a: Operand | Sequence[Operand],
+    b: Operand | Sequence[Operand],
+    groups: Groups | None = None,
+    *,
+    gather: Tensor | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    epilogue: Epilogue | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | Sequence[Tensor] | None = None,
+    precision: str = "high",
+    backend: str | None = None,
+) -> Any:
+    """A product for each group, as in `gemm`. Rows in no group are zero.
+
+    ======================  ==============  ==============  ================
+    groups                  a               b               result
+    ======================  ==============  ==============  ================
+    sizes, ends or starts   [M, K]          [E, N, K]       [M, N]
+    masked                  [E, M, K]       [E, N, K]       [E, M, N]
+    along axis "k"          [M, K]          [N, K]          [E, M, N]
+    None                    list of [M, K]  list of [N, K]  list of [M, N]
+    ======================  ==============  ==============  ================
+
+    Args:
+        gather: for each row of the result, its row of `a`. An index outside `a` picks zeros.
+        bias: [N] or [E, N]. With lists, `bias`, `out` and the epilogue's `c` are lists too.
+    """
+    call = _loose_call(
+        a, b, groups, gather, bias, as_epilogue(epilogue), out_dtype, out, precision, backend
+    )
+    if groups is not None and not isinstance(a, list | tuple):
+        return _through_operator([call], False)[0] if _needs_operator(call) else execution.run(call)
+    if not isinstance(a, list | tuple):
+        raise ValueError("groups is None; expected Groups, or lists of operands for a and b")
+    calls = calls_of_lists(call)
+    if any(_needs_operator(each) for each in calls):
+        return _through_operator(calls, True)
+    return execution.run_list(calls) if calls else []
+
+
+def explain(
+    a: Operand | Sequence[Operand],
+    b: Operand | Sequence[Operand],
+    groups: Groups | None = None,
+    *,
+    target: Target | None = None,
+    gather: Tensor | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    epilogue: Epilogue | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | Sequence[Tensor] | None = None,
+    precision: str = "high",
+    backend: str | None = None,
+) -> Plan:
+    """Which kernel `gemm` or `grouped_gemm` would run, and why each of the others would not.
+
+    It takes meta tensors, and needs no GPU.
+
+    Args:
+        target: by default the operands' device; for meta tensors, this machine's GPU, or its CPU.
+    """
+    call = _loose_call(
+        a, b, groups, gather, bias, as_epilogue(epilogue), out_dtype, out, precision, backend
+    )
+    calls = calls_of_lists(call) if isinstance(a, list | tuple) else [call]
+    if not calls:
+        raise ValueError("a is an empty list; expected at least one operand to plan for")
+    results = check_list(calls) if isinstance(a, list | tuple) else [check(call)]
+    if target is None:
+        here = "cuda" if calls[0].a.device.type == "meta" and torch.cuda.is_available() else "cpu"
+        target = Target.of(here if calls[0].a.device.type == "meta" else calls[0].a.device)
+    elif not isinstance(target, Target):
+        raise wrong_type("target", target, "a Target, such as Target('sm_90')")
+    return planning.explain_calls(calls, results, target)
+
+
+def _loose_call(*arguments: Any) -> Call:
+    """A call whose operands may still be lists."""
+    return Call(*arguments)
+
+
+def _needs_operator(call: Call) -> bool:
+    if tracing.is_traced() or tracing.needs_operator((call.a, call.b, call.bias, call.out)):
+        return True
+    epilogue = call.epilogue
+    return epilogue is not NO_EPILOGUE and tracing.needs_operator(
+        (epilogue.alpha, epilogue.beta, epilogue.c)
+    )
+
+
+def _through_operator(calls: list[Call], is_list: bool) -> list[Operand]:
+    """The operator is functional, so `out` is filled by a copy."""
+    results = check_list(calls) if is_list else [check(calls[0])]
+    if not tracing.is_traced() and not calls[0].a.device.type == "meta":
+        check_aliasing(calls)
+    functional = [
+        call if call.out is None else Call(*call[:6], result.dtype, None, *call[8:])
+        for call, result in zip(calls, results, strict=True)
+    ]
+    tensors = list(
+        torch.ops.narrowgemm.gemm(*tracing.flatten(functional, "list" if is_list else "one"))
+    )
+    delivered: list[Operand] = []
+    for call, result in zip(calls, results, strict=True):
+        format = planning.out_format_of(call)
+        if format is None:
+            written = tensors.pop(0)
+            delivered.append(call.out.copy_(written) if isinstance(call.out, Tensor) else written)
+            continue
+        count = len(tensors) // (len(calls) - len(delivered))
+        padding = -result.shape[-1] % element_of(format).pack_codes
+        delivered.append(
+            from_tensors(tensors[:count], (format, call.epilogue.out_scale_layout, padding))
+        )
+        tensors = tensors[count:]
+    return delivered
+
+
+def _run(calls: Sequence[Call], form: str) -> list[Operand]:
+    return execution.run_list(calls) if form == "list" else [execution.run(calls[0])]
+
+
+def _allocate(calls: Sequence[Call], form: str) -> list[Operand]:
+    return [_unfilled(call, check(call)) for call in calls]
+
+
+def _unfilled(call: Call, result: Result) -> Operand:
+    plain = torch.empty(result.shape, dtype=result.dtype, device=call.a.device)
+    format = planning.out_format_of(call)
+    if format is None:
+        return plain
+    global_scale, layout = (
+        planning.out_global_scale_of(call, result),
+        call.epilogue.out_scale_layout,
+    )
+    return quantize.allocate(plain, format, global_scale, layout, planning.row_groups_of(call))
+
+
+tracing.define("gemm", _run, _allocate)

@@ -1,0 +1,119 @@
+"""`quantize`."""
+
+import torch
+from torch import Tensor
+
+from narrowgemm.errors import require_one_of, wrong_type
+from narrowgemm.formats.format import Format, as_format, element_of
+from narrowgemm.formats.layouts import check_layout
+from narrowgemm.formats.rules import as_rule
+from narrowgemm.operands.call import LONGEST_AXIS, check_wide
+from narrowgemm.operands.epilogue import check_scale_number
+from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.scaled_tensor import ScaledTensor, from_tensors
+from narrowgemm.ops import tracing
+from narrowgemm.passes import quantize as quantize_pass
+
+
+def quantize(
+    x: Tensor,
+    format: Format | str,
+    *,
+    scale_rule: str | None = None,
+    global_scale: Tensor | float | None = None,
+    scale_layout: str = "linear",
+    rounding: str = "nearest",
+    generator: torch.Generator | None = None,
+    groups: Groups | None = None,
+) -> ScaledTensor:
+    """Quantises along the last axis. Every device writes the same bytes.
+
+    Values never raise: NaN or Inf makes all that shares its scale decode to NaN.
+
+    Args:
+        x: bf16, fp16 or fp32. Leading axes stack matrices, each with its own tensor or global scale.
+        format: a `Format` or its name.
+        scale_rule: for E8M0 scales, "floor", "ceil", "rceil" (the default for 8 bits) or "even"
+            (for fewer); for others "amax"; for NVFP4 also "four_over_six". For any, "mse" searches
+            nearby scales for the least squared error.
+        global_scale: what the result's values are multiplied by: a scalar, or one per matrix, row
+            or group. Without it, formats with E4M3 scales take one from the amax.
+        scale_layout: "linear" or "swizzled".
+        rounding: "nearest" or "stochastic".
+        generator: seeds stochastic rounding. By default, the one of x's device does.
+        groups: gives each group of rows its own tensor or global scale. Rows in no group stay out
+            of every amax, and become zeros.
+    """
+    format = as_format(format)
+    as_rule(scale_rule, format)
+    _check_values(x, groups)
+    check_layout("scale_layout", scale_layout, format)
+    require_one_of("rounding", rounding, ("nearest", "stochastic"))
+    check_scale_number("global_scale", global_scale)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise wrong_type("generator", generator, "a torch.Generator")
+    global_scale = global_scale.detach() if isinstance(global_scale, Tensor) else global_scale
+    given = quantize_pass.global_scale_for("global_scale", global_scale, x.shape, x.device, groups)
+    seed = _draw_seed(generator, x.device) if rounding == "stochastic" else None
+    arguments = (x.detach(), format, scale_rule, given, scale_layout, seed, groups)
+    if not (tracing.is_traced() or tracing.needs_operator(arguments)):
+        return _run(*arguments)[0]
+    padding = -x.shape[-1] % element_of(format).pack_codes
+    tensors = torch.ops.narrowgemm.quantize(*tracing.flatten(*arguments))
+    return from_tensors(tensors, (format, scale_layout, padding))
+
+
+def _check_values(x: Tensor, groups: Groups | None) -> None:
+    check_wide("x", x)
+    if x.ndim == 0 or any(size > LONGEST_AXIS for size in x.shape):
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}; expected [..., K], with no axis beyond {LONGEST_AXIS}"
+        )
+    if groups is None:
+        return
+    if not isinstance(groups, Groups):
+        raise wrong_type("groups", groups, "a Groups, such as Groups.from_sizes(sizes)")
+    if groups.axis != "m":
+        raise ValueError(
+            "groups divide K, along which no scale can follow them; expected groups of rows"
+        )
+    if groups.values.device != x.device:
+        raise ValueError(f"groups is on {groups.values.device}; expected {x.device}, like x")
+    count, masked = groups.values.shape[0], groups.kind == "counts"
+    if x.ndim != (3 if masked else 2) or (masked and x.shape[0] != count):
+        expected = f"[{count}, M, K] for masked groups" if masked else "[M, K] for ragged groups"
+        raise ValueError(f"x has shape {tuple(x.shape)}; expected {expected}")
+
+
+def _draw_seed(generator: torch.Generator | None, device: torch.device) -> Tensor:
+    if generator is None:
+        return torch.randint(2**31, (2,), device=device)
+    return torch.randint(2**31, (2,), generator=generator, device=generator.device).to(device)
+
+
+def _run(
+    x: Tensor,
+    format: Format,
+    scale_rule: str | None,
+    global_scale: Tensor | None,
+    scale_layout: str,
+    seed: Tensor | None,
+    groups: Groups | None,
+) -> list[ScaledTensor]:
+    rule = as_rule(scale_rule, format)
+    return [quantize_pass.quantize(x, format, rule, global_scale, scale_layout, seed, groups)]
+
+
+def _allocate(
+    x: Tensor,
+    format: Format,
+    scale_rule: str | None,
+    global_scale: Tensor | None,
+    scale_layout: str,
+    seed: Tensor | None,
+    groups: Groups | None,
+) -> list[ScaledTensor]:
+    return [quantize_pass.allocate(x, format, global_scale, scale_layout, groups)]
+
+
+tracing.define("quantize", _run, _allocate)

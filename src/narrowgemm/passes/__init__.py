@@ -1,0 +1,1 @@
+"""Steps around a product. Each is a Triton kernel on a GPU, and plain PyTorch elsewhere."""

@@ -1,0 +1,78 @@
+"""The epilogue as a pass of its own, for backends that first write fp32 sums."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowgemm.formats.codec import saturating_cast
+from narrowgemm.kernels.tiling import Tiling
+from narrowgemm.operands.call import Call, c_of
+from narrowgemm.operands.epilogue import Gated
+from narrowgemm.problem import OperandSpec, describe, view_of
+
+_FINISH_TILING = Tiling(
+    block_m=16, block_n=256, block_k=16, warps=4, stages=1, dot="ieee", native_fp8=False
+)
+
+
+class Pending(NamedTuple):
+    """Scales that the sums still lack: a's and b's, each [rows or 1, 1]."""
+
+    a: Tensor | None = None
+    b: Tensor | None = None
+
+
+def finish(sums: Tensor, pending: Pending, call: Call) -> None:
+    """Writes `call.out` from the sums of one dense matrix, which it may overwrite."""
+    epilogue, c, out = call.epilogue, c_of(call), call.out
+    assert isinstance(out, Tensor)
+    scale = pending.a
+    if pending.b is not None:
+        scale = pending.b.T if scale is None else scale * pending.b.T
+    if scale is not None:
+        sums *= scale
+    if call.gather is not None:
+        sums.masked_fill_(((call.gather < 0) | (call.gather >= call.a.shape[0]))[:, None], 0)
+    if isinstance(epilogue.alpha, Tensor) or epilogue.alpha != 1:
+        sums *= epilogue.alpha
+    if c is not None:
+        sums += c.float() * epilogue.beta
+    if call.bias is not None:
+        sums += call.bias
+    activation = epilogue.activation
+    y = (
+        _gate(sums, activation)
+        if isinstance(activation, Gated)
+        else _activate(sums, activation, 1.0)
+    )
+    if y is not out:
+        out.copy_(saturating_cast(y, out.dtype) if out.element_size() == 1 else y)
+
+
+def finish_fused(sums: Tensor, pending: Pending, call: Call) -> None:
+    """`finish` as one Triton kernel, the portable product's own epilogue. It takes no gather."""
+    from narrowgemm.kernels.triton.product import finish_sums
+
+    scales = [
+        OperandSpec(view_of(sums), global_scale=None if s is None else view_of(s)) for s in pending
+    ]
+    problem = describe(call._replace(a=sums, b=sums.T))._replace(a=scales[0], b=scales[1])
+    finish_sums(problem, _FINISH_TILING, call, sums, *pending)
+
+
+def _gate(y: Tensor, gated: Gated) -> Tensor:
+    half = y.shape[1] // 2
+    gate, up = (y[:, :half], y[:, half:]) if gated.layout == "halves" else (y[:, 0::2], y[:, 1::2])
+    if gated.limit is not None:
+        gate, up = gate.clamp(max=gated.limit), up.clamp(-gated.limit, gated.limit)
+    return _activate(gate, gated.activation, gated.alpha) * (up + gated.up_offset)
+
+
+def _activate(x: Tensor, name: str | None, slope: float) -> Tensor:
+    if name == "relu":
+        return x.relu_()
+    if name == "silu":
+        return F.silu(x) if slope == 1 else x * torch.sigmoid(slope * x)
+    return x if name is None else F.gelu(x, approximate="tanh" if name == "gelu_tanh" else "none")

@@ -1,0 +1,156 @@
+"""Runs any call as a series of dense matrix products, for backends that have only those.
+
+On a CPU, group sizes are read, and an empty group costs nothing. On any other device reading them
+would stall the host, so each group is multiplied in full and masked.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgemm.formats.format import Format, block_sides
+from narrowgemm.operands.call import Call, c_of, layout_of
+from narrowgemm.operands.groups import spans
+from narrowgemm.operands.scaled_tensor import Operand, assemble, linear_scale
+
+# The span of K that counts: numbers, or scalars on the device. None is all of it.
+Depth = tuple[int, int] | tuple[Tensor, Tensor] | None
+# Takes a dense call of two matrices, and writes its `out`.
+Dense = Callable[[Call, Depth], None]
+
+# Rows are taken in chunks, so that their fp32 sums, or an fp32 copy of them, stay within this.
+_SCRATCH_BYTES = {"cpu": 1 << 26, "other": 1 << 28}
+_SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def run_in_parts(call: Call, dense: Dense) -> None:
+    out, layout = _out(call), layout_of(call)
+    if layout == "dense" and out.ndim == 2:
+        return _in_chunks(call, dense)
+    call = call._replace(a=with_row_scales(call.a))
+    if call.groups is None:
+        for index in range(len(out)):
+            _in_chunks(_part(call, index), dense)
+        return None
+    starts, ends = spans(call.groups, call.b.shape[-1] if layout == "depth" else out.shape[-2])
+    on_host = out.device.type == "cpu"
+    bounds: list[Any] = list(
+        zip(*((starts.tolist(), ends.tolist()) if on_host else (starts, ends)), strict=True)
+    )
+    if layout == "depth":
+        for group, depth in enumerate(bounds):
+            _in_chunks(_part(call, group), dense, depth)
+    elif on_host:
+        _run_live_rows(call, dense, bounds)
+    else:
+        _run_masked(call, dense, starts, ends)
+
+
+def with_row_scales(operand: Operand) -> Operand:
+    """The same values, in a form that can be cut at any row."""
+    if isinstance(operand, Tensor):
+        return operand
+    rows, columns = block_sides(operand.format)
+    if rows <= 1:
+        return operand.with_scale_layout("linear")
+    scale = linear_scale(operand)
+    scale = scale if operand.format.scale == "fp32" else scale.view(torch.uint8)
+    scale = scale.repeat_interleave(rows, -2)[..., : operand.shape[-2], :]
+    format = Format(operand.format.element, columns, operand.format.scale)
+    return assemble(operand.data, scale, format, operand.global_scale, "linear", operand._padding)
+
+
+def gathered_rows(call: Call) -> Operand:
+    """The rows of `a` that a part multiplies. `finish` zeroes those that were out of range."""
+    if call.gather is None:
+        return call.a
+    rows = call.gather.clamp(0, call.a.shape[0] - 1)
+    if isinstance(call.a, Tensor):
+        return _as_integers(call.a)[rows].view(call.a.dtype)
+    return call.a[rows]
+
+
+def _out(call: Call) -> Tensor:
+    assert isinstance(call.out, Tensor)
+    return call.out
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    """Few of torch's operators take float8."""
+    return tensor.view(_SAME_SIZE_INTEGERS[tensor.element_size()])
+
+
+def _part(call: Call, index: int) -> Call:
+    """The dense call of one matrix or group, over all the rows."""
+
+    def own(value: Any, shared_ndim: int) -> Any:
+        return value[index] if value is not None and value.ndim > shared_ndim else value
+
+    def own_number(value: Tensor | float) -> Tensor | float:
+        return value[index] if isinstance(value, Tensor) and value.numel() > 1 else value
+
+    alpha, beta = own_number(call.epilogue.alpha), own_number(call.epilogue.beta)
+    epilogue = replace(call.epilogue, alpha=alpha, beta=beta, c=own(c_of(call), 2))
+    a, b, out = own(call.a, 2), own(call.b, 2), own(call.out, 2)
+    return call._replace(a=a, b=b, groups=None, bias=own(call.bias, 1), epilogue=epilogue, out=out)
+
+
+def _rows(call: Call, start: int, end: int) -> Call:
+    c, span = c_of(call), slice(start, end)
+    return call._replace(
+        a=call.a[span] if call.gather is None else call.a,
+        gather=None if call.gather is None else call.gather[span],
+        epilogue=call.epilogue if c is None else replace(call.epilogue, c=c[span]),
+        out=_out(call)[span],
+    )
+
+
+def _in_chunks(call: Call, dense: Dense, depth: Depth = None) -> None:
+    out = _out(call)
+    budget = _SCRATCH_BYTES.get(out.device.type, _SCRATCH_BYTES["other"])
+    rows, step = out.shape[0], max(1, budget // (4 * 256 * max(call.b.shape))) * 256
+    if rows <= step:
+        return dense(call, depth)
+    call = call._replace(a=with_row_scales(call.a))
+    for start in range(0, rows, step):
+        dense(_rows(call, start, min(start + step, rows)), depth)
+
+
+def _run_live_rows(call: Call, dense: Dense, bounds: list[tuple[int, int]]) -> None:
+    out = _as_integers(_out(call))
+    for group, (start, end) in enumerate(bounds):
+        if start < end:
+            _in_chunks(_rows(_part(call, group), start, end), dense)
+        if out.ndim == 3:
+            out[group, end:] = 0
+    if out.ndim == 2:
+        out[: bounds[0][0]] = 0
+        out[bounds[-1][1] :] = 0
+
+
+def _run_masked(call: Call, dense: Dense, starts: Tensor, ends: Tensor) -> None:
+    out = _as_integers(_out(call))
+    row = torch.arange(out.shape[-2], device=out.device)[:, None]
+    if out.ndim == 3:
+        for group in range(len(ends)):
+            _in_chunks(_part(call, group), dense)
+        out.masked_fill_(row >= ends[:, None, None], 0)
+        return
+    every_row = torch.empty_like(_out(call))
+    for group in range(len(ends)):
+        _in_chunks(_part(call, group)._replace(out=every_row), dense)
+        out.copy_(
+            torch.where((row >= starts[group]) & (row < ends[group]), _as_integers(every_row), out)
+        )
+    out.masked_fill_((row < starts[0]) | (row >= ends[-1]), 0)
+
+
+def zero_outside(values: Tensor, depth: Depth) -> Tensor:
+    """Both operands need it, since either may hold NaN in another group's columns."""
+    if depth is None:
+        return values
+    column = torch.arange(values.shape[-1], device=values.device)
+    return values.masked_fill((column < depth[0]) | (column >= depth[1]), 0)

@@ -1,0 +1,214 @@
+"""Quantising: the reductions that span tiles, and then one pass over the values."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgemm.formats import layouts
+from narrowgemm.formats.blocks import quantize_matrices
+from narrowgemm.formats.codec import scale_values, unit_scale
+from narrowgemm.formats.format import Format, block_sides
+from narrowgemm.formats.rules import Rule, divide, global_range, stretch_to
+from narrowgemm.hardware.target import runs_triton
+from narrowgemm.operands.groups import Groups, group_of_rows
+from narrowgemm.operands.normal_form import empty_scaled
+from narrowgemm.operands.scaled_tensor import (
+    ScaledTensor,
+    as_global_scale,
+    assemble,
+    broadcastable,
+    linear_scale,
+)
+
+_LARGEST_FUSED_BLOCK = 128 * 128
+
+
+class Job(NamedTuple):
+    """A stack of matrices to quantise. The optional tensors broadcast against [L, R, 1].
+
+    `amax` serves blocks that span an axis. With `global_amax`, the global scale of `out` is written
+    rather than read. Rows that are not `live` count as zeros.
+    """
+
+    x: Tensor
+    out: ScaledTensor
+    rule: Rule
+    amax: Tensor | None
+    global_amax: Tensor | None
+    live: Tensor | None
+    seed: Tensor | None
+
+
+def quantize(
+    x: Tensor,
+    format: Format,
+    rule: Rule,
+    global_scale: Tensor | None = None,
+    scale_layout: str = "linear",
+    seed: Tensor | None = None,
+    groups: Groups | None = None,
+    fused: bool | None = None,
+) -> ScaledTensor:
+    """`global_scale` is as `global_scale_for` returns it. `fused` overrides the choice of a kernel."""
+    if format.block == "tensor" and _ragged(groups):
+        by_row = Format(format.element, "row", format.scale)
+        return _scales_made_global(
+            _run(x, by_row, rule, global_scale, "linear", seed, groups, fused, True), format
+        )
+    return _run(x, format, rule, global_scale, scale_layout, seed, groups, fused, False)
+
+
+def allocate(
+    x: Tensor, format: Format, global_scale: Tensor | None, scale_layout: str, groups: Groups | None
+) -> ScaledTensor:
+    """What `quantize` returns, unfilled."""
+    spans_groups = format.block == "tensor" and _ragged(groups)
+    if spans_groups or (global_scale is None and format.scale == "e4m3"):
+        shape = x.shape[:-1] if _ragged(groups) else x.shape[:-2]
+        global_scale = torch.empty(shape, dtype=torch.float32, device=x.device)
+    return empty_scaled(format, x.shape, x.device, global_scale, scale_layout)
+
+
+def global_scale_for(
+    argument: str,
+    given: Tensor | float | None,
+    shape: tuple[int, ...],
+    device: torch.device,
+    groups: Groups | None,
+) -> Tensor | None:
+    """As a `ScaledTensor` holds it: one for each ragged group becomes one for each row."""
+    if groups is not None and _ragged(groups) and isinstance(given, Tensor):
+        count = groups.values.shape[0]
+        if tuple(given.shape) == (count,) and given.is_floating_point() and given.device == device:
+            given = torch.cat([given, given.new_ones(1)])[group_of_rows(groups, shape[0])]
+    return as_global_scale(argument, given, shape, device)
+
+
+def _ragged(groups: Groups | None) -> bool:
+    return groups is not None and groups.kind != "counts" and groups.axis == "m"
+
+
+def _run(
+    x: Tensor,
+    format: Format,
+    rule: Rule,
+    global_scale: Tensor | None,
+    scale_layout: str,
+    seed: Tensor | None,
+    groups: Groups | None,
+    fused: bool | None,
+    rows_share_amax: bool,
+) -> ScaledTensor:
+    result = allocate(x, format, global_scale, scale_layout, groups)
+    dynamic = global_scale is None and result.global_scale is not None
+    if x.numel() == 0:
+        result.scale.copy_(unit_scale(format.scale, result.scale))
+        if dynamic and result.global_scale is not None:
+            result.global_scale.fill_(1.0)
+        return result
+
+    stack = x.reshape(math.prod(x.shape[:-2]), *(1, *x.shape)[-2:])
+    group = (
+        None if groups is None else group_of_rows(groups, stack.shape[1]).view(*stack.shape[:2], 1)
+    )
+    live = None if group is None or groups is None else group < len(groups)
+    shared = None
+    if dynamic or format.block == "tensor" or rows_share_amax:
+        shared = _shared_amax(
+            stack, group, live, len(groups) if groups is not None and _ragged(groups) else None
+        )
+    amax = None
+    if isinstance(format.block, str):
+        amax = shared if format.block == "tensor" or rows_share_amax else _row_amax(stack, live)
+    job = Job(
+        stack, _as_stack(result, stack.shape), rule, amax, shared if dynamic else None, live, seed
+    )
+    if _fits_kernel(job) and (runs_triton(x.device) if fused is None else fused):
+        from narrowgemm.kernels.triton.quantize import quantize as fused_quantize
+
+        fused_quantize(
+            stack, job.out, rule, amax=amax, global_amax=job.global_amax, live=live, seed=seed
+        )
+    else:
+        _quantize_plain(job)
+    return result
+
+
+def _fits_kernel(job: Job) -> bool:
+    """The kernel holds a block whole, or else is told its amax; it can search only the first kind."""
+    rows, columns = block_sides(job.out.format)
+    if columns:
+        return rows * columns <= _LARGEST_FUSED_BLOCK
+    return not job.rule.searches and not _has_row_globals_under_one_scale(job)
+
+
+def _has_row_globals_under_one_scale(job: Job) -> bool:
+    global_scale = job.out.global_scale
+    return job.out.format.block == "tensor" and global_scale is not None and global_scale.ndim == 2
+
+
+def _quantize_plain(job: Job) -> None:
+    out = job.out
+    if job.global_amax is not None and out.global_scale is not None:
+        encode = stretch_to(global_range(out.format, job.rule), job.global_amax)
+        decode = divide(1.0, encode)
+        broadcastable(out.global_scale, 3).copy_(decode.masked_fill(decode.isnan(), torch.nan))
+    else:
+        decode = torch.ones((), dtype=torch.float32, device=out.device)
+        decode = broadcastable(decode if out.global_scale is None else out.global_scale, 3)
+        encode = divide(1.0, decode)
+    scales = quantize_matrices(
+        job.x,
+        out.data,
+        out.format,
+        job.rule,
+        encode,
+        decode,
+        amax=job.amax,
+        live=job.live,
+        seed=job.seed,
+    )
+    out.scale.copy_(layouts.swizzle(scales) if out.scale_layout == "swizzled" else scales)
+
+
+def _row_amax(x: Tensor, live: Tensor | None) -> Tensor:
+    amax = torch.linalg.vector_norm(x, torch.inf, dim=-1, keepdim=True, dtype=torch.float32)
+    return amax if live is None else amax.masked_fill(~live, 0)
+
+
+def _shared_amax(
+    x: Tensor, group: Tensor | None, live: Tensor | None, ragged_groups: int | None
+) -> Tensor:
+    """The amax of each matrix; or for each row, of its ragged group."""
+    by_row = _row_amax(x, live)
+    if group is None or ragged_groups is None:
+        return by_row.amax(1, keepdim=True)
+    bits = by_row.view(torch.int32) & 0x7FFFFFFF  # as integers, NaN compares largest
+    largest = bits.new_zeros(ragged_groups + 1).scatter_reduce(
+        0, group.flatten(), bits.flatten(), "amax"
+    )
+    return largest[group].view(torch.float32)
+
+
+def _as_stack(result: ScaledTensor, shape: torch.Size) -> ScaledTensor:
+    """The same memory, with exactly one leading axis."""
+    count, rows, _ = shape
+    scale, global_scale = result.scale, result.global_scale
+    if result.scale_layout == "linear":
+        scale = scale.view(count, *linear_scale(result).shape[-2:])
+    if global_scale is not None and global_scale.ndim:
+        by_row = global_scale.ndim == result.ndim - 1
+        global_scale = global_scale.reshape((count, rows) if by_row else (count,))
+    data = result.data.view(count, rows, -1)
+    return assemble(data, scale, result.format, global_scale, result.scale_layout, result._padding)
+
+
+def _scales_made_global(by_row: ScaledTensor, format: Format) -> ScaledTensor:
+    """A format with one scale has nowhere to keep each group's, but in the rows' global scales."""
+    scales = scale_values(by_row.scale, format.scale)[:, 0]
+    if by_row.global_scale is not None:
+        scales = scales * by_row.global_scale
+    one = unit_scale(format.scale, scales.new_empty(1, 1))
+    return assemble(by_row.data, one, format, scales, "linear", by_row._padding)

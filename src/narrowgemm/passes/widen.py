@@ -1,0 +1,55 @@
+"""Narrow operands to 16-bit tensors, exactly, leaving aside the scales that would not fit."""
+
+import torch
+from torch import Tensor
+
+from narrowgemm.formats.codec import unit_scale
+from narrowgemm.hardware.target import Target, converts_fp8, runs_triton
+from narrowgemm.operands.scaled_tensor import (
+    Operand,
+    assemble,
+    broadcastable,
+    linear_scale,
+)
+from narrowgemm.problem import OperandSpec, operand_spec
+
+
+def widening_refusal(spec: OperandSpec, dtype: torch.dtype, precision: str) -> str | None:
+    name = str(dtype).removeprefix("torch.")
+    if spec.scaling == "stepped" or dtype not in spec.holders:
+        return f"{name} cannot hold {spec.name} exactly"
+    if spec.least_exact_scale and precision != "fast":
+        return f"{name} loses bits of {spec.name} under its smallest scales; precision='fast' allows it"
+    return None
+
+
+def widen(operand: Operand, dtype: torch.dtype) -> Tensor:
+    """A matrix or a stack, without its `outer_scale`. Check `widening_refusal` first."""
+    if isinstance(operand, Tensor) and operand.dtype == dtype:
+        return operand
+    if runs_triton(operand.device):
+        from narrowgemm.kernels.triton.widen import widen as fused_widen
+
+        wide = torch.empty(operand.shape, dtype=dtype, device=operand.device)
+        fused_widen(operand, operand_spec(operand), wide, converts_fp8(Target.of(operand.device)))
+        return wide
+    if isinstance(operand, Tensor):
+        return operand.to(dtype, memory_format=torch.contiguous_format)
+    scale = unit_scale("fp32", operand.scale) if operand.format.scale == "fp32" else operand.scale
+    inner = assemble(
+        operand.data, scale, operand.format, None, operand.scale_layout, operand._padding
+    )
+    return inner.dequantize(dtype).contiguous()
+
+
+def outer_scale(operand: Operand) -> Tensor | None:
+    """The global scale times an fp32 row or tensor scale: [..., rows or 1, 1]."""
+    if isinstance(operand, Tensor):
+        return None
+    scale = (
+        None if operand.global_scale is None else broadcastable(operand.global_scale, operand.ndim)
+    )
+    if operand.format.scale == "fp32" and isinstance(operand.format.block, str):
+        own = linear_scale(operand).float()
+        return own if scale is None else own * scale
+    return scale

@@ -1,0 +1,242 @@
+"""`Problem`: all that the choice of a kernel may depend on, as one hashable value."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgemm.formats import layouts
+from narrowgemm.formats.elements import FLOAT8_ELEMENTS, Element, ceil_div
+from narrowgemm.formats.format import Format, block_sides, element_of
+from narrowgemm.operands.call import Call, c_of, layout_of
+from narrowgemm.operands.epilogue import Gated
+from narrowgemm.operands.scaled_tensor import (
+    Operand,
+    ScaledTensor,
+    broadcastable,
+    linear_scale,
+    linear_scale_shape,
+)
+
+ALIGNMENT = 16  # the most that any kernel asks for, in bytes
+
+
+class View(NamedTuple):
+    """A tensor as a stack of matrices. Strides are in elements, and 0 along an axis it lacks."""
+
+    dtype: torch.dtype
+    matrix_stride: int
+    row_stride: int
+    column_stride: int
+    alignment: int  # of the start of every row, in bytes
+
+    def has_aligned_rows(self, rows: int, length: int) -> bool:
+        """Whether rows are contiguous, aligned for any kernel, and apart from each other."""
+        apart = rows <= 1 or self.row_stride >= length
+        return self.column_stride == 1 and self.alignment == ALIGNMENT and apart
+
+
+class OperandSpec(NamedTuple):
+    """A plain tensor has no format. Swizzled scales count a band of 128 rows as a row."""
+
+    data: View
+    format: Format | None = None
+    scale: View | None = None
+    swizzled: bool = False
+    global_scale: View | None = None
+    global_per_row: bool = False
+
+    @property
+    def element(self) -> Element | None:
+        """None for bf16, fp16 and fp32."""
+        return element_of(self.format) if self.format else FLOAT8_ELEMENTS.get(self.data.dtype)
+
+    @property
+    def scaling(self) -> str:
+        """Where a kernel applies the block scales without rounding them.
+
+        folded: into the elements. stepped: to the sum of each step along K. outer: to the result.
+        """
+        if self.format is None:
+            return "none"
+        if self.format.scale != "fp32":
+            return "folded"
+        return "outer" if isinstance(self.format.block, str) else "stepped"
+
+    @property
+    def is_bare_fp8(self) -> bool:
+        """Whether FP8 tensor cores can take its codes as they are."""
+        element = self.element
+        return element is not None and element.name in ("e4m3", "e5m2") and self.scaling != "folded"
+
+    @property
+    def holders(self) -> tuple[torch.dtype, ...]:
+        """The 16-bit types that hold its elements exactly, times any folded scales."""
+        element = self.element
+        if element is None:
+            return () if self.data.dtype == torch.float32 else (self.data.dtype,)
+        if (
+            self.format
+            and self.scaling == "folded"
+            and (self.format.scale == "e8m0" or element.bits == 8)
+        ):
+            return (torch.bfloat16,)
+        return (torch.bfloat16, torch.float16)
+
+    @property
+    def least_exact_scale(self) -> int:
+        """The exception to `holders`: under E8M0 codes below this, FP8 falls beneath bf16's 2^-133."""
+        element = self.element
+        if element is None or self.format is None or self.format.scale != "e8m0":
+            return 0
+        return max(0, element.bias + element.mantissa_bits - 7)
+
+    @property
+    def name(self) -> str:
+        return str(self.format or self.data.dtype).removeprefix("torch.")
+
+
+class GroupSpec(NamedTuple):
+    kind: str
+    values: View
+    total: View | None
+
+
+class Problem(NamedTuple):
+    """A call in normal form, without its memory. `n` counts b's rows, before any gating."""
+
+    layout: str
+    count: int  # matrices or groups
+    m: int
+    n: int
+    k: int
+    a_rows: int
+    a: OperandSpec
+    b: OperandSpec
+    out: OperandSpec
+    groups: GroupSpec | None
+    gather: View | None
+    bias: View | None
+    c: View | None
+    alpha: View | None
+    beta: View | None
+    unit_alpha: bool
+    activation: str | None
+    gate: Gated | None
+    precision: str
+
+    @property
+    def narrowest_tile(self) -> int:
+        """The fewest rows of b from which a tile can finish a whole block of the result."""
+        block = block_sides(self.out.format)[1] if self.out.format else 8
+        return max(16, block * (2 if self.gate else 1))
+
+    @property
+    def common_holder(self) -> torch.dtype | None:
+        """A 16-bit type in which both operands are exact."""
+        return next((dtype for dtype in self.a.holders if dtype in self.b.holders), None)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the epilogue only rounds."""
+        return self.unit_alpha and not (self.bias or self.c or self.activation or self.out.format)
+
+    @property
+    def typical_rows(self) -> int:
+        """The rows that one matrix of b meets, rounded up to a power of two.
+
+        Tiles are chosen from this, so that warming up with powers of two compiles every kernel.
+        """
+        rows = 1 << max(self.m - 1, 0).bit_length()
+        if self.layout == "rows":
+            return 1 << ((rows - 1) // max(self.count, 1)).bit_length()
+        return rows
+
+    def row_tiles(self, height: int) -> int:
+        """For ragged rows, a bound: each group, and the rows outside them, may end a tile early."""
+        if self.layout == "rows":
+            return min(self.m, self.m // height + self.count + 2)
+        return self.count * ceil_div(self.m, height)
+
+
+def describe(call: Call) -> Problem:
+    a, b, out, groups, epilogue = call.a, call.b, call.out, call.groups, call.epilogue
+    assert out is not None
+    gate = epilogue.activation if isinstance(epilogue.activation, Gated) else None
+    activation = epilogue.activation
+    return Problem(
+        layout=layout_of(call),
+        count=len(groups) if groups is not None else math.prod(out.shape[:-2]),
+        m=out.shape[-2],
+        n=b.shape[-2],
+        k=b.shape[-1],
+        a_rows=a.shape[-2],
+        a=operand_spec(a),
+        b=operand_spec(b),
+        out=operand_spec(out),
+        groups=None
+        if groups is None
+        else GroupSpec(groups.kind, view_of(groups.values), _per_matrix(groups.total)),
+        gather=_optional(call.gather),
+        bias=None if call.bias is None else view_of(call.bias.unsqueeze(-2)),
+        c=_optional(c_of(call)),
+        alpha=_per_matrix(epilogue.alpha),
+        beta=_per_matrix(epilogue.beta),
+        unit_alpha=not isinstance(epilogue.alpha, Tensor) and epilogue.alpha == 1,
+        activation=activation.activation if isinstance(activation, Gated) else activation,
+        gate=gate,
+        precision=call.precision,
+    )
+
+
+def operand_spec(operand: Operand) -> OperandSpec:
+    if isinstance(operand, Tensor):
+        return OperandSpec(view_of(operand))
+    data, global_scale = operand.data.view(torch.uint8), operand.global_scale
+    return OperandSpec(
+        view_of(data),
+        operand.format,
+        _scale_view(operand),
+        operand.scale_layout == "swizzled",
+        None if global_scale is None else view_of(broadcastable(global_scale, operand.ndim)),
+        global_scale is not None and global_scale.ndim == operand.ndim - 1,
+    )
+
+
+def view_of(tensor: Tensor) -> View:
+    """The stride of an axis with one element means nothing, so it gets a fixed one."""
+    strides = [
+        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    matrix, row, column = [0, 0, 0, *strides][-3:]
+    if tensor.ndim == 0 or tensor.shape[-1] <= 1:
+        column = 1
+    size = tensor.element_size()
+    alignment = math.gcd(ALIGNMENT, _address(tensor), matrix * size, row * size)
+    return View(tensor.dtype, matrix, row, column, alignment)
+
+
+def _address(tensor: Tensor) -> int:
+    return (
+        int(tensor.storage_offset()) * tensor.element_size()
+        if tensor.is_meta
+        else tensor.data_ptr()
+    )
+
+
+def _scale_view(operand: ScaledTensor) -> View:
+    if operand.scale_layout == "linear":
+        scale = linear_scale(operand)
+        return view_of(scale if operand.format.scale == "fp32" else scale.view(torch.uint8))
+    *leading, rows, columns = linear_scale_shape(operand.format, operand.shape)
+    tall, wide = layouts.padded_grid(rows, columns)
+    return view_of(operand.scale.view(torch.uint8).view(*leading, tall // 128, 128 * wide))
+
+
+def _optional(tensor: Tensor | None) -> View | None:
+    return None if tensor is None else view_of(tensor)
+
+
+def _per_matrix(value: object) -> View | None:
+    return view_of(value.reshape(-1, 1, 1)) if isinstance(value, Tensor) else None

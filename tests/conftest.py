@@ -1,0 +1,23 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available() and torch.version.hip is None
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2 if HAS_GPU else 1)
+
+
+def pytest_runtest_setup(item):
+    needs_hopper = item.get_closest_marker("hopper")
+    if (needs_hopper or item.get_closest_marker("gpu")) and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,115 @@
+"""Compiles the Triton kernels for a GPU that is not here. Run it without the interpreter."""
+
+import sys
+
+import torch
+import triton
+from support import BF16, E4M3, FP16, FP32, UNNAMED, gaussian
+from triton.backends.compiler import GPUTarget
+
+import narrowgemm as ng
+from narrowgemm.formats.format import as_format
+from narrowgemm.formats.rules import as_rule
+from narrowgemm.kernels.triton.widen import widen
+from narrowgemm.operands.call import Call
+from narrowgemm.passes.finish import Pending, finish_fused
+from narrowgemm.passes.quantize import quantize
+from narrowgemm.passes.route import combine, route
+from narrowgemm.problem import operand_spec
+
+
+def compile_instead_of_launching(arch):
+    """Returns the list that collects each compiled kernel."""
+    gpu = GPUTarget("cuda", int(arch[3:]), 32)
+
+    class Driver:
+        get_current_device = get_current_stream = staticmethod(lambda device=None: 0)
+        get_current_target = staticmethod(lambda: gpu)
+
+    compiled, run = [], triton.JITFunction.run
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.run = lambda *given, **named: compiled.append(
+        run(*given, **named | {"warmup": True})
+    )
+    ng.Target.of = staticmethod(lambda device: ng.Target(arch))
+    return compiled
+
+
+def products():
+    def gemm(first, second, m=16, k=256, **options):
+        return lambda: ng.gemm(
+            gaussian(first, m, k), gaussian(second, 64, k), backend="triton", **options
+        )
+
+    def grouped(a_shape, b_shape, groups, **options):
+        return lambda: ng.grouped_gemm(
+            gaussian(BF16, *a_shape),
+            gaussian("mxfp4", *b_shape),
+            groups,
+            backend="triton",
+            **options,
+        )
+
+    sizes, gated = (
+        torch.tensor([3, 4]),
+        ng.Epilogue(activation=ng.Gated(), out_format="nvfp4", out_global_scale=1.0),
+    )
+    return {
+        "bf16": gemm(BF16, "nvfp4", bias=torch.ones(64), epilogue=ng.Epilogue(activation="gelu")),
+        "fp16": gemm(FP16, "nvfp4", k=141, out_dtype=E4M3),
+        "tf32": gemm(FP16, "mxfp6_e2m3"),
+        "ieee": gemm(FP32, UNNAMED[5]),
+        "fp8": gemm("fp8_1x128", "fp8_128x128", m=128),
+        "mixed": gemm("mxfp8_e5m2", "mxfp4"),
+        "rows": grouped(
+            (9, 64),
+            (2, 64, 64),
+            ng.Groups.from_starts(sizes, 8),
+            gather=torch.arange(9),
+            epilogue=gated,
+        ),
+        "masked": grouped((2, 9, 64), (2, 64, 64), ng.Groups.masked(sizes)),
+        "depth": grouped((9, 64), (64, 64), ng.Groups.from_sizes(sizes, "k")),
+        "lists": lambda: ng.grouped_gemm(
+            [gaussian(BF16, 9, 128)] * 2, [gaussian("nvfp4", 64, 128)] * 2, backend="triton"
+        ),
+    }
+
+
+def passes():
+    def quantizing(format, rule=None, **options):
+        format = as_format(format)
+        return lambda: quantize(x.to(BF16), format, as_rule(rule, format), fused=True, **options)
+
+    x, weights, ids = (
+        torch.randn(64, 256),
+        gaussian("nvfp4", 64, 256),
+        torch.zeros(4, 2, dtype=torch.int64),
+    )
+    return {
+        "quantize nvfp4": quantizing("nvfp4", "four_over_six", scale_layout="swizzled"),
+        "quantize mxfp6": quantizing("mxfp6_e3m2", "mse", seed=torch.tensor([1, 2])),
+        "quantize tiles": quantizing("fp8_128x128"),
+        "quantize groups": quantizing("fp8_tensor", groups=ng.Groups.from_sizes(torch.tensor([9]))),
+        "widen": lambda: widen(weights, operand_spec(weights), x.to(BF16), False),
+        "finish": lambda: finish_fused(x, Pending(x[:, :1]), Call(x, x, out=x.to(BF16))),
+        "route": lambda: route(ids, 3, torch.arange(3), True),
+        "combine": lambda: combine(x.to(BF16), ids.int(), ids.float(), True),
+    }
+
+
+def main(arch):
+    """Prints each case's name, shared memory and matrix instructions."""
+    compiled = compile_instead_of_launching(arch)
+    for name, case in (products() | passes()).items():
+        compiled.clear()
+        case()
+        (kernel,) = compiled
+        instructions = {
+            word for word in kernel.asm["ptx"].split() if word.startswith(("mma.", "wgmma.mma"))
+        }
+        print(name, kernel.metadata.shared, " ".join(sorted(instructions)), sep=",", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

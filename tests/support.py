@@ -1,0 +1,214 @@
+"""Where kernels run, operands to run them on, and the checks of the precision contract."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.utils._pytree as pytree
+
+import narrowgemm as ng
+from narrowgemm.formats.elements import ELEMENTS
+from narrowgemm.formats.format import NAMED_FORMATS, as_format
+from narrowgemm.operands.scaled_tensor import linear_scale_shape, tensors_of
+
+ROOT = Path(__file__).parents[1]
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+FLOAT8 = (E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+NAMES = list(NAMED_FORMATS)
+UNNAMED = [
+    ng.Format("e2m1", (16, 16), "e4m3"),
+    ng.Format("e2m1", 16, "fp32"),
+    ng.Format("e2m3", "row", "e4m3"),
+    ng.Format("e4m3", (128, 128), "e8m0"),
+    ng.Format("e5m2", 32, "e4m3"),
+    ng.Format("e4m3fnuz", "row", "fp32"),
+    ng.Format("e5m2fnuz", "tensor", "e8m0"),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A kernel on a device. Its methods take operands from anywhere."""
+
+    kernel: str
+    device: str
+
+    def put(self, value):
+        if isinstance(value, ng.Epilogue):
+            return ng.Epilogue(**self.put(vars(value)))
+        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), value)
+
+    def _call(self, function, arguments, options):
+        options = {name: self.put(value) for name, value in options.items()}
+        return function(*self.put(arguments), backend=self.kernel, **options)
+
+    def gemm(self, *arguments, **options):
+        return self._call(ng.gemm, arguments, options)
+
+    def grouped_gemm(self, *arguments, **options):
+        return self._call(ng.grouped_gemm, arguments, options)
+
+    def moe(self, *arguments, **options):
+        return self._call(ng.moe, arguments, options)
+
+    @property
+    def has_fp8_cores(self):
+        return self.device == "cuda" and self.kernel.startswith(("vendor.fp8", "triton"))
+
+
+def site(kernel, device):
+    marks = [pytest.mark.gpu] if device == "cuda" else []
+    if kernel in ("cuda.wgmma", "vendor.fp8", "vendor.fp8_blocks"):
+        marks.append(pytest.mark.hopper)
+    if kernel == "cpu.avx2":
+        marks.append(pytest.mark.skipif(not ng.Target.of("cpu").avx2, reason="needs AVX2"))
+    return pytest.param(Site(kernel, device), id=f"{kernel}@{device}", marks=marks)
+
+
+CPU = [site("cpu.avx2", "cpu"), site("cpu.portable", "cpu")]
+EAGER = [site("eager.tiles", "cpu"), site("eager.tiles", "cuda")]
+TRITON = [site("triton.portable", "cuda"), *[site("triton.portable", "cpu")] * INTERPRETED]
+MMA, WGMMA = site("cuda.mma", "cuda"), site("cuda.wgmma", "cuda")
+WIDEN, FP8, FP8_BLOCKS = [site(f"vendor.{name}", "cuda") for name in ("widen", "fp8", "fp8_blocks")]
+# Those that take any operands, and those that take aligned FP4 weights times bf16.
+GENERAL = [*CPU, *EAGER, *TRITON]
+FP4 = [*GENERAL, MMA, WGMMA, WIDEN]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def on(sites):
+    return pytest.mark.parametrize("site", sites)
+
+
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def gaussian(kind, *shape, **options):
+    """An operand of a dtype or a format, whose rows differ in size."""
+    x = torch.randn(shape) * (torch.rand(*shape[:-1], 1) + 0.25)
+    return x.to(kind) if isinstance(kind, torch.dtype) else ng.quantize(x, kind, **options)
+
+
+def integers(kind, *shape):
+    """Small integers under power-of-two scales: products are exact, in any order of summing."""
+    values = torch.randint(-3, 4, shape).float()
+    if isinstance(kind, torch.dtype):
+        return values.to(kind)
+    format = as_format(kind)
+    scales = 2.0 ** torch.randint(-1, 2, linear_scale_shape(format, shape))
+    return from_values(values, scales, format, global_scale=0.5 if format.scale == "e4m3" else None)
+
+
+def from_values(elements, scales, format, **options):
+    format = as_format(format)
+    scales = torch.as_tensor(scales).float().expand(linear_scale_shape(format, elements.shape))
+    stored = {
+        "fp32": lambda: scales.contiguous(),
+        "e4m3": lambda: ng.encode(scales, "e4m3"),
+        "e8m0": lambda: (scales.double().log2() + 127).to(torch.uint8).contiguous(),
+    }[format.scale]()
+    data = ng.encode(elements, format.element)
+    return ng.ScaledTensor(data, stored, format, shape=elements.shape, **options)
+
+
+def ones(kind, *shape):
+    if isinstance(kind, torch.dtype):
+        return torch.ones(shape).to(kind)
+    return from_values(torch.ones(shape), 1.0, kind)
+
+
+def replaced(operand, **changes):
+    fields = {name: getattr(operand, name) for name in ("data", "scale", "format", "global_scale")}
+    layout = {"scale_layout": operand.scale_layout, "shape": operand.shape}
+    return ng.ScaledTensor(**(fields | layout | changes))
+
+
+def offset_copy(tensor, offset=1):
+    """The same values, starting `offset` elements into their storage."""
+    room = tensor.new_empty(tensor.numel() + offset)
+    return room[offset:].view(tensor.shape).copy_(tensor)
+
+
+def assert_same(actual, expected):
+    """The same values, NaN for NaN."""
+    torch.testing.assert_close(
+        actual.cpu().double(), expected.cpu().double(), rtol=0, atol=0, equal_nan=True
+    )
+
+
+def assert_same_bytes(actual, expected):
+    for name in ("format", "shape", "scale_layout"):
+        assert getattr(actual, name) == getattr(expected, name)
+    for mine, theirs in zip(tensors_of(actual), tensors_of(expected), strict=True):
+        assert mine.dtype == theirs.dtype
+        assert_same(mine, theirs)
+
+
+def magnitudes(operand):
+    return ng.reference.dequantize(operand).abs()
+
+
+def assert_within_contract(actual, a, b, *, fp8_cores=False):
+    """Both figures of the contract, for a bare dense product."""
+    expected = ng.reference.gemm(a, b)
+    miss = (actual.to(expected.device).double() - expected).abs()
+    factor = (a.shape[-1] + 16) * 2.0**-23 + (2.0**-6 if fp8_cores else 0)
+    bound = factor * (magnitudes(a) @ magnitudes(b).mT)
+    info = torch.finfo(actual.dtype)
+    bound += (expected.abs() + bound).clamp(min=info.tiny) * info.eps / 2
+    assert actual.shape == expected.shape
+    assert (miss <= bound).all(), f"worst element is {(miss / bound).max():.3g} times its bound"
+    if actual.dtype == FP32 and expected.numel() >= 64:
+        assert miss.norm() <= (1e-3 if fp8_cores else 2e-5) * expected.norm()
+
+
+def is_fp8(operand):
+    if isinstance(operand, torch.Tensor):
+        return operand.dtype in FLOAT8
+    return ELEMENTS[operand.format.element].bits == 8
+
+
+class Guarded:
+    """An output full of NaN, between bands that nothing may write to."""
+
+    def __init__(self, shape, dtype, device, margin=8):
+        *leading, rows, columns = shape
+        self.room = torch.full(
+            (*leading, rows + 2, columns + 2 * margin), torch.nan, device=device
+        ).to(dtype)
+        self.inside = (..., slice(1, -1), slice(margin, margin + columns))
+        self.out = self.room[self.inside]
+
+    def assert_intact(self):
+        outside = self.room.float().clone()
+        outside[self.inside] = torch.nan
+        assert outside.isnan().all()
+
+
+def python_command(code):
+    return [sys.executable, "-c", code]
+
+
+def python_environment(**variables):
+    """Without the interpreter, as a user's process is."""
+    paths = [str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return inherited | {"PYTHONPATH": os.pathsep.join(filter(None, paths))} | variables
+
+
+def run_python(code, **variables):
+    done = subprocess.run(
+        python_command(code),
+        env=python_environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
