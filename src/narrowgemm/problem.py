@@ -54,13 +54,14 @@ class OperandSpec(NamedTuple):
 
     @property
     def scaling(self) -> str:
-        """Where a kernel applies the block scales without rounding them.
+        """Where a kernel applies the block scales.
 
         folded: into the elements. stepped: to the sum of each step along K. outer: to the result.
+        Blocks of 16 are shorter than any step, so their fp32 scales are folded, in fp32.
         """
         if self.format is None:
             return "none"
-        if self.format.scale != "fp32":
+        if self.format.scale != "fp32" or block_sides(self.format)[1] == 16:
             return "folded"
         return "outer" if isinstance(self.format.block, str) else "stepped"
 
@@ -74,6 +75,8 @@ class OperandSpec(NamedTuple):
     def holders(self) -> tuple[torch.dtype, ...]:
         """The 16-bit types that hold its elements exactly, times any folded scales."""
         element = self.element
+        if self.format and self.format.scale == "fp32" and self.scaling == "folded":
+            return ()
         if element is None:
             return () if self.data.dtype == torch.float32 else (self.data.dtype,)
         if (

@@ -80,7 +80,7 @@ def _dot_type(problem: Problem, target: Target) -> str:
     if not is_gpu(target) or 0 < capability(target) < 80:
         return "ieee"
     operands = (problem.a, problem.b)
-    bare_fp8 = all(spec.is_bare_fp8 and _step(spec) >= 32 for spec in operands)
+    bare_fp8 = all(spec.is_bare_fp8 for spec in operands)
     if bare_fp8 and converts_fp8(target) and problem.precision != "exact":
         return "fp8"
     if problem.common_holder is not None:

@@ -16,6 +16,8 @@ class MmaTile(Tile):
     warps: int
     resident: int = 1  # blocks that must fit on a multiprocessor, which caps their registers
     overlaps: int = 0
+    ahead: int = 1
+    tries: int = 0
 
     def variant(self, problem: Problem, arch: str, scale_alignment: int, is_list: bool) -> Variant:
         config = config_for(
@@ -26,6 +28,9 @@ class MmaTile(Tile):
             WARPS=self.warps,
             RESIDENT=self.resident,
             MULTICAST=1,
+            AHEAD=self.ahead,
+            TRY=self.tries,
+            NARROWEST=self.columns,
             OVERLAPS=self.overlaps,
             SCALE_ALIGNMENT=min(scale_alignment, 2),
         )

@@ -22,7 +22,7 @@ from narrowgemm.problem import Problem, View
 
 STAGE_K = 256
 # A Hopper multiprocessor has 228 KiB, of which each block's first is reserved.
-_SHARED_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 512
+_SHARED_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 768
 _REGISTERS = 65536
 _MOST_STAGES = 8
 _WIDEST_SCALE_ROW = 20
@@ -83,7 +83,7 @@ class WgmmaTile(Tile):
         even = _REGISTERS // (self.resident * self.threads) // 8 * 8
         if even >= self.columns // 2 + 96:
             return 0, 0
-        teams, loader = self.channels // 64, 56 if problem.gather or problem.groups else 40
+        teams, loader = self.channels // 64, 56 if self.channels > 128 else 40
         return min(240, (even * (teams + 1) - loader) // teams // 8 * 8), loader
 
     def variant(self, problem: Problem, arch: str, scale_alignment: int, is_list: bool) -> Variant:

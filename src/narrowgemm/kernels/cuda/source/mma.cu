@@ -7,7 +7,7 @@
 #include "hopper.cuh"
 #include "scheduler.cuh"
 
-constexpr int RUN = 32;
+constexpr int RUN = 32, RUN_SCALES = RUN / BLOCK;
 constexpr int ROWS = CHANNELS / 8;   // weight rows for each thread
 constexpr int OCTETS = COLUMNS / 8;  // tokens for each thread
 constexpr int STRIDE = 4 * WARPS;    // runs between a thread's turns
@@ -17,38 +17,57 @@ struct Run {
   u32 scales[ROWS];
 };
 
+// Where a thread reads its rows and tokens, at one run.
 struct Sources {
   const uint4* codes[ROWS];
   const u8* scales[ROWS];
   const uint4* tokens[OCTETS];
 
-  DEVICE Sources(const Arguments& args, const Work& work, int quad_index) {
+  DEVICE Sources(const Arguments& args, const Work& work, u32 run) {
+    const int quad = threadIdx.x % 32 / 4;
     UNROLL for (int r = 0; r < ROWS; ++r) {
-      const int row = min(weight_row(args, work, 8 * r + quad_index), args.n - 1);
-      codes[r] = (const uint4*)args.codes.at(work.group, row);
-      scales[r] = scale_row<SWIZZLED>(args.scales, work.group, row);
+      const int row = min(weight_row(args, work, 8 * r + quad), args.n - 1);
+      codes[r] = (const uint4*)args.codes.at(work.group, row) + run;
+      scales[r] = scale_row<SWIZZLED>(args.scales, work.group, row) + scale_column<SWIZZLED>(run * RUN_SCALES);
     }
     UNROLL for (int o = 0; o < OCTETS; ++o)
-      tokens[o] = (const uint4*)args.tokens.at(work.group, column_row(args, work, 8 * o + quad_index));
+      tokens[o] = (const uint4*)args.tokens.at(work.group, column_row(args, work, 8 * o + quad)) + 4 * run;
+  }
+
+  // By a multiple of four, which is a fixed distance in swizzled scales too.
+  DEVICE Sources after(u32 runs) const {
+    Sources later = *this;
+    UNROLL for (int r = 0; r < ROWS; ++r) later.codes[r] += runs, later.scales[r] += scale_column<SWIZZLED>(runs * RUN_SCALES);
+    UNROLL for (int o = 0; o < OCTETS; ++o) later.tokens[o] += 4 * runs;
+    return later;
   }
 };
 
 // Weights are read once, so they leave L1 to the tokens, which every block reads again.
-DEVICE uint4 load_once(const uint4* from) {
+DEVICE uint4 load_codes(const uint4* from) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
   return v;
 }
 
-DEVICE void load_run(Run& run, const Sources& from, u32 index) {
-  UNROLL for (int r = 0; r < ROWS; ++r) {
-    run.codes[r] = load_once(from.codes[r] + index);
-    const u8* const scales = from.scales[r] + scale_column<SWIZZLED>(index * (RUN / BLOCK));
-    if constexpr (BLOCK == RUN) run.scales[r] = __ldg(scales);
-    else if constexpr (SCALE_ALIGNMENT >= 2) run.scales[r] = __ldg((const u16*)scales);
-    else run.scales[r] = __ldg(scales) | __ldg(scales + 1) << 8;
+template <int BYTES>
+DEVICE u32 load_scales(const u8* from) {
+  u32 v;
+  if constexpr (TRY & 1) {
+  if constexpr (BYTES == 1) asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(v) : "l"(from));
+  else if constexpr (SCALE_ALIGNMENT >= 2) asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(v) : "l"(from));
+  else v = load_scales<1>(from) | load_scales<1>(from + 1) << 8;
+  } else {
+  if constexpr (BYTES == 1) asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(v) : "l"(from));
+  else if constexpr (SCALE_ALIGNMENT >= 2) asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(v) : "l"(from));
+  else v = load_scales<1>(from) | load_scales<1>(from + 1) << 8;
   }
+  return v;
+}
+
+DEVICE void load_run(Run& run, const Sources& from) {
+  UNROLL for (int r = 0; r < ROWS; ++r) run.codes[r] = load_codes(from.codes[r]), run.scales[r] = load_scales<RUN_SCALES>(from.scales[r]);
 }
 
 // Ones in the `width`-bit fields of a word, the first at `k`, that lie inside the work's K.
@@ -61,7 +80,7 @@ DEVICE u32 inside_mask(const Work& work, int k, int width) {
 DEVICE void trim_weights(Run& run, const Work& work, int k) {
   UNROLL for (int r = 0; r < ROWS; ++r) {
     UNROLL for (int word = 0; word < 4; ++word) (&run.codes[r].x)[word] &= inside_mask(work, k + 8 * word, 4);
-    UNROLL for (int block = 0; block < RUN / BLOCK; ++block)
+    UNROLL for (int block = 0; block < RUN_SCALES; ++block)
       if (k + block * BLOCK >= work.k_end || k + (block + 1) * BLOCK <= work.k_begin) run.scales[r] &= ~(0xFF << 8 * block);
   }
 }
@@ -82,7 +101,7 @@ DEVICE void multiply_run(float (&sums)[ROWS / 2][OCTETS][4], Run run, const Sour
     uint4 tokens[OCTETS];
     UNROLL for (int o = 0; o < OCTETS; ++o) {
       uint4 v = {};
-      if (!TRIM || index * RUN < work.k_end) v = __ldg(from.tokens[o] + 4 * index + word);
+      if (TRIM ? index * RUN < work.k_end : !(TRY & 2) || 8 * o + threadIdx.x % 32 / 4 < work.live * PLANES) v = __ldg(from.tokens[o] + word);
       if constexpr (TRIM && LAYOUT == Layout::depth)
         UNROLL for (int i = 0; i < 4; ++i) (&v.x)[i] &= inside_mask(work, index * RUN + 8 * word + 2 * i, 16);
       tokens[o] = pair_like_weights(v);
@@ -101,20 +120,35 @@ DEVICE void multiply_run(float (&sums)[ROWS / 2][OCTETS][4], Run run, const Sour
   }
 }
 
-// Each turn loads the next run before it multiplies this one. Turns are counted for the quad, since
-// mma.sync needs every lane.
+DEVICE void multiply_trimmed_turn(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args, const Work& work, int first_run) {
+  const int index = first_run + threadIdx.x % 4;
+  const Sources from(args, work, index);
+  Run run = {};
+  if (index * RUN < work.k_end) load_run(run, from);
+  multiply_run<true>(sums, run, from, work, index);
+}
+
+// A warp's turn is four runs of each row. Loads are AHEAD turns ahead of their use.
 DEVICE void multiply_tile(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args, const Work& work) {
-  const int in_quad = threadIdx.x % 4, end = work.k_begin < work.k_end ? ceil_div(work.k_end, RUN) : 0;
-  const Sources from(args, work, threadIdx.x % 32 / 4);
-  int turn = work.k_begin / RUN + threadIdx.x / 32 * 4;
-  Run next = {};
-  if (turn + in_quad < end) load_run(next, from, turn + in_quad);
-  for (; LAYOUT == Layout::depth ? turn < end : turn + 4 <= end; turn += STRIDE) {
-    const Run run = next;
-    if (turn + in_quad + STRIDE < end) load_run(next, from, turn + in_quad + STRIDE);
-    multiply_run<LAYOUT == Layout::depth>(sums, run, from, work, turn + in_quad);
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+  if constexpr (LAYOUT == Layout::depth) {
+    for (int run = work.k_begin / RUN + 4 * warp; run * RUN < work.k_end; run += STRIDE) multiply_trimmed_turn(sums, args, work, run);
+    return;
   }
-  if (LAYOUT != Layout::depth && turn < end) multiply_run<true>(sums, next, from, work, turn + in_quad);
+  const u32 whole_turns = args.k / (4 * RUN);
+  int turns = (whole_turns + WARPS - 1 - warp) / WARPS;
+  Sources from(args, work, 4 * warp + threadIdx.x % 4);
+  Run ring[AHEAD + 1];
+  UNROLL for (int i = 0; i < AHEAD; ++i)
+    if (i < turns) load_run(ring[i], from.after(i * STRIDE));
+  // What is left of K goes to the warp with the fewest turns, while its first loads are under way.
+  if (args.k % (4 * RUN) && warp == WARPS - 1) multiply_trimmed_turn(sums, args, work, 4 * whole_turns);
+  ROLLED for (; turns > 0; turns -= AHEAD + 1, from = from.after((AHEAD + 1) * STRIDE))
+    UNROLL for (int i = 0; i <= AHEAD; ++i) {
+      if (i >= turns) break;
+      if (i + AHEAD < turns) load_run(ring[(i + AHEAD) % (AHEAD + 1)], from.after((i + AHEAD) * STRIDE));
+      multiply_run<false>(sums, ring[i], from.after(i * STRIDE), work, 0);
+    }
 }
 
 DEVICE void run_block(const Arguments& args) {
@@ -124,11 +158,6 @@ DEVICE void run_block(const Arguments& args) {
   if constexpr (OVERLAPS && LAYOUT != Layout::dense) wait_for_previous_kernel();
   if (!Scheduler().find(args, blockIdx.x, 0, work)) return;
   if constexpr (OVERLAPS && LAYOUT == Layout::dense) {
-    if constexpr (OVERLAPS == 3) {
-    const Sources from(args, work, threadIdx.x % 32 / 4);
-    const int index = threadIdx.x / 32 * 4;
-    if (index * RUN < args.k) UNROLL for (int r = 0; r < ROWS; ++r) prefetch_line(threadIdx.x % 2 ? (const u8*)(from.codes[r] + index) : from.scales[r] + scale_column<SWIZZLED>(index * (RUN / BLOCK)));
-    }
     wait_for_previous_kernel();
   }
   const Epilogue epilogue(args, work);

@@ -77,13 +77,24 @@ class Scheduler {
 
   // The window of 32 segments where the last search ended, and the rows and tiles before it.
   int window = 0, rows_before = 0, tiles_before = 0;
+  // Narrow tiles are quicker. They come after all the wide ones, so that blocks end together.
+  bool in_narrow_pass = false;
 
-  // Also makes `tile` count from the segment's first.
+  // Also makes `tile` count from the span's first.
   DEVICE bool find_segment(const Arguments& args, int across, int& tile, Span& span) {
-    for (; window <= args.groups + 1; window += 32) {
-      const int end = segment_end(args, window, rows_before, args.m);
-      const int neighbours_end = __shfl_up_sync(WHOLE_WARP, end, 1);
-      const int start = threadIdx.x % 32 ? neighbours_end : rows_before;
+    while (true) {
+      if (window > args.groups + 1) {
+        if (NARROWEST == COLUMNS || in_narrow_pass) return false;
+        in_narrow_pass = true, window = rows_before = 0;
+      }
+      const int segment_ends = segment_end(args, window, rows_before, args.m);
+      const int neighbours_end = __shfl_up_sync(WHOLE_WARP, segment_ends, 1);
+      int start = threadIdx.x % 32 ? neighbours_end : rows_before, end = segment_ends;
+      if constexpr (NARROWEST < COLUMNS) {
+        const int rest = u32(end - start) % TILE_TOKENS, wide_end = rest > TILE_TOKENS / 2 ? end : end - rest;
+        if (in_narrow_pass) start = wide_end;
+        else end = wide_end;
+      }
       const int own = ceil_div(end - start, TILE_TOKENS) * across;
       const int through = tiles_before + warp_scan(own, [](u32 a, u32 b) { return a + b; });
       if (const u32 holders = __ballot_sync(WHOLE_WARP, tile < through)) {
@@ -96,10 +107,10 @@ class Scheduler {
         tile -= __shfl_sync(WHOLE_WARP, through - own, lane);
         return true;
       }
-      rows_before = __shfl_sync(WHOLE_WARP, end, 31);
+      window += 32;
+      rows_before = __shfl_sync(WHOLE_WARP, segment_ends, 31);
       tiles_before = __shfl_sync(WHOLE_WARP, through, 31);
     }
-    return false;
   }
 
   // Group g runs from the end of segment g to the end of segment g + 1.

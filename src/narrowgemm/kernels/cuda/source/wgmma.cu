@@ -13,13 +13,11 @@ DEVICE void run_loader(const Launch& launch, int warp) {
     if constexpr (IS_LIST) acquire_map(map);
     else if (warp == 0 || !GATHERS) prefetch_map(map);
   }
-  // Finding a group's tile reads sizes that the kernel before may still be writing.
-  if (LAYOUT == Layout::dense && warp == 0) prefetch_first_weights(launch);
+  if (warp == 0) return load_weights(launch);
   wait_for_previous_kernel();
-  if (warp == 0) load_weights(launch);
-  else if (GATHERS && thread - 32 < GATHER_THREADS) gather_tokens(launch.args, thread - 32);
+  if (GATHERS && thread - 32 < GATHER_THREADS) gather_tokens(launch.args, thread - 32);
   else if (warp == 1) load_tokens(launch);
-  else if (PERMUTED) permute_tokens(launch.args, thread - 64);
+  else if (PERMUTED) permute_tokens(thread - 64);
 }
 
 DEVICE void run_block(const Launch& launch) {

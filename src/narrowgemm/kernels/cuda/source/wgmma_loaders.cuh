@@ -19,26 +19,30 @@ DEVICE void copy_scales(u32 to, const u8* row, int stage, int columns) {
 }
 
 // L2 is coherent, so this is safe even while the kernel before still writes the weights.
-DEVICE void prefetch_first_weights(const Launch& launch) {
+DEVICE void prefetch_weights(const Launch& launch, const Task& task) {
   const Arguments& args = launch.args;
-  const int lane = threadIdx.x % 32, rank = cluster_rank(), size = cluster_size(args);
-  Work work;
-  if (!Scheduler().find(args, blockIdx.x / size, SPLITS_K ? 0 : rank, work)) return;
-  const int stages = ceil_div(args.k, STAGE_K), first = SPLITS_K ? stages * rank / size : 0;
+  const int lane = threadIdx.x % 32;
   if (lane == 0)
-    ROLLED for (int stage = first; stage < min(first + WEIGHT_STAGES, stages); ++stage)
+    ROLLED for (int stage = task.first; stage < min(task.first + WEIGHT_STAGES, task.last); ++stage)
       UNROLL for (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
-        prefetch_box(launch.codes, stage * 128, weight_row(args, work, channel), map_matrix(args.codes, work));
+        prefetch_box(launch.codes, stage * 128, weight_row(args, task.work, channel), map_matrix(args.codes, task.work));
   ROLLED for (int channel = lane; channel < CHANNELS; channel += 32)
-    prefetch_line(scale_source(args, work, channel) + scale_column<SWIZZLED>(first * STAGE_SCALES));
+    prefetch_line(scale_source(args, task.work, channel) + scale_column<SWIZZLED>(task.first * STAGE_SCALES));
 }
 
 DEVICE void load_weights(const Launch& launch) {
   const Arguments& args = launch.args;
   const int lane = threadIdx.x % 32;
+  // Finding a group's tile reads sizes that the kernel before may still be writing.
+  bool has_waited = LAYOUT != Layout::dense;
+  if (has_waited) wait_for_previous_kernel();
   WeightRing ring;
-  for_each_tile(args, [&](const Work& work, const Share& share) {
-    ROLLED for (int stage = share.first; stage < share.last; ++stage, ring.advance()) {
+  post_each_task(args, [&](const Task& task) {
+    const Work& work = task.work;
+    if (!has_waited) prefetch_weights(launch, task), wait_for_previous_kernel(), has_waited = true;
+    const u8* scale_rows[CHANNELS / 32];
+    UNROLL for (int i = 0; i < CHANNELS / 32; ++i) scale_rows[i] = scale_source(args, work, 32 * i + lane);
+    ROLLED for (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
       ring.wait_until_empty();
       if (lane == 0) {
         arrive_expecting(ring.full(), CODE_BYTES);
@@ -46,9 +50,8 @@ DEVICE void load_weights(const Launch& launch) {
           copy_box(shared_address(ring.stage * CODE_BYTES + channel * 128), launch.codes, stage * 128,
                    weight_row(args, work, channel), map_matrix(args.codes, work), ring.full());
       }
-      ROLLED for (int channel = lane; channel < CHANNELS; channel += 32)
-        copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + channel * SCALE_PITCH),
-                    scale_source(args, work, channel), stage, args.k / BLOCK);
+      UNROLL for (int i = 0; i < CHANNELS / 32; ++i)
+        copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + (32 * i + lane) * SCALE_PITCH), scale_rows[i], stage, args.k / BLOCK);
       arrive_after_copies(ring.full());
     }
   });
@@ -60,12 +63,13 @@ DEVICE void load_tokens(const Launch& launch) {
   constexpr int BOX = NARROWEST / MULTICAST;
   const Arguments& args = launch.args;
   TokenRing ring;
-  for_each_tile(args, [&](const Work& work, const Share& share) {
-    ROLLED for (int k = share.first * STAGE_K; k < share.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
+  for_each_task([&](const Task task) {
+    const Work& work = task.work;
+    ROLLED for (int k = task.first * STAGE_K; k < task.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
       if (threadIdx.x % 32 == 0) {
-        arrive_expecting(ring.full(), TOKEN_STEPS * share.width * 128);
-        ROLLED for (int column = MULTICAST > 1 ? cluster_rank() * BOX : 0; column < share.width; column += BOX * MULTICAST)
+        arrive_expecting(ring.full(), TOKEN_STEPS * task.width * 128);
+        ROLLED for (int column = MULTICAST > 1 ? cluster_rank() * BOX : 0; column < task.width; column += BOX * MULTICAST)
           UNROLL for (int step = 0; step < TOKEN_STEPS; ++step) {
             const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + step * STEP_BYTES + column * 128);
             const int row = work.token * PLANES + column, matrix = map_matrix(args.tokens, work);
@@ -83,15 +87,16 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
   constexpr int LOOKUPS = ceil_div(COLUMNS, GATHER_THREADS);
   const int lane = thread % 32, chunk = lane % 8;
   TokenRing ring;
-  for_each_tile(args, [&](const Work& work, const Share& share) {
+  for_each_task([&](const Task task) {
+    const Work& work = task.work;
     if (!work.live) return;
     int rows[LOOKUPS];
     UNROLL for (int i = 0; i < LOOKUPS; ++i) rows[i] = column_row(args, work, i * GATHER_THREADS + thread);
-    ROLLED for (int k = share.first * STAGE_K; k < share.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
+    ROLLED for (int k = task.first * STAGE_K; k < task.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
       UNROLL for (int i = 0; i < LOOKUPS; ++i) {
         const int base = i * GATHER_THREADS + thread - lane;
-        _Pragma("unroll 2") for (int four = 0; four < min(32, share.width - base); four += 4) {
+        _Pragma("unroll 2") for (int four = 0; four < min(32, task.width - base); four += 4) {
           const int column = base + four + lane / 8;
           const u8* const row = args.tokens.at(0, __shfl_sync(WHOLE_WARP, rows[i], four + lane / 8));
           const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + column * 128 + (chunk ^ column % 8) * 16);
@@ -109,12 +114,12 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
 
 // Reorders a stage along K, in place, so that a math thread can decode 64 adjacent weights as they
 // come. Pair p of a chunk of step q becomes word q of that chunk of step p: a 4 x 4 transpose.
-DEVICE void permute_tokens(const Arguments& args, int thread) {
+DEVICE void permute_tokens(int thread) {
   TokenRing ring;
-  for_each_tile(args, [&](const Work&, const Share& share) {
-    ROLLED for (int stage = share.first; stage < share.last; ++stage, ring.advance()) {
+  for_each_task([&](const Task task) {
+    ROLLED for (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
       wait(ring.full(), ring.phase);
-      ROLLED for (int chunk = thread; chunk < share.width * 8; chunk += PERMUTE_THREADS) {
+      ROLLED for (int chunk = thread; chunk < task.width * 8; chunk += PERMUTE_THREADS) {
         uint4* const at = (uint4*)(shared + TOKENS_AT + ring.stage * TOKEN_BYTES) + chunk;
         constexpr int STEP = STEP_BYTES / sizeof(uint4);
         uint4 v[4];

@@ -17,8 +17,10 @@ DEVICE void read_scales(u32 (&pairs)[SCALE_PAIRS], int stage, int channel, int s
   UNROLL for (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i);
 }
 
-DEVICE uint4 read_codes(int stage, int channel, int chunk) {
-  return *(const uint4*)(shared + stage * CODE_BYTES + channel * 128 + (chunk ^ channel % 8) * 16);
+// With the stage inside the XOR, the compiler cannot keep each chunk's offset in a register.
+DEVICE uint4 read_codes(int stage, int lower, int chunk) {
+  const u32 row = stage * CODE_BYTES + own_channel(0) * 128 + own_channel(0) % 8 * 16;
+  return *(const uint4*)(shared + (row ^ chunk * 16) + lower * 8 * 128);
 }
 
 // Tokens are permuted: the thread owns a quarter of the row, and each step takes 16 of its weights.
@@ -38,7 +40,7 @@ DEVICE void decode_own_bytes(Fragments& fragments, int lower, int stage, int ste
   UNROLL for (int i = 0; i < SCALE_PAIRS; ++i) scales[i] = __shfl_sync(WHOLE_WARP, own_scales[i], step, 4);
   UNROLL for (int half = 0; half < 2; ++half) {
     u32 pairs[4];
-    decode_word(gather_bytes(read_codes(stage, own_channel(lower), 2 * step + half), threadIdx.x % 4), pairs);
+    decode_word(gather_bytes(read_codes(stage, lower, 2 * step + half), threadIdx.x % 4), pairs);
     UNROLL for (int i = 0; i < 4; ++i) {
       const int block = (32 * half + 8 * i) / BLOCK;
       fragments[2 * half + i / 2][lower + i % 2 * 2] = apply_scale(pairs[i], scales[block / 2], block % 2);
@@ -68,7 +70,7 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
     UNROLL for (int step = 0; step < 4; ++step) {
       Fragments& fresh = fragments[step % 2];
       UNROLL for (int lower = 0; lower < 2; ++lower) {
-        if (PERMUTED && step % 2 == 0) runs[lower] = read_codes(weights.stage, own_channel(lower), threadIdx.x % 4 * 2 + step / 2);
+        if (PERMUTED && step % 2 == 0) runs[lower] = read_codes(weights.stage, lower, threadIdx.x % 4 * 2 + step / 2);
         if constexpr (PERMUTED) decode_own_quarter(fresh, lower, runs[lower], step, scales[lower]);
         else decode_own_bytes(fresh, lower, weights.stage, step, scales[lower]);
       }
@@ -93,10 +95,10 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
 }
 
 template <int WIDTH>
-DEVICE void multiply_share(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, const Share& share, const int (&skews)[2]) {
+DEVICE void multiply_task(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, const Task& task, const int (&skews)[2]) {
   if constexpr (WIDTH > NARROWEST)
-    if (share.width < WIDTH) return multiply_share<WIDTH / 2>(sums, weights, tokens, share, skews);
-  multiply_stages<WIDTH>(sums, weights, tokens, share.last - share.first, skews);
+    if (task.width < WIDTH) return multiply_task<WIDTH / 2>(sums, weights, tokens, task, skews);
+  multiply_stages<WIDTH>(sums, weights, tokens, task.last - task.first, skews);
 }
 
 // Registers take only constant indices, so each chunk has its own stores.
@@ -133,11 +135,12 @@ DEVICE void finish_split_tile(const Arguments& args, const Work& work, const Epi
 DEVICE void multiply_tiles(const Arguments& args) {
   WeightRing weights;
   TokenRing tokens;
-  for_each_tile(args, [&](const Work& work, const Share& share) {
-    const Epilogue epilogue(args, work);
-    const int skews[2] = {skew_of(scale_source(args, work, own_channel(0))), skew_of(scale_source(args, work, own_channel(1)))};
+  for_each_task([&](const Task& task) {
+    const Epilogue epilogue(args, task.work);
+    const int skews[2] = {skew_of(scale_source(args, task.work, own_channel(0))), skew_of(scale_source(args, task.work, own_channel(1)))};
     float sums[COLUMNS / 2] = {};
-    multiply_share<COLUMNS>(sums, weights, tokens, share, skews);
+    multiply_task<COLUMNS>(sums, weights, tokens, task, skews);
+    const Work work = task.work;
     if constexpr (SPLITS_K) finish_split_tile(args, work, epilogue, sums);
     else finish_tile(args, work, epilogue, sums);
   });

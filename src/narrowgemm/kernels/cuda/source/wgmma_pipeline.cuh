@@ -1,6 +1,6 @@
 // The shared memory of the wgmma kernel, and the rings through which its warps hand stages on.
 //
-//   | codes x WEIGHT_STAGES | tokens x TOKEN_STAGES | scales x WEIGHT_STAGES | sums | barriers |
+//   | codes x WEIGHT_STAGES | tokens x TOKEN_STAGES | scales x WEIGHT_STAGES | sums | tasks | barriers |
 //
 // A weight stage is 256 of K, in four steps of 64. A token stage is one step, or all four when it
 // is permuted. Rows of codes and of tokens are 128 bytes, swizzled: the 16-byte chunk c of row r
@@ -35,8 +35,18 @@ constexpr int RINGS_END = SCALES_AT + WEIGHT_STAGES * SCALE_BYTES;
 // With K split there is no next tile, so all the sums take the rings' place at once.
 constexpr int CHUNK = SPLITS_K || COLUMNS < 32 ? COLUMNS : 32;
 constexpr int SUMS_AT = SPLITS_K ? 0 : RINGS_END;
-constexpr int BARRIERS_AT = SHARED_BYTES - 24 * (WEIGHT_STAGES + TOKEN_STAGES);
-static_assert(RINGS_END <= BARRIERS_AT && SUMS_AT + CHUNK * SUM_PITCH * 4 <= BARRIERS_AT);
+
+// A block's share of a tile: weight stages [first, last), and the instruction's width, which is
+// zero once there are no more tiles.
+struct Task {
+  Work work;
+  int first, last, width;
+};
+
+constexpr int TASK_STAGES = 4;
+constexpr int BARRIERS_AT = SHARED_BYTES - 24 * (WEIGHT_STAGES + TOKEN_STAGES + TASK_STAGES);
+constexpr int TASKS_AT = BARRIERS_AT - TASK_STAGES * sizeof(Task);
+static_assert(RINGS_END <= TASKS_AT && SUMS_AT + CHUNK * SUM_PITCH * 4 <= TASKS_AT);
 static_assert(MULTICAST == 1 || !(SPLITS_K || GATHERS || PERMUTED));
 
 extern __shared__ __align__(1024) u8 shared[];
@@ -59,6 +69,7 @@ struct Ring {
 };
 using WeightRing = Ring<0, WEIGHT_STAGES>;
 using TokenRing = Ring<WEIGHT_STAGES, TOKEN_STAGES>;
+using TaskRing = Ring<WEIGHT_STAGES + TOKEN_STAGES, TASK_STAGES>;
 
 DEVICE void init_barriers() {
   constexpr int MATH_WARPS = MATH_THREADS / 32;
@@ -71,6 +82,10 @@ DEVICE void init_barriers() {
     init_barrier(ring.full(), GATHERS ? GATHER_THREADS : 1);
     init_barrier(ring.empty(), MATH_WARPS * MULTICAST);
     init_barrier(ring.permuted(), PERMUTE_THREADS);
+  } else if (threadIdx.x >= 64 && threadIdx.x < 64 + TASK_STAGES) {
+    const TaskRing ring{int(threadIdx.x) - 64};
+    init_barrier(ring.full(), 1);
+    init_barrier(ring.empty(), MATH_WARPS + (GATHERS ? GATHER_THREADS / 32 : 1) + (PERMUTED ? PERMUTE_THREADS / 32 : 0));
   }
 }
 
@@ -83,26 +98,44 @@ DEVICE int cluster_rank() {
   return rank;
 }
 
-// A block's share of a tile: weight stages [first, last), and the instruction's width.
-struct Share {
-  int first, last, width;
-};
-
-// Calls `visit(work, share)` for each tile of this block. Every role walks the same tiles.
+// One warp finds this block's tiles, posts each for the other roles, and calls `visit(task)`.
 template <class Visit>
-DEVICE void for_each_tile(const Arguments& args, Visit visit) {
+DEVICE void post_each_task(const Arguments& args, Visit visit) {
   const int rank = cluster_rank(), size = cluster_size(args), stages = ceil_div(args.k, STAGE_K);
   Scheduler scheduler;
-  Work work;
-  ROLLED for (int tile = blockIdx.x / size; scheduler.find(args, tile, SPLITS_K ? 0 : rank, work); tile += gridDim.x / size) {
-    Share share{0, stages, COLUMNS};
-    if constexpr (SPLITS_K) share.first = stages * rank / size, share.last = stages * (rank + 1) / size;
-    if (!work.live) share.last = share.first;
-    // A group's last tile is seldom full, and a narrower instruction is faster.
-    UNROLL for (int width = COLUMNS / 2; width >= NARROWEST; width /= 2)
-      if (work.live * PLANES <= width) share.width = width;
-    visit(work, share);
-    if constexpr (SPLITS_K) break;
+  TaskRing ring;
+  ROLLED for (int tile = blockIdx.x / size;; tile += gridDim.x / size, ring.advance()) {
+    Task task{{}, 0, stages, 0};
+    if (scheduler.find(args, tile, SPLITS_K ? 0 : rank, task.work)) {
+      if constexpr (SPLITS_K) task.first = stages * rank / size, task.last = stages * (rank + 1) / size;
+      if (!task.work.live) task.last = task.first;
+      // A group's last tile is seldom full, and a narrower instruction is faster.
+      task.width = COLUMNS;
+      UNROLL for (int width = COLUMNS / 2; width >= NARROWEST; width /= 2)
+        if (task.work.live * PLANES <= width) task.width = width;
+    }
+    ring.wait_until_empty();
+    if (threadIdx.x % 32 == 0) {
+      ((Task*)(shared + TASKS_AT))[ring.stage] = task;
+      arrive(ring.full());
+    }
+    if (!task.width) return;
+    visit(task);
+    if constexpr (SPLITS_K) return;
+  }
+}
+
+// The task stays in shared memory throughout `visit`, so a role need not keep it in registers.
+template <class Visit>
+DEVICE void for_each_task(Visit visit) {
+  ROLLED for (TaskRing ring;; ring.advance()) {
+    wait(ring.full(), ring.phase);
+    const Task& task = ((const Task*)(shared + TASKS_AT))[ring.stage];
+    if (!task.width) return;
+    visit(task);
+    if constexpr (SPLITS_K) return;
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive(ring.empty());
   }
 }
 
