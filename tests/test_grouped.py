@@ -140,6 +140,8 @@ def test_spare_rows_are_zero_whatever_they_held(site, ends):
 )
 def test_gather(site, tokens, rows):
     a, b = integers(tokens, 37, 288), integers("mxfp4", 3, 48, 288)
+    if (site.kernel, tokens) == ("vendor.widen", FP16):
+        b = integers("nvfp4", 3, 48, 288)  # it has no type for fp16 times MXFP4
     if tokens == "nvfp4":
         a = replaced(a, global_scale=2.0 ** torch.randint(-1, 2, (37,)))
     gather = torch.randint(0, 37, (rows,))

@@ -20,7 +20,7 @@ KERNELS: tuple[Kernel, ...] = (
     *eager.KERNELS,
 )
 _LAST_RESORT = KERNELS[-1]
-_NAMES = (
+BACKEND_NAMES = (
     *dict.fromkeys(kernel.backend for kernel in KERNELS),
     *(kernel.name for kernel in KERNELS),
 )
@@ -70,7 +70,7 @@ class Choice(NamedTuple):
 def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Choice:
     """One kernel for all of `forms`: a single problem, or those of a list."""
     if backend is not None:
-        require_one_of("backend", backend, _NAMES)
+        require_one_of("backend", backend, BACKEND_NAMES)
     asked = [kernel for kernel in KERNELS if backend in (None, kernel.backend, kernel.name)]
     refusals, drawbacks = {}, {}
     for kernel in KERNELS:

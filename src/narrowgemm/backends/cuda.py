@@ -107,7 +107,9 @@ def staged_problem(problem: Problem) -> Problem:
 
 
 def _is_ready(problem: Problem) -> bool:
-    return problem.a.element is None and problem.a.data.has_aligned_rows(problem.a_rows, problem.k)
+    data = problem.a.data
+    near = data.row_stride < 2**31  # a gather multiplies by it in 32 bits
+    return problem.a.element is None and data.has_aligned_rows(problem.a_rows, problem.k) and near
 
 
 def _matrices(problem: Problem) -> int:

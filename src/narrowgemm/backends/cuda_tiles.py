@@ -1,39 +1,137 @@
-"""Chooses the CUDA kernels' tiles from a small model of their time."""
+"""Chooses the CUDA kernels' tiles.
+
+The rows of a problem count only by their power of two, so that no other number of them compiles
+anything. The constants were fitted on an H100, to sweeps over eleven models' shapes.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.hardware.target import Target, multiprocessors
+from narrowgemm.hardware.target import Target, capability, multiprocessors
 from narrowgemm.kernels.cuda.arguments import planes_of
 from narrowgemm.kernels.cuda.mma import MmaTile
-from narrowgemm.kernels.cuda.wgmma import WgmmaTile
+from narrowgemm.kernels.cuda.wgmma import STAGE_K, WgmmaTile
 from narrowgemm.problem import Problem
+
+# A block of mma.cu takes as long to start and finish as to multiply this many weights.
+_MMA_OVERHEAD_WEIGHTS = 65536
+_WEIGHTS_PER_NANOSECOND = 4270  # what memory delivers
 
 
 def mma_drawback(problem: Problem, target: Target) -> str | None:
-    columns = problem.typical_rows * planes_of(problem)
-    most = 8 if target.arch == "sm_90" else 64
-    if columns > most:
-        return f"is for up to {most} rows"
-    return None
+    has_wgmma = target.arch == "sm_90"
+    if problem.layout == "depth":
+        return None if _columns(problem) <= 64 else "rereads the weights for every 16 rows"
+    if has_wgmma and problem.layout != "dense":
+        return "leaves groups to a kernel that loads across their ends"
+    most = (8 if has_wgmma else 64) // planes_of(problem)
+    return f"is for up to {most} rows" if problem.typical_rows > most else None
 
 
 def choose_mma(problem: Problem, target: Target) -> MmaTile:
-    columns = problem.typical_rows * planes_of(problem)
-    channels = max(16 if columns <= 4 else 32, problem.narrowest_tile)
-    return MmaTile(8 if columns <= 8 else 16, channels, 8)
+    """The tile whose last wave of blocks is the fullest."""
+    columns = 8 if _columns(problem) <= 8 else 16
+    channels = max(32, problem.narrowest_tile)
+    # Blocks per multiprocessor leave a thread 128 registers, or 64 for the narrowest tile.
+    crowd = 16 if channels == 32 and columns == 8 and problem.layout != "depth" else 8
+    shapes = [(channels, warps, crowd // warps) for warps in (4, 8, 16) if warps <= crowd]
+    if (
+        columns == 8
+        and problem.layout == "dense"
+        and problem.narrowest_tile == 16
+        and not problem.gate
+    ):
+        thin = _columns(problem) <= 4 or problem.n <= 16 * multiprocessors(target)
+        shapes = [(16, 16, 2), (16, 8, 4), shapes[0]] if thin else shapes
+
+    def cost(shape: tuple[int, int, int]) -> int:
+        channels, _, resident = shape
+        blocks = (
+            problem.count * ceil_div(_columns(problem), columns) * ceil_div(problem.n, channels)
+        )
+        waves = ceil_div(blocks, resident * multiprocessors(target))
+        return waves * (resident * channels * problem.k + _MMA_OVERHEAD_WEIGHTS)
+
+    return MmaTile(columns, *min(shapes, key=cost), overlaps=capability(target) >= 90)
 
 
 def choose_wgmma(problem: Problem, target: Target) -> WgmmaTile:
-    columns = min(256, max(8, problem.typical_rows * planes_of(problem)))
-    tiles = problem.count * ceil_div(problem.typical_rows, columns) * ceil_div(problem.n, 128)
-    sms = multiprocessors(target)
-    split = 2 if tiles * 2 <= sms and problem.k >= 1024 else 1
-    multicast = 2 if split == 1 and columns == 256 and not problem.gather else 1
-    return WgmmaTile(
-        columns,
-        128,
-        sms,
-        split,
-        multicast,
-        permuted=columns <= 64,
-        widths=3 if problem.groups else 1,
+    sizes = (problem.count, _columns(problem), problem.n, problem.k)
+    choose = _choose_dense if problem.layout == "dense" else _choose_grouped
+    return choose(*sizes, multiprocessors(target))
+
+
+def _columns(problem: Problem) -> int:
+    return problem.typical_rows * planes_of(problem)
+
+
+def _choose_grouped(count: int, typical: int, n: int, k: int, sms: int) -> WgmmaTile:
+    """Sizes are unknown here, so a tile has room for twice the typical group, and narrows to fit."""
+    columns = min(256, max(32, 2 * typical))
+    if columns == 32:
+        return WgmmaTile(32, 64, sms, resident=2, permuted=True, adapts=True)
+    plenty = columns == 64 and count * ceil_div(n, 256) >= 3 * sms
+    return WgmmaTile(columns, 256 if plenty else 128, sms, permuted=columns == 64, adapts=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose_dense(count: int, rows: int, n: int, k: int, sms: int) -> WgmmaTile:
+    return min(
+        _candidates(count, rows, n, k, sms), key=lambda tile: _nanoseconds(tile, count, rows, n, k)
     )
+
+
+def _blocks(tile: WgmmaTile, count: int, rows: int, n: int) -> int:
+    return count * ceil_div(rows, tile.columns) * ceil_div(n, tile.channels) * tile.split
+
+
+def _candidates(count: int, rows: int, n: int, k: int, sms: int) -> Iterator[WgmmaTile]:
+    widest = min(256, max(8, rows))
+    widths = {widest} if widest <= 32 else {widest, widest // 2, min(widest // 2, 64)}
+    for columns, channels, split in itertools.product(
+        sorted(widths), (64, 128, 192, 256), (1, 2, 4)
+    ):
+        # The sums must fit the registers, and every part of K must have work.
+        if columns * channels > (
+            256 * 128 if channels <= 192 else 64 * 256
+        ) or split * STAGE_K > max(k, STAGE_K):
+            continue
+        tile = WgmmaTile(columns, channels, sms, split, permuted=columns <= 64)
+        crowded = _blocks(tile, count, rows, n) > sms
+        yield replace(
+            tile,
+            multicast=2 if crowded and split == 1 and (columns, channels) == (256, 128) else 1,
+            adapts=columns == 256 and rows <= 1024,
+        )
+        # With room to spare, an overlapping launch would put two blocks on some and none on others.
+        if crowded and channels == 64 and columns <= 32:
+            yield replace(tile, resident=2)
+
+
+def _nanoseconds(tile: WgmmaTile, count: int, rows: int, n: int, k: int) -> float:
+    columns, teams = tile.columns, tile.channels // 64
+    # Clusters of four do not divide the chip evenly.
+    usable = tile.multiprocessors if tile.split <= 2 else tile.multiprocessors * 17 // 20
+    per_multiprocessor = ceil_div(_blocks(tile, count, rows, n), max(usable, 1))
+    waves = ceil_div(per_multiprocessor, tile.resident)
+
+    # One instruction with its decoding: among other warpgroups, and for one that runs alone.
+    if tile.permuted:
+        shared, alone = 20 + (0.13 + 0.33 / teams) * columns, 25 + 0.33 * columns
+    else:
+        shared, alone = max(51, 0.33 * columns), 25 + 0.3 * columns
+    instructions = ceil_div(ceil_div(k, STAGE_K), tile.split) * STAGE_K // 16
+    math_time = instructions * max(shared * teams * per_multiprocessor, alone * waves)
+    memory_time = count * n * k / _WEIGHTS_PER_NANOSECOND
+
+    sums = columns * tile.channels
+    finishing = 0.092 * sums
+    if tile.split > 1:
+        finishing += (1400 * math.log2(tile.split) + 0.058 * sums) / min(
+            per_multiprocessor, tile.resident
+        )
+    return waves * finishing + (math_time**4 + memory_time**4) ** 0.25

@@ -15,9 +15,7 @@ class MmaTile(Tile):
     channels: int  # 16, 32 or 64
     warps: int
     resident: int = 1  # blocks that must fit on a multiprocessor, which caps their registers
-    overlaps: int = 0
-    ahead: int = 1
-    tries: int = 0
+    overlaps: bool = True  # with the launches before and after, from sm_90 on
 
     def variant(self, problem: Problem, arch: str, scale_alignment: int, is_list: bool) -> Variant:
         config = config_for(
@@ -27,11 +25,9 @@ class MmaTile(Tile):
             CHANNELS=self.channels,
             WARPS=self.warps,
             RESIDENT=self.resident,
-            MULTICAST=1,
-            AHEAD=self.ahead,
-            TRY=self.tries,
-            NARROWEST=self.columns,
             OVERLAPS=self.overlaps,
+            MULTICAST=1,
+            WIDTH_STEP=self.columns,
             SCALE_ALIGNMENT=min(scale_alignment, 2),
         )
         return Variant("mma", arch, (config,))
@@ -40,7 +36,7 @@ class MmaTile(Tile):
         return Geometry(
             (tile_count(problem, self.columns, self.channels), 1),
             32 * self.warps,
-            overlaps=bool(self.overlaps),
+            overlaps=self.overlaps,
         )
 
     def packer(self, problem: Problem, device: int) -> Packer:

@@ -39,17 +39,15 @@ class WgmmaTile(Tile):
     multicast: int = 1
     resident: int = 1
     permuted: bool = False
-    widths: int = 1  # how many instruction widths, each half the one before, a tile picks from
-    overlaps: bool = True
-    forced_weight_stages: int = 0
+    adapts: bool = False  # whether a tile with fewer tokens takes a narrower instruction
 
     @property
     def threads(self) -> int:
         return 2 * self.channels + 128
 
     @property
-    def narrowest(self) -> int:
-        return max(8, self.columns >> (self.widths - 1))
+    def width_step(self) -> int:
+        return min(self.columns, 32 if self.columns > 64 else 16) if self.adapts else self.columns
 
     @property
     def stages(self) -> tuple[int, int]:
@@ -58,7 +56,6 @@ class WgmmaTile(Tile):
         room -= self._sum_bytes if self.split == 1 else 0
         weights, tokens = self._stage_bytes
         count = min(_MOST_STAGES, max(2, room // (weights + self.columns * 2 * STAGE_K)))
-        count = self.forced_weight_stages or count
         return count, min(_MOST_STAGES, (room - count * weights) // tokens)
 
     @property
@@ -83,7 +80,7 @@ class WgmmaTile(Tile):
         even = _REGISTERS // (self.resident * self.threads) // 8 * 8
         if even >= self.columns // 2 + 96:
             return 0, 0
-        teams, loader = self.channels // 64, 56 if self.channels > 128 else 40
+        teams, loader = self.channels // 64, 56 if problem.gather or self.channels > 128 else 40
         return min(240, (even * (teams + 1) - loader) // teams // 8 * 8), loader
 
     def variant(self, problem: Problem, arch: str, scale_alignment: int, is_list: bool) -> Variant:
@@ -94,7 +91,7 @@ class WgmmaTile(Tile):
             problem,
             is_list,
             COLUMNS=self.columns,
-            NARROWEST=self.narrowest,
+            WIDTH_STEP=self.width_step,
             CHANNELS=self.channels,
             SPLITS_K=self.split > 1,
             MULTICAST=self.multicast,
@@ -107,8 +104,8 @@ class WgmmaTile(Tile):
             LOADER_REGISTERS=loader_registers,
             SCALE_ALIGNMENT=min(scale_alignment, stage_scales) if scale_alignment >= 4 else 1,
         )
-        widths = {max(8, self.columns >> halvings) for halvings in range(self.widths)}
-        definitions = "".join(_instruction(width, ptx_type(problem)) for width in sorted(widths))
+        widths = range(self.width_step, self.columns + 1, self.width_step)
+        definitions = "".join(_instruction(width, ptx_type(problem)) for width in widths)
         return Variant("wgmma", "sm_90a", (config, ("wgmma_widths.cuh", definitions)))
 
     def geometry(self, problem: Problem) -> Geometry:
@@ -117,7 +114,7 @@ class WgmmaTile(Tile):
             clusters = min(clusters, max(1, self.multiprocessors * self.resident // self.multicast))
         cluster = self.split * self.multicast
         return Geometry(
-            (clusters * cluster, 1), self.threads, self.shared_bytes, cluster, self.overlaps
+            (clusters * cluster, 1), self.threads, self.shared_bytes, cluster, overlaps=True
         )
 
     def packer(self, problem: Problem, device: int) -> Packer:
@@ -126,7 +123,7 @@ class WgmmaTile(Tile):
         code_rows = self.channels // 2 if halves else self.channels
         codes = _boxes(problem.b.data, (problem.k // 2, problem.n, problem.count), code_rows)
         sizes = (problem.k, problem.a_rows * planes_of(problem), problem.count)
-        rows = _boxes(problem.a.data, sizes, self.narrowest // self.multicast)
+        rows = _boxes(problem.a.data, sizes, self.width_step // self.multicast)
 
         def pack(call: Call, tokens: Tensor) -> bytes:
             weights = parts_of(call.b)[0]
@@ -148,15 +145,22 @@ def _boxes(view: View, sizes: tuple[int, int, int], box_rows: int) -> Boxes:
 
 
 def _instruction(width: int, kind: str) -> str:
-    """Inline assembly has no loops, so the operand list of each width is written out here."""
+    """Inline assembly has no loops, so the operand lists of `wgmma_four` are written out here."""
     count = width // 2
-    sums = ", ".join(f"%{i}" for i in range(count))
-    weights = ", ".join(f"%{count + i}" for i in range(4))
+
+    def operands(first: int, length: int) -> str:
+        return "{" + ", ".join(f"%{first + i}" for i in range(length)) + "}"
+
+    text = "".join(
+        f'"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {operands(0, count)}, '
+        f'{operands(count + 4 * i, 4)}, %{count + 16 + i}, 1, 1, 1, 0;"\n'
+        for i in range(4)
+    )
     outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    inputs = ", ".join(f'"r"(weights[{i}])' for i in range(4))
+    inputs = [f'"r"(weights[{i // 4}][{i % 4}])' for i in range(16)]
+    inputs += [f'"l"(tokens + {i} * step)' for i in range(4)]
     return (
-        f"template <> DEVICE void wgmma<{width}>(float* sums, const u32 (&weights)[4], u64 tokens) {{\n"
-        f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} "\n'
-        f'    "{{{sums}}}, {{{weights}}}, %{count + 4}, 1, 1, 1, 0;"\n'
-        f'    : {outputs} : {inputs}, "l"(tokens));\n}}\n'
+        f"template <> DEVICE void wgmma_four<{width}>"
+        "(float* sums, const u32 (&weights)[4][4], u64 tokens, u64 step) {\n"
+        f"asm volatile({text} : {outputs} : {', '.join(inputs)});\n}}\n"
     )

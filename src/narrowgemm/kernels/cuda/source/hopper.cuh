@@ -108,7 +108,7 @@ DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-// sums[0 : WIDTH / 2] += (64 x 16, in registers) x (WIDTH x 16, in shared memory). The operand lists
-// of each width are generated.
+// Four times, sums[0 : WIDTH / 2] += (64 x 16, in registers) x (WIDTH x 16, in shared memory), with
+// descriptors `step` apart. The operand lists of each width are generated.
 template <int WIDTH>
-DEVICE void wgmma(float* sums, const u32 (&weights)[4], u64 tokens);
+DEVICE void wgmma_four(float* sums, const u32 (&weights)[4][4], u64 tokens, u64 step);

@@ -54,15 +54,9 @@ DEVICE uint4 load_codes(const uint4* from) {
 template <int BYTES>
 DEVICE u32 load_scales(const u8* from) {
   u32 v;
-  if constexpr (TRY & 1) {
   if constexpr (BYTES == 1) asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(v) : "l"(from));
   else if constexpr (SCALE_ALIGNMENT >= 2) asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(v) : "l"(from));
   else v = load_scales<1>(from) | load_scales<1>(from + 1) << 8;
-  } else {
-  if constexpr (BYTES == 1) asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(v) : "l"(from));
-  else if constexpr (SCALE_ALIGNMENT >= 2) asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(v) : "l"(from));
-  else v = load_scales<1>(from) | load_scales<1>(from + 1) << 8;
-  }
   return v;
 }
 
@@ -101,7 +95,8 @@ DEVICE void multiply_run(float (&sums)[ROWS / 2][OCTETS][4], Run run, const Sour
     uint4 tokens[OCTETS];
     UNROLL for (int o = 0; o < OCTETS; ++o) {
       uint4 v = {};
-      if (TRIM ? index * RUN < work.k_end : !(TRY & 2) || 8 * o + threadIdx.x % 32 / 4 < work.live * PLANES) v = __ldg(from.tokens[o] + word);
+      // Spare columns load nothing, which spares L1.
+      if (TRIM ? index * RUN < work.k_end : 8 * o + threadIdx.x % 32 / 4 < work.live * PLANES) v = __ldg(from.tokens[o] + word);
       if constexpr (TRIM && LAYOUT == Layout::depth)
         UNROLL for (int i = 0; i < 4; ++i) (&v.x)[i] &= inside_mask(work, index * RUN + 8 * word + 2 * i, 16);
       tokens[o] = pair_like_weights(v);
@@ -128,7 +123,7 @@ DEVICE void multiply_trimmed_turn(float (&sums)[ROWS / 2][OCTETS][4], const Argu
   multiply_run<true>(sums, run, from, work, index);
 }
 
-// A warp's turn is four runs of each row. Loads are AHEAD turns ahead of their use.
+// A warp's turn is four runs of each row. It loads the next before it multiplies this one.
 DEVICE void multiply_tile(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args, const Work& work) {
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
   if constexpr (LAYOUT == Layout::depth) {
@@ -138,33 +133,30 @@ DEVICE void multiply_tile(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& a
   const u32 whole_turns = args.k / (4 * RUN);
   int turns = (whole_turns + WARPS - 1 - warp) / WARPS;
   Sources from(args, work, 4 * warp + threadIdx.x % 4);
-  Run ring[AHEAD + 1];
-  UNROLL for (int i = 0; i < AHEAD; ++i)
-    if (i < turns) load_run(ring[i], from.after(i * STRIDE));
+  Run runs[2];
+  if (turns > 0) load_run(runs[0], from);
   // What is left of K goes to the warp with the fewest turns, while its first loads are under way.
   if (args.k % (4 * RUN) && warp == WARPS - 1) multiply_trimmed_turn(sums, args, work, 4 * whole_turns);
-  ROLLED for (; turns > 0; turns -= AHEAD + 1, from = from.after((AHEAD + 1) * STRIDE))
-    UNROLL for (int i = 0; i <= AHEAD; ++i) {
+  ROLLED for (; turns > 0; turns -= 2, from = from.after(2 * STRIDE))
+    UNROLL for (int i = 0; i < 2; ++i) {
       if (i >= turns) break;
-      if (i + AHEAD < turns) load_run(ring[(i + AHEAD) % (AHEAD + 1)], from.after((i + AHEAD) * STRIDE));
-      multiply_run<false>(sums, ring[i], from.after(i * STRIDE), work, 0);
+      if (i + 1 < turns) load_run(runs[1 - i], from.after((i + 1) * STRIDE));
+      multiply_run<false>(sums, runs[i], from.after(i * STRIDE), work, 0);
     }
 }
 
 DEVICE void run_block(const Arguments& args) {
   __shared__ __align__(16) float partials[WARPS][COLUMNS][SUM_PITCH];
   Work work;
-  if constexpr (OVERLAPS == 2) release_next_kernel();
+  // Finding a group's tile reads sizes that the kernel before may still be writing.
   if constexpr (OVERLAPS && LAYOUT != Layout::dense) wait_for_previous_kernel();
   if (!Scheduler().find(args, blockIdx.x, 0, work)) return;
-  if constexpr (OVERLAPS && LAYOUT == Layout::dense) {
-    wait_for_previous_kernel();
-  }
+  if constexpr (OVERLAPS && LAYOUT == Layout::dense) wait_for_previous_kernel();
   const Epilogue epilogue(args, work);
   if (work.live) {
     float sums[ROWS / 2][OCTETS][4] = {};
     multiply_tile(sums, args, work);
-    if constexpr (OVERLAPS % 2) release_next_kernel();
+    if constexpr (OVERLAPS) release_next_kernel();  // any earlier, its blocks would crowd ours
     const int warp = threadIdx.x / 32, quad_index = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
     UNROLL for (int t = 0; t < ROWS / 2; ++t)
       UNROLL for (int o = 0; o < OCTETS; ++o)

@@ -56,17 +56,20 @@ class Scheduler {
     }
 
     const int down = ceil_div(span.end - span.start, TILE_TOKENS);
-    int token_tile = 0;
+    int token_tile = 0, height = TILE_TOKENS;
     if (down > 1) {
-      const int band = tile / (BAND * across) * BAND, height = min(BAND, down - band);
+      const int band = tile / (BAND * across) * BAND, in_band = min(BAND, down - band);
       tile -= band * across;
-      token_tile = band + tile % height, tile /= height;
+      token_tile = band + tile % in_band, tile /= in_band;
+      // Even tiles: a sliver at the end would cost nearly as much as a wide one, in decoding.
+      constexpr int GRAIN = WIDTH_STEP / PLANES;
+      if constexpr (WIDTH_STEP < COLUMNS) height = ceil_div(ceil_div(span.end - span.start, down), GRAIN) * GRAIN;
     }
     work.group = span.group;
-    work.token = span.start + token_tile * TILE_TOKENS;
+    work.token = span.start + token_tile * height;
     work.output = (tile * MULTICAST + neighbour) * TILE_OUTPUTS;
-    work.tokens = min(TILE_TOKENS, span.end - work.token);
-    work.live = max(0, min(TILE_TOKENS, span.live_end - work.token));
+    work.tokens = min(height, span.end - work.token);
+    work.live = max(0, min(height, span.live_end - work.token));
     return true;
   }
 
@@ -77,25 +80,21 @@ class Scheduler {
 
   // The window of 32 segments where the last search ended, and the rows and tiles before it.
   int window = 0, rows_before = 0, tiles_before = 0;
-  // Narrow tiles are quicker. They come after all the wide ones, so that blocks end together.
+  // Groups with narrow, quick tiles come after all the others, so that blocks end together.
   bool in_narrow_pass = false;
 
   // Also makes `tile` count from the span's first.
   DEVICE bool find_segment(const Arguments& args, int across, int& tile, Span& span) {
     while (true) {
       if (window > args.groups + 1) {
-        if (NARROWEST == COLUMNS || in_narrow_pass) return false;
+        if (WIDTH_STEP == COLUMNS || in_narrow_pass) return false;
         in_narrow_pass = true, window = rows_before = 0;
       }
-      const int segment_ends = segment_end(args, window, rows_before, args.m);
-      const int neighbours_end = __shfl_up_sync(WHOLE_WARP, segment_ends, 1);
-      int start = threadIdx.x % 32 ? neighbours_end : rows_before, end = segment_ends;
-      if constexpr (NARROWEST < COLUMNS) {
-        const int rest = u32(end - start) % TILE_TOKENS, wide_end = rest > TILE_TOKENS / 2 ? end : end - rest;
-        if (in_narrow_pass) start = wide_end;
-        else end = wide_end;
-      }
-      const int own = ceil_div(end - start, TILE_TOKENS) * across;
+      const int end = segment_end(args, window, rows_before, args.m);
+      const int neighbours_end = __shfl_up_sync(WHOLE_WARP, end, 1);
+      const int start = threadIdx.x % 32 ? neighbours_end : rows_before, down = ceil_div(end - start, TILE_TOKENS);
+      const bool is_narrow = WIDTH_STEP < COLUMNS && end - start <= down * (TILE_TOKENS * 3 / 4);
+      const int own = is_narrow == in_narrow_pass ? down * across : 0;
       const int through = tiles_before + warp_scan(own, [](u32 a, u32 b) { return a + b; });
       if (const u32 holders = __ballot_sync(WHOLE_WARP, tile < through)) {
         const int lane = __ffs(holders) - 1, group = window + lane - 1;
@@ -108,7 +107,7 @@ class Scheduler {
         return true;
       }
       window += 32;
-      rows_before = __shfl_sync(WHOLE_WARP, segment_ends, 31);
+      rows_before = __shfl_sync(WHOLE_WARP, end, 31);
       tiles_before = __shfl_sync(WHOLE_WARP, through, 31);
     }
   }

@@ -60,7 +60,7 @@ DEVICE void load_weights(const Launch& launch) {
 
 // Under multicast, the blocks take turns with the boxes, and each box goes to all of them.
 DEVICE void load_tokens(const Launch& launch) {
-  constexpr int BOX = NARROWEST / MULTICAST;
+  constexpr int BOX = WIDTH_STEP / MULTICAST;
   const Arguments& args = launch.args;
   TokenRing ring;
   for_each_task([&](const Task task) {
@@ -90,22 +90,22 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
   for_each_task([&](const Task task) {
     const Work& work = task.work;
     if (!work.live) return;
-    int rows[LOOKUPS];
+    u32 rows[LOOKUPS];
     UNROLL for (int i = 0; i < LOOKUPS; ++i) rows[i] = column_row(args, work, i * GATHER_THREADS + thread);
     ROLLED for (int k = task.first * STAGE_K; k < task.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
-      UNROLL for (int i = 0; i < LOOKUPS; ++i) {
-        const int base = i * GATHER_THREADS + thread - lane;
-        _Pragma("unroll 2") for (int four = 0; four < min(32, task.width - base); four += 4) {
-          const int column = base + four + lane / 8;
-          const u8* const row = args.tokens.at(0, __shfl_sync(WHOLE_WARP, rows[i], four + lane / 8));
-          const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + column * 128 + (chunk ^ column % 8) * 16);
+      const int own_column = thread - lane + lane / 8, at = k + chunk * 8;
+      const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + own_column * 128 + (chunk ^ lane / 8) * 16);
+      UNROLL for (int i = 0; i < LOOKUPS; ++i)
+        UNROLL for (int four = 0; four < 32; four += 4) {
+          if (four % WIDTH_STEP == 0 && i * GATHER_THREADS + thread - lane + four >= task.width) break;
+          const u8* const row = args.tokens.base + u64(__shfl_sync(WHOLE_WARP, rows[i], four + lane / 8)) * u32(args.tokens.row_stride);
           UNROLL for (int step = 0; step < TOKEN_STEPS; ++step) {
-            const int at = k + step * STEP_K + chunk * 8;
-            copy_async<16>(to + step * STEP_BYTES, row + (at < args.k ? 2 * at : 0), at < args.k ? 16 : 0);
+            const bool inside = at + step * STEP_K < args.k;
+            copy_async<16>((to ^ four % 8 * 16) + (i * GATHER_THREADS + four) * 128 + step * STEP_BYTES,
+                           row + (inside ? 2u * (at + step * STEP_K) : 0), inside ? 16 : 0);
           }
         }
-      }
       arrive_after_copies(ring.full());
     }
   });

@@ -56,9 +56,22 @@ DEVICE void release_tokens(u32 barrier) {
   else arrive(barrier);
 }
 
+// A step's four instructions, at a width that is known only at run time: a binary search by branches.
+template <int LOW, int HIGH>
+DEVICE void issue_step(float (&sums)[COLUMNS / 2], const Fragments& fragments, u64 tokens, int width) {
+  if constexpr (LOW == HIGH) {
+    wgmma_fence();
+    wgmma_four<LOW>(sums, fragments, tokens, (PERMUTED ? STEP_BYTES : 32) / 16);
+    wgmma_commit();
+  } else {
+    constexpr int MIDDLE = (LOW + HIGH) / 2 / WIDTH_STEP * WIDTH_STEP;
+    if (width > MIDDLE) issue_step<MIDDLE + WIDTH_STEP, HIGH>(sums, fragments, tokens, width);
+    else issue_step<LOW, MIDDLE>(sums, fragments, tokens, width);
+  }
+}
+
 // One step is decoded while the tensor cores work on the one before.
-template <int WIDTH>
-DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, int stages, const int (&skews)[2]) {
+DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, int stages, int width, const int (&skews)[2]) {
   if (stages <= 0) return;  // a path around the loop but into the last wait would serialise every wgmma
   Fragments fragments[2];
   u32 spent = 0;  // the token stage that the instructions in flight read last
@@ -80,9 +93,7 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
         if constexpr (GATHERS && !PERMUTED) fence_for_async_reads();
       }
       const u64 descriptor = wgmma_descriptor(shared_address(TOKENS_AT + tokens.stage * TOKEN_BYTES));
-      wgmma_fence();
-      UNROLL for (int i = 0; i < 4; ++i) wgmma<WIDTH>(sums, fresh[i], descriptor + (PERMUTED ? i * STEP_BYTES + step * 32 : i * 32) / 16);
-      wgmma_commit();
+      issue_step<WIDTH_STEP, COLUMNS>(sums, fresh, descriptor + (PERMUTED ? step * 32 / 16 : 0), width);
       if (step == 3 && threadIdx.x % 32 == 0) arrive(weights.empty());
       wgmma_wait<1>();
       if (step % TOKEN_STEPS == 0 && spent) release_tokens(spent);
@@ -90,15 +101,8 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
     }
   }
   wgmma_wait<0>();
-  UNROLL for (int i = 0; i < WIDTH / 2; ++i) pin(sums[i]);
+  UNROLL for (int i = 0; i < COLUMNS / 2; ++i) pin(sums[i]);
   release_tokens(spent);
-}
-
-template <int WIDTH>
-DEVICE void multiply_task(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, const Task& task, const int (&skews)[2]) {
-  if constexpr (WIDTH > NARROWEST)
-    if (task.width < WIDTH) return multiply_task<WIDTH / 2>(sums, weights, tokens, task, skews);
-  multiply_stages<WIDTH>(sums, weights, tokens, task.last - task.first, skews);
 }
 
 // Registers take only constant indices, so each chunk has its own stores.
@@ -139,7 +143,7 @@ DEVICE void multiply_tiles(const Arguments& args) {
     const Epilogue epilogue(args, task.work);
     const int skews[2] = {skew_of(scale_source(args, task.work, own_channel(0))), skew_of(scale_source(args, task.work, own_channel(1)))};
     float sums[COLUMNS / 2] = {};
-    multiply_task<COLUMNS>(sums, weights, tokens, task, skews);
+    multiply_stages(sums, weights, tokens, task.last - task.first, __shfl_sync(WHOLE_WARP, task.width, 0), skews);
     const Work work = task.work;
     if constexpr (SPLITS_K) finish_split_tile(args, work, epilogue, sums);
     else finish_tile(args, work, epilogue, sums);

@@ -109,10 +109,7 @@ DEVICE void post_each_task(const Arguments& args, Visit visit) {
     if (scheduler.find(args, tile, SPLITS_K ? 0 : rank, task.work)) {
       if constexpr (SPLITS_K) task.first = stages * rank / size, task.last = stages * (rank + 1) / size;
       if (!task.work.live) task.last = task.first;
-      // A group's last tile is seldom full, and a narrower instruction is faster.
-      task.width = COLUMNS;
-      UNROLL for (int width = COLUMNS / 2; width >= NARROWEST; width /= 2)
-        if (task.work.live * PLANES <= width) task.width = width;
+      task.width = max(1, ceil_div(task.work.live * PLANES, WIDTH_STEP)) * WIDTH_STEP;
     }
     ring.wait_until_empty();
     if (threadIdx.x % 32 == 0) {

@@ -1,0 +1,3 @@
+from narrowgemm.cli.app import main
+
+main()

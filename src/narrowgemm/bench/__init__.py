@@ -1,0 +1,1 @@
+"""Benchmarks: each result is checked against float64, then timed beside the plain product."""

@@ -1,0 +1,33 @@
+"""The commands, gathered."""
+
+from typing import Annotated
+
+import typer
+
+from narrowgemm import __version__
+from narrowgemm.cli.bench import bench
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(bench)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Scaled and grouped matrix multiplication in NVFP4, MXFP4, MXFP6, MXFP8 and FP8."""
+
+
+def main() -> None:
+    app(prog_name="narrowgemm")
