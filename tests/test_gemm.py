@@ -87,6 +87,28 @@ def test_large_tiles_are_exact_on_small_integers(site, first, second):
     assert_same(site.gemm(a, b, out_dtype=FP32, precision="exact"), ng.reference.gemm(a, b))
 
 
+@on(TRITON[:1])
+@pytest.mark.parametrize(
+    ("m", "n"), [(9, 70), (16, 8000), (30, 16000), (60, 8000), (200, 70), (200, 4000), (200, 8000)]
+)
+@pytest.mark.parametrize(
+    ("first", "second", "k"),
+    [
+        ("mxfp4", "nvfp4", 512),
+        ("mxfp6_e2m3", "mxfp6_e3m2", 512),
+        (BF16, "mxfp4", 200),
+        (FP16, "mxfp4", 192),
+        ("nvfp4", ng.Format("e2m1", 32, "fp32"), 192),
+        ("fp8_row", "fp8_row", 512),
+    ],
+    ids=str,
+)
+def test_every_triton_tiling(site, first, second, k, m, n):
+    """Triton lays each out differently, and has laid some out wrongly."""
+    a, b = site.put(integers(first, m, k)), site.put(integers(second, n, k))
+    assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
+
+
 @on([MMA, WGMMA, WIDEN])
 @fp4_formats
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)

@@ -369,14 +369,17 @@ def test_the_last_expert_lies_past_two_to_the_31(format):
     )
 
 
-def test_on_a_cpu_an_expert_without_tokens_is_never_visited(monkeypatch):
-    visited, index = [], ng.ScaledTensor.__getitem__
-    monkeypatch.setattr(
-        ng.ScaledTensor, "__getitem__", lambda self, i: visited.append(i) or index(self, i)
+@pytest.mark.parametrize("rows", [2, 400])
+def test_on_a_cpu_an_expert_without_tokens_costs_nothing(rows):
+    """Multiplying, or even copying, all these experts would take hours."""
+    one = ones("nvfp4", 1, 1024, 4096)
+    experts = replaced(
+        one, data=one.data.expand(10**6, -1, -1), scale=one.scale.expand(10**6, -1, -1), shape=None
     )
-    sizes = torch.zeros(500, dtype=torch.int64).index_fill(0, torch.tensor([7, 300]), 2)
-    ng.grouped_gemm(ones(FP32, 4, 32), ones("nvfp4", 500, 8, 32), ng.Groups.from_sizes(sizes))
-    assert visited == [7, 300]
+    sizes = torch.zeros(10**6, dtype=torch.int64).index_fill(0, torch.tensor([7, 300]), rows)
+    assert (
+        ng.grouped_gemm(ones(FP32, 2 * rows, 4096), experts, ng.Groups.from_sizes(sizes)) == 4096
+    ).all()
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,20 @@ from torch import Tensor
 from narrowgemm.backends.base import Kernel, Launch
 from narrowgemm.hardware.target import Target, has_compiler
 from narrowgemm.kernels.cpu import product
-from narrowgemm.operands.call import Call, c_of
+from narrowgemm.operands.call import Call
+from narrowgemm.operands.groups import spans
 from narrowgemm.passes.finish import Pending, finish
-from narrowgemm.passes.parts import Depth, gathered_rows, run_in_parts
+from narrowgemm.passes.parts import (
+    Depth,
+    gathered_rows,
+    run_in_parts,
+    with_addends_by_row,
+    with_row_scales,
+    zero_rows_outside,
+)
 from narrowgemm.problem import Problem
+
+_FEW_ROWS = 512
 
 
 class Compiled(Kernel):
@@ -28,16 +38,35 @@ class Compiled(Kernel):
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         multiply = product.prepare(problem.b, self._avx2)
 
-        def dense(call: Call, depth: Depth) -> None:
+        def tokens_and_sums(call: Call) -> tuple[Tensor, Tensor]:
             a, out = gathered_rows(call), call.out
             assert isinstance(out, Tensor)
             tokens = (a.float() if isinstance(a, Tensor) else a.dequantize()).contiguous()
-            in_place = out.dtype == torch.float32 and not problem.gate and c_of(call) is None
-            sums = out if in_place else tokens.new_empty((len(tokens), problem.n))
-            begin, end = depth or (0, problem.k)
-            multiply(tokens, call.b, int(begin), int(end), sums)
+            in_place = out.dtype == torch.float32 and not problem.gate and not problem.c
+            return tokens, out if in_place else tokens.new_empty((tokens.shape[0], problem.n))
+
+        def dense(call: Call, depth: Depth) -> None:
+            tokens, sums = tokens_and_sums(call)
+            span = range(problem.k) if depth is None else range(*depth)
+            multiply(tokens, call.b, sums, [product.Part(0, 0, sums.shape[0])], span)
             finish(sums, Pending(), call)
 
+        def all_groups(call: Call) -> None:
+            """With few rows, cutting the call up for each group would cost more than multiplying."""
+            assert call.groups is not None and isinstance(call.out, Tensor)
+            bounds = list(
+                zip(*(edge.tolist() for edge in spans(call.groups, problem.m)), strict=True)
+            )
+            parts = [
+                product.Part(i, start, end) for i, (start, end) in enumerate(bounds) if start < end
+            ]
+            tokens, sums = tokens_and_sums(call._replace(a=with_row_scales(call.a)))
+            multiply(tokens, call.b, sums, parts, range(problem.k))
+            finish(sums, Pending(), with_addends_by_row(call))
+            zero_rows_outside(call.out, bounds[0][0], bounds[-1][1])
+
+        if problem.layout == "rows" and problem.m <= _FEW_ROWS:
+            return all_groups
         return lambda call: run_in_parts(call, dense)
 
 

@@ -52,26 +52,35 @@ class Portable(Kernel):
 
 
 def choose_tiling(problem: Problem, target: Target) -> Tiling:
-    """The largest tile that the registers hold and that still gives every multiprocessor one."""
+    """The largest tile that the registers hold and that still gives most multiprocessors one."""
     dot = _dot_type(problem, target)
-    wide_registers = dot in ("tf32", "ieee")
-    block_m = min(max(problem.typical_rows, 16), 64 if wide_registers else 128)
-    block_n = 64 if wide_registers else 128
+    in_fp32 = dot in ("tf32", "ieee")
+    block_m = min(max(problem.typical_rows, 16), 64 if in_fp32 else 128)
+    block_n = 64 if in_fp32 else 128
     tiles_down = problem.count * ceil_div(problem.typical_rows, block_m)
-    while block_n > 32 and tiles_down * ceil_div(problem.n, block_n) < multiprocessors(target):
+    while block_n > 32 and tiles_down * ceil_div(problem.n, block_n) < 0.9 * multiprocessors(
+        target
+    ):
         block_n //= 2
     block_n = max(block_n, problem.narrowest_tile)
 
-    # A step along K lies within one fp32 scale, and FP8 sums are promoted after each.
-    block_k = {"fp8": 128, "tf32": 32, "ieee": 32}.get(dot, 128 if block_m <= 32 else 64)
-    if problem.k % block_k and block_k > 64 and problem.k % 64 == 0:
-        block_k = 64
+    # A step along K lies within one fp32 scale, and FP8 sums are promoted after at most 128.
+    promotes = dot == "fp8" or "stepped" in (problem.a.scaling, problem.b.scaling)
+    block_k = 32 if in_fp32 else 128 if promotes else 256 if block_m <= 32 else 64
+    while block_k > 64 and problem.k % block_k and problem.k % 64 == 0:
+        block_k //= 2
     block_k = min(block_k, _step(problem.a), _step(problem.b))
 
-    stage_bytes = (block_m + block_n) * block_k * _DOT_BYTES[dot]
-    stages = max(1, min(4, shared_memory(target) // stage_bytes - 1))
-    warps = 8 if block_m * block_n >= 128 * 128 else 4
-    stages = stages if capability(target) >= 80 else min(stages, 2)
+    row_bytes = (block_m + block_n) * _DOT_BYTES[dot]
+    while block_k > 32 and 3 * row_bytes * block_k > shared_memory(target):
+        block_k //= 2
+    stages = min(
+        8 if dot == "fp8" and block_m <= 32 else 4,
+        shared_memory(target) // (row_bytes * block_k) - 1,
+    )
+    stages = max(1, stages if capability(target) >= 80 else min(stages, 2))
+    # Promotion keeps two sets of sums.
+    warps = 8 if block_m * block_n * (2 if promotes else 1) > 128 * 128 else 4
     return Tiling(block_m, block_n, block_k, warps, stages, dot, converts_fp8(target))
 
 
@@ -90,7 +99,7 @@ def _dot_type(problem: Problem, target: Target) -> str:
 
 
 def _step(spec: OperandSpec) -> int:
-    return block_sides(spec.format)[1] if spec.format and spec.scaling == "stepped" else 128
+    return block_sides(spec.format)[1] if spec.format and spec.scaling == "stepped" else 512
 
 
 KERNELS = (Portable(),)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.operands.call import Call, c_of, layout_of
-from narrowgemm.operands.groups import spans
+from narrowgemm.operands.groups import group_of_rows, spans
 from narrowgemm.operands.scaled_tensor import Operand, assemble, linear_scale
 
 # The span of K that counts: numbers, or scalars on the device. None is all of it.
@@ -73,6 +73,37 @@ def gathered_rows(call: Call) -> Operand:
     return call.a[rows]
 
 
+def zero_outside(values: Tensor, depth: Depth) -> Tensor:
+    """Both operands need it, since either may hold NaN in another group's columns."""
+    if depth is None:
+        return values
+    column = torch.arange(values.shape[-1], device=values.device)
+    return values.masked_fill((column < depth[0]) | (column >= depth[1]), 0)
+
+
+def zero_rows_outside(out: Tensor, start: int, end: int) -> None:
+    if start or end < out.shape[0]:
+        _as_integers(out)[:start] = 0
+        _as_integers(out)[end:] = 0
+
+
+def with_addends_by_row(call: Call) -> Call:
+    """For ragged rows: each row's own alpha, beta and bias, so that one `finish` serves them all."""
+    assert call.groups is not None
+    groups, alpha, beta = call.groups, call.epilogue.alpha, call.epilogue.beta
+
+    def by_row(value: Tensor) -> Tensor:
+        return value[group_of_rows(groups, _out(call).shape[0]).clamp(max=len(groups) - 1)]
+
+    def numbers(value: Tensor | float) -> Tensor | float:
+        return by_row(value[:, None]) if isinstance(value, Tensor) and value.numel() > 1 else value
+
+    bias = by_row(call.bias) if call.bias is not None and call.bias.ndim == 2 else call.bias
+    return call._replace(
+        bias=bias, epilogue=replace(call.epilogue, alpha=numbers(alpha), beta=numbers(beta))
+    )
+
+
 def _out(call: Call) -> Tensor:
     assert isinstance(call.out, Tensor)
     return call.out
@@ -127,8 +158,7 @@ def _run_live_rows(call: Call, dense: Dense, bounds: list[tuple[int, int]]) -> N
         if out.ndim == 3:
             out[group, end:] = 0
     if out.ndim == 2:
-        out[: bounds[0][0]] = 0
-        out[bounds[-1][1] :] = 0
+        zero_rows_outside(out, bounds[0][0], bounds[-1][1])
 
 
 def _run_masked(call: Call, dense: Dense, starts: Tensor, ends: Tensor) -> None:
@@ -146,11 +176,3 @@ def _run_masked(call: Call, dense: Dense, starts: Tensor, ends: Tensor) -> None:
             torch.where((row >= starts[group]) & (row < ends[group]), _as_integers(every_row), out)
         )
     out.masked_fill_((row < starts[0]) | (row >= ends[-1]), 0)
-
-
-def zero_outside(values: Tensor, depth: Depth) -> Tensor:
-    """Both operands need it, since either may hold NaN in another group's columns."""
-    if depth is None:
-        return values
-    column = torch.arange(values.shape[-1], device=values.device)
-    return values.masked_fill((column < depth[0]) | (column >= depth[1]), 0)

@@ -3,14 +3,15 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowgemm.formats.codec import code_values, scale_values
 from narrowgemm.formats.elements import ELEMENTS, Element, ceil_div
-from narrowgemm.formats.format import block_sides
+from narrowgemm.formats.format import NVFP4, block_sides
 from narrowgemm.kernels.addresses import addresses_of_parts
 from narrowgemm.kernels.cpu.compiler import load
 from narrowgemm.operands.scaled_tensor import Operand
@@ -22,8 +23,17 @@ _STRIP_TOKENS, _RUN = 16, 32
 _WHOLE_AXIS_SHIFT = 62
 _AVX2_OPTIONS = ("-mavx2", "-mfma", "-mf16c")
 
-# Takes fp32 tokens with adjacent columns, one matrix of weights, the span of K, and the sums.
-Product = Callable[[Tensor, Operand, int, int, Tensor], None]
+
+class Part(NamedTuple):
+    """Rows [start, end) of the tokens and of the sums meet one matrix of the weights."""
+
+    matrix: int
+    start: int
+    end: int
+
+
+# Takes contiguous fp32 tokens, the weights, the sums, the parts, and the span of K.
+Product = Callable[[Tensor, Operand, Tensor, Iterable[Part], range], None]
 
 
 def prepare(spec: OperandSpec, avx2: bool) -> Product:
@@ -38,19 +48,33 @@ def prepare(spec: OperandSpec, avx2: bool) -> Product:
     for view in (spec.data, spec.scale or spec.data):
         strides += [view.row_stride * view.dtype.itemsize, view.column_stride * view.dtype.itemsize]
     global_stride = spec.global_scale.row_stride if spec.global_scale else 0
+    views = (spec.data, spec.scale, spec.global_scale)
+    matrix_bytes = [view.matrix_stride * view.dtype.itemsize if view else 0 for view in views]
 
-    def multiply(tokens: Tensor, weights: Operand, begin: int, end: int, sums: Tensor) -> None:
+    def multiply(
+        tokens: Tensor, weights: Operand, sums: Tensor, parts: Iterable[Part], depth: range
+    ) -> None:
         m, n = sums.shape
-        room = ceil_div(m, _STRIP_TOKENS) * _STRIP_TOKENS * (end - begin + 2 * _RUN)
+        room = ceil_div(m, _STRIP_TOKENS) * _STRIP_TOKENS * (len(depth) + 2 * _RUN)
         packed = torch.empty(room, dtype=torch.float32, device="cpu")
-        data, scales, global_scale = addresses_of_parts(weights)
-        addresses = (tokens.data_ptr(), global_scale, packed.data_ptr(), sums.data_ptr())
-        steps = (tokens.stride(0), global_stride, sums.stride(0))
-        product = _PRODUCT.pack(
-            data, scales, *strides, *tables, *addresses, *steps, m, n, begin, end
+        bases, token_stride, sum_stride = (
+            addresses_of_parts(weights),
+            tokens.stride(0),
+            sums.stride(0),
         )
-        if function(product, parallel_for):
-            raise RuntimeError("torch's thread pool could not run the product")
+        for matrix, start, end in parts:
+            data, scales, global_scale = [
+                base + matrix * step for base, step in zip(bases, matrix_bytes, strict=True)
+            ]
+            product = _PRODUCT.pack(
+                *(data, scales, *strides, *tables),
+                *(tokens.data_ptr() + 4 * start * token_stride, global_scale),
+                *(packed.data_ptr(), sums.data_ptr() + 4 * start * sum_stride),
+                *(token_stride, global_stride, sum_stride),
+                *(end - start, n, depth.start, depth.stop),
+            )
+            if function(product, parallel_for):
+                raise RuntimeError("torch's thread pool could not run the product")
 
     return multiply
 
@@ -64,6 +88,7 @@ def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
     ]
     # The top exponent of e5m2fnuz holds numbers, which the way through fp16 would lose.
     shuffles = element is not None and bits != 6 and element.name != "e5m2fnuz"
+    adjacent = all(view.column_stride == 1 for view in (spec.data, spec.scale) if view)
     macros: dict[str, object] = {
         "BITS": bits,
         "IS_BF16": int(spec.data.dtype == torch.bfloat16),
@@ -72,7 +97,9 @@ def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
         "ROW_SHIFT": row_shift,
         "COLUMN_SHIFT": column_shift,
         "SWIZZLED": int(spec.swizzled),
-        "USE_AVX2": int(avx2 and shuffles and spec.data.column_stride == 1),
+        "IS_NVFP4": int(spec.format == NVFP4),
+        "ADJACENT": int(adjacent),
+        "USE_AVX2": int(avx2 and shuffles and adjacent),
     }
     if element and macros["USE_AVX2"]:
         macros |= {"MANTISSA_BITS": element.mantissa_bits, "BIAS": element.bias}

@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from narrowgemm.kernels.addresses import addresses_of, number_of, total_of, view
 from narrowgemm.kernels.cuda.compiler import Constant, config_header
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import Gated
-from narrowgemm.problem import Problem, View
+from narrowgemm.problem import ALIGNMENT, Problem, View
 
 # `Arguments` of arguments.cuh: each view's address and strides, then the numbers.
 _VIEWS = 16
@@ -43,7 +44,8 @@ def tile_count(problem: Problem, columns: int, channels: int) -> int:
     return problem.row_tiles(columns // planes_of(problem)) * ceil_div(problem.n, channels)
 
 
-def config_for(problem: Problem, is_list: bool, **tile: Constant) -> tuple[str, str]:
+def config_for(problems: Sequence[Problem], is_list: bool, **tile: Constant) -> tuple[str, str]:
+    problem = problems[0]
     a, b, out, groups = problem.a, problem.b, problem.out, problem.groups
     assert b.format is not None and b.scale is not None
     element = out.element or E4M3
@@ -59,6 +61,8 @@ def config_for(problem: Problem, is_list: bool, **tile: Constant) -> tuple[str, 
         "MATH_TYPE": f"Type::{math_type(problem)}",
         "PLANES": planes_of(problem),
         "SCALE_TYPE": f"Type::{b.format.scale}",
+        "SCALE_ALIGNMENT": min(each.b.scale.alignment for each in problems if each.b.scale),
+        "WHOLE_PIECES": all(map(_has_whole_pieces, problems)),
         "SWIZZLED": b.swizzled,
         "HAS_TOKEN_SCALE": a.global_scale is not None,
         "HAS_CHANNEL_SCALE": b.global_scale is not None,
@@ -83,11 +87,11 @@ def config_for(problem: Problem, is_list: bool, **tile: Constant) -> tuple[str, 
 class Arguments:
     """Packs a call. What the problem fixes is packed once."""
 
-    def __init__(self, problem: Problem, split: int = 1) -> None:
+    def __init__(self, problem: Problem) -> None:
         gate = problem.gate or Gated()
         limit = math.inf if gate.limit is None else gate.limit
-        sizes = (problem.count, problem.m, problem.n, problem.k, problem.a_rows, split)
-        self._numbers = struct.pack("<3f6i", gate.alpha, limit, gate.up_offset, *sizes)
+        sizes = (problem.count, problem.m, problem.n, problem.k, problem.a_rows)
+        self._numbers = struct.pack("<3f5i", gate.alpha, limit, gate.up_offset, *sizes)
         self._problem = problem
         self._fields: list[object] = [0] * (2 * _VIEWS)
         self._fields[1::2] = [struct.pack("<qq", *byte_strides(view)) for view in views_of(problem)]
@@ -109,6 +113,10 @@ def byte_strides(view: View | None) -> tuple[int, int]:
     if view is None:
         return 0, 0
     return view.matrix_stride * view.dtype.itemsize, view.row_stride * view.dtype.itemsize
+
+
+def _has_whole_pieces(problem: Problem) -> bool:
+    return problem.out.data.alignment == ALIGNMENT and problem.n % (16 if problem.gate else 8) == 0
 
 
 def _type(view: View | None) -> str:

@@ -21,9 +21,8 @@ class Tile(ABC):
     """How one family cuts a problem into blocks."""
 
     @abstractmethod
-    def variant(
-        self, problem: Problem, arch: str, scale_alignment: int, is_list: bool
-    ) -> Variant: ...
+    def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
+        """One build for all of `problems`, which differ only in sizes, strides and alignment."""
 
     @abstractmethod
     def geometry(self, problem: Problem) -> Geometry: ...
@@ -32,17 +31,10 @@ class Tile(ABC):
     def packer(self, problem: Problem, device: int) -> Packer: ...
 
 
-def variant_of(tile: Tile, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
-    alignment = min(problem.b.scale.alignment for problem in problems if problem.b.scale)
-    return tile.variant(problems[0], arch, alignment, is_list)
-
-
 def prepare(
     tile: Tile, problem: Problem, arch: str, device: torch.device
 ) -> Callable[[Call, Tensor], None]:
-    launch = Launcher(
-        variant_of(tile, [problem], arch, False), tile.geometry(problem), device.index
-    )
+    launch = Launcher(tile.variant([problem], arch, False), tile.geometry(problem), device.index)
     pack = tile.packer(problem, device.index)
     return lambda call, tokens: launch(pack(call, tokens))
 
@@ -53,7 +45,7 @@ def prepare_list(
     """One launch, in which each row of the grid reads its own arguments from a table."""
     widest = max(tile.geometry(problem) for problem in problems)
     geometry = widest._replace(grid=(widest.grid[0], len(problems)), overlaps=False)
-    launch = Launcher(variant_of(tile, problems, arch, True), geometry, device.index)
+    launch = Launcher(tile.variant(problems, arch, True), geometry, device.index)
     packers = [tile.packer(problem, device.index) for problem in problems]
 
     def run(calls: Sequence[Call], tokens: Sequence[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """The host's side of mma.cu."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from narrowgemm.kernels.cuda.arguments import Arguments, config_for, tile_count
@@ -17,9 +18,9 @@ class MmaTile(Tile):
     resident: int = 1  # blocks that must fit on a multiprocessor, which caps their registers
     overlaps: bool = True  # with the launches before and after, from sm_90 on
 
-    def variant(self, problem: Problem, arch: str, scale_alignment: int, is_list: bool) -> Variant:
+    def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
         config = config_for(
-            problem,
+            problems,
             is_list,
             COLUMNS=self.columns,
             CHANNELS=self.channels,
@@ -28,7 +29,6 @@ class MmaTile(Tile):
             OVERLAPS=self.overlaps,
             MULTICAST=1,
             WIDTH_STEP=self.columns,
-            SCALE_ALIGNMENT=min(scale_alignment, 2),
         )
         return Variant("mma", arch, (config,))
 

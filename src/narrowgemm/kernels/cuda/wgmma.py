@@ -1,10 +1,10 @@
 """The host's side of wgmma.cu: its shared memory, registers and tensor maps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from narrowgemm.formats.format import block_sides
 from narrowgemm.kernels.addresses import parts_of
 from narrowgemm.kernels.cuda.arguments import (
     Arguments,
@@ -47,7 +47,7 @@ class WgmmaTile(Tile):
 
     @property
     def width_step(self) -> int:
-        return min(self.columns, 32 if self.columns > 64 else 16) if self.adapts else self.columns
+        return max(16, self.columns // 4) if self.adapts else self.columns
 
     @property
     def stages(self) -> tuple[int, int]:
@@ -80,20 +80,19 @@ class WgmmaTile(Tile):
         even = _REGISTERS // (self.resident * self.threads) // 8 * 8
         if even >= self.columns // 2 + 96:
             return 0, 0
-        teams, loader = self.channels // 64, 56 if problem.gather or self.channels > 128 else 40
+        teams, loader = self.channels // 64, 56 if self.channels > 128 else 40
         return min(240, (even * (teams + 1) - loader) // teams // 8 * 8), loader
 
-    def variant(self, problem: Problem, arch: str, scale_alignment: int, is_list: bool) -> Variant:
-        assert problem.b.format is not None
+    def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
+        problem = problems[0]
         math_registers, loader_registers = self.registers(problem)
-        stage_scales = STAGE_K // block_sides(problem.b.format)[1]
         config = config_for(
-            problem,
+            problems,
             is_list,
             COLUMNS=self.columns,
             WIDTH_STEP=self.width_step,
             CHANNELS=self.channels,
-            SPLITS_K=self.split > 1,
+            SPLIT=self.split,
             MULTICAST=self.multicast,
             RESIDENT=self.resident,
             PERMUTED=self.permuted,
@@ -102,9 +101,10 @@ class WgmmaTile(Tile):
             SHARED_BYTES=self.shared_bytes,
             MATH_REGISTERS=math_registers,
             LOADER_REGISTERS=loader_registers,
-            SCALE_ALIGNMENT=min(scale_alignment, stage_scales) if scale_alignment >= 4 else 1,
         )
-        widths = range(self.width_step, self.columns + 1, self.width_step)
+        widths = range(
+            self.columns // 2 if self.adapts else self.columns, self.columns + 1, self.width_step
+        )
         definitions = "".join(_instruction(width, ptx_type(problem)) for width in widths)
         return Variant("wgmma", "sm_90a", (config, ("wgmma_widths.cuh", definitions)))
 
@@ -118,7 +118,7 @@ class WgmmaTile(Tile):
         )
 
     def packer(self, problem: Problem, device: int) -> Packer:
-        arguments = Arguments(problem, self.split)
+        arguments = Arguments(problem)
         halves = problem.gate is not None and problem.gate.layout == "halves"
         code_rows = self.channels // 2 if halves else self.channels
         codes = _boxes(problem.b.data, (problem.k // 2, problem.n, problem.count), code_rows)

@@ -97,9 +97,11 @@ class Encoding(Constants):
     block_columns: int
     swizzled: bool
     least_exact_scale: int
+    in_words: bool  # whether FP6 can be loaded four bytes at a time
 
     @staticmethod
     def of(spec: OperandSpec, native_fp8: bool = False) -> "Encoding":
+        is_fp6 = spec.element is not None and spec.element.bits == 6
         return Encoding(
             spec.element is not None,
             Bits.of(spec.element or E4M3, native_fp8),
@@ -109,6 +111,7 @@ class Encoding(Constants):
             *(block_sides(spec.format) if spec.format else (0, 0)),
             spec.swizzled,
             spec.least_exact_scale,
+            is_fp6 and spec.data.column_stride == 1 and spec.data.alignment >= 4,
         )
 
 

@@ -36,7 +36,7 @@ from narrowgemm.kernels.triton.scheduler import Edges, Work, find_work
 from narrowgemm.kernels.triton.tiles import address
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import Gated
-from narrowgemm.problem import Problem, View
+from narrowgemm.problem import OperandSpec, Problem, View
 
 # A list's entry: an address and two strides for each view up to beta, then m, n and k.
 _LIST_VIEWS = 13
@@ -262,8 +262,8 @@ def _plan(problems: Sequence[Problem], tiling: Tiling, list_alignments: tuple[in
     stepped = "stepped" in (problem.a.scaling, problem.b.scaling)
     ragged = problem.layout in ("rows", "depth")
     return Plan(
-        a=Encoding.of(problem.a, tiling.native_fp8),
-        b=Encoding.of(problem.b, tiling.native_fp8),
+        a=Encoding.of(_least_aligned([each.a for each in problems]), tiling.native_fp8),
+        b=Encoding.of(_least_aligned([each.b for each in problems]), tiling.native_fp8),
         out=Encoding.of(problem.out),
         out_rule=ScaleRule.of(as_rule(output_rule(out_format), out_format), out_format),
         layout=problem.layout,
@@ -308,6 +308,10 @@ def _numbers(call: Call) -> Numbers:
 
 def _shared_alignment(views: Sequence[View | None]) -> int:
     return min(view.alignment if view and view.column_stride == 1 else 0 for view in views)
+
+
+def _least_aligned(specs: Sequence[OperandSpec]) -> OperandSpec:
+    return min(specs, key=lambda spec: _shared_alignment([spec.data]))
 
 
 def _entry(call: Call, problem: Problem, views: Sequence[View | None]) -> bytes:

@@ -37,6 +37,33 @@ def _load(pointers: tl.tensor, inside: tl.tensor, WHOLE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _load_triples(
+    data: Strided,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+    WHOLE: tl.constexpr,
+    IN_WORDS: tl.constexpr,
+) -> tl.tensor:
+    """Each three bytes of FP6, four codes, in the low bits of a word."""
+    if WHOLE and IN_WORDS:
+        at = first // 16 + tl.arange(0, WIDTH // 16)[None, :]
+        words = address(data, matrix, rows, 12 * at).to(tl.pointer_type(tl.uint32))
+        low, middle, high = tl.load(words), tl.load(words + 1), tl.load(words + 2)
+        even = tl.interleave(low, middle >> 16 | high << 16)
+        triples = tl.interleave(even, tl.interleave(low >> 24 | middle << 8, high >> 8))
+    else:
+        at = first // 4 + tl.arange(0, WIDTH // 4)[None, :]
+        triples = tl.zeros((rows.shape[0], WIDTH // 4), tl.uint32)
+        for byte in tl.static_range(3):
+            loaded = _load(address(data, matrix, rows, 3 * at + byte), 4 * at < length, WHOLE)
+            triples |= loaded.to(tl.uint32) << 8 * byte
+    return triples
+
+
+@triton.jit
 def load_codes(
     data: Strided,
     matrix: tl.tensor,
@@ -56,11 +83,7 @@ def load_codes(
         packed = _load(address(data, matrix, rows, at), 2 * at < length, WHOLE)
         codes = tl.interleave(packed & 15, packed >> 4)
     elif ENCODING.narrow and ENCODING.element.width == 6:
-        at = first // 4 + tl.arange(0, WIDTH // 4)[None, :]
-        word = tl.zeros((rows.shape[0], WIDTH // 4), tl.int32)
-        for byte in tl.static_range(3):
-            loaded = _load(address(data, matrix, rows, 3 * at + byte), 4 * at < length, WHOLE)
-            word |= loaded.to(tl.int32) << 8 * byte
+        word = _load_triples(data, matrix, rows, first, length, WIDTH, WHOLE, ENCODING.in_words)
         even, odd = tl.interleave(word, word >> 12), tl.interleave(word >> 6, word >> 18)
         codes = tl.interleave(even, odd) & 63
     else:

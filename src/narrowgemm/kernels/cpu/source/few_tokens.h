@@ -24,12 +24,13 @@ INLINE void add_row(const Product* p, int64_t row_index, const float* group, int
   vector sums[GROUP][VECTORS] = {0};
   while (k < end) {
     if (is_whole(p, k)) {
-      for (; k < whole_end; k += RUN, tokens += size * VECTORS) {
+      for (uint64_t run = k / RUN, last = whole_end / RUN; run < last; ++run, tokens += size * VECTORS) {
         vector weights[VECTORS];
-        __builtin_prefetch(row.data + 2 * w.row_stride + (uint64_t)k * BITS / 8);
-        decode_run(&w, row, k, weights);
+        __builtin_prefetch(row.data + 2 * w.row_stride + run * RUN_BYTES);
+        decode_run(&w, row, run, weights);
         add_run(sums, weights, tokens, size);
       }
+      k = whole_end;
     } else {
       vector edge[VECTORS];
       decode_edge(&p->weights, row, k, p->k_begin, p->k_end, (float*)edge);
@@ -37,10 +38,7 @@ INLINE void add_row(const Product* p, int64_t row_index, const float* group, int
       k += RUN, tokens += size * VECTORS;
     }
   }
-  UNROLL for (int t = 0; t < size; ++t) {
-    const vector s = (sums[t][0] + sums[t][1]) + (sums[t][2] + sums[t][3]);
-    totals[t] += ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
-  }
+  UNROLL for (int t = 0; t < size; ++t) totals[t] += add_lanes((sums[t][0] + sums[t][1]) + (sums[t][2] + sums[t][3]));
 }
 
 static void multiply_few(int64_t begin, int64_t end, void* context) {

@@ -15,19 +15,20 @@ static void decode_panel(const Product* p, int64_t first_row, int64_t rows, int6
   const Weights w = p->weights;
   for (int64_t r = 0; r < rows; ++r) {
     const Row row = row_of(&w, first_row + r);
-    if (SCALE_BYTES) __builtin_prefetch(scale_address(&w, row, k + PANEL_K), 0, 2);
+    if (SCALE_BYTES) __builtin_prefetch(scale_address(&w, row, (k + PANEL_K) / RUN, 0), 0, 2);
     for (int64_t at = 0; at < depth; at += RUN) {
       __builtin_prefetch(row.data + (uint64_t)(k + at + PANEL_K) * BITS / 8, 0, 2);
-      if (is_whole(p, k + at)) decode_run(&w, row, k + at, (vector*)&panel[r][at]);
+      if (is_whole(p, k + at)) decode_run(&w, row, (uint64_t)(k + at) / RUN, (vector*)&panel[r][at]);
       else decode_edge(&p->weights, row, k + at, p->k_begin, p->k_end, &panel[r][at]);
     }
   }
   for (int64_t r = rows; r % STRIP_ROWS; ++r) memset(panel[r], 0, sizeof panel[r]);
 }
 
-INLINE void multiply_strip(float (*weights)[PANEL_K], const vector* tokens, int64_t depth, vector (*totals)[2]) {
+// It needs fifteen of the sixteen registers, and spills if it is inlined or unrolled.
+static __attribute__((noinline)) void multiply_strip(float (*weights)[PANEL_K], const vector* tokens, int64_t depth, vector (*totals)[2]) {
   vector sums[STRIP_ROWS][2] = {0};
-  _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; ++k)
+  for (int64_t k = 0; k < depth; ++k)
     UNROLL for (int r = 0; r < STRIP_ROWS; ++r)
       UNROLL for (int half = 0; half < 2; ++half) sums[r][half] += tokens[2 * k + half] * weights[r][k];
   UNROLL for (int r = 0; r < STRIP_ROWS; ++r)

@@ -31,6 +31,8 @@ INLINE int64_t first_k(const Product* p) { return p->k_begin / RUN * RUN; }
 INLINE int64_t padded_k(const Product* p) { return ceil_div(p->k_end, RUN) * RUN - first_k(p); }
 INLINE int is_whole(const Product* p, int64_t k) { return k >= p->k_begin && k + RUN <= p->k_end; }
 
+INLINE float add_lanes(vector s) { return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7])); }
+
 INLINE void store_sum(const Product* p, int64_t token, int64_t row, float sum) {
   p->sums[token * p->sum_stride + row] = p->row_scales ? sum * p->row_scales[row * p->row_scale_stride] : sum;
 }
@@ -50,10 +52,20 @@ INLINE void pack_run(const Product* p, int64_t token, int64_t k, float* to, int 
 
 #include "few_tokens.h"
 #include "many_tokens.h"
+#if IS_NVFP4 && USE_AVX2 && !SWIZZLED
+#define HAS_ONE_TOKEN
+#include "one_token.h"
+#endif
 
 int32_t narrowgemm_product(Product* p, ParallelFor* parallel_for) {
   // Waking a thread is worth it from about this many multiply-adds.
   const int64_t grain_rows = ceil_div(1 << 17, p->m * padded_k(p) + 1);
+#ifdef HAS_ONE_TOKEN
+  if (suits_one_token(p)) {
+    pack_spans(p);
+    return parallel_for(0, p->n, grain_rows, multiply_one, p);
+  }
+#endif
   if (p->m <= FEW_TOKENS) {
     pack_groups(p);
     return parallel_for(0, p->n, grain_rows, multiply_few, p);

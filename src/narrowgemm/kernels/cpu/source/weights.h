@@ -1,14 +1,14 @@
 // Decodes weights to fp32, 32 at a time. The format is fixed by macros:
 //   BITS, and for 8 bits MANTISSA_BITS, BIAS and SPECIALS; for 16, IS_BF16
 //   SCALE_BYTES (0 without scales), SCALE_IS_BF16, ROW_SHIFT, COLUMN_SHIFT (log2 of the block), SWIZZLED
-//   USE_AVX2, for adjacent FP4 or FP8 codes
+//   ADJACENT, where columns of data and of scales are; USE_AVX2, for FP4 or FP8 that is
 #include <stdint.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-enum { RUN = 32, LANES = 8, VECTORS = RUN / LANES };
+enum { RUN = 32, LANES = 8, VECTORS = RUN / LANES, RUN_BYTES = RUN * BITS / 8 };
 enum { SPECIALS_none, SPECIALS_fn, SPECIALS_ieee, SPECIALS_fnuz };
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -45,22 +45,24 @@ INLINE Row row_of(const Weights* w, int64_t row) {
   return (Row){w->data + row * w->row_stride, SCALE_BYTES ? w->scales + offset : 0};
 }
 
-INLINE const uint8_t* scale_address(const Weights* w, Row row, uint64_t k) {
-  const uint64_t column = k >> COLUMN_SHIFT;
-  return row.scales + (SWIZZLED ? column / 4 * 512 + column % 4 : column * w->scale_column_stride);
+// Of the first or the second half of a run.
+INLINE const uint8_t* scale_address(const Weights* w, Row row, uint64_t run, int half) {
+  const uint64_t column = COLUMN_SHIFT == 4 ? 2 * run + half : run >> (COLUMN_SHIFT > 4 ? COLUMN_SHIFT - 5 : 0);
+  return row.scales + (SWIZZLED ? column / 4 * 512 + column % 4 : column * (ADJACENT ? SCALE_BYTES : w->scale_column_stride));
 }
 
-INLINE float scale_at(const Weights* w, Row row, int64_t k) {
+INLINE float scale_at(const Weights* w, Row row, uint64_t run, int half) {
   if (!SCALE_BYTES) return 1.f;
-  const uint8_t* const at = scale_address(w, row, k);
+  const uint8_t* const at = scale_address(w, row, run, half);
   return SCALE_BYTES == 1 ? w->scale_values[*at] : load_wide(at, SCALE_BYTES, SCALE_IS_BF16);
 }
 
-INLINE float element_at(const Weights* w, Row row, uint64_t k) {
-  if (BITS > 8) return load_wide(row.data + k * w->column_stride, BITS / 8, IS_BF16);
+INLINE float element_at(const Weights* w, Row row, uint64_t run, int index) {
+  const int64_t stride = ADJACENT ? (BITS + 7) / 8 : w->column_stride;
+  if (BITS > 8) return load_wide(row.data + (run * RUN + index) * stride, BITS / 8, IS_BF16);
   // A row is one little-endian string of bits.
-  const uint8_t* const at = row.data + k * BITS / 8 * w->column_stride;
-  const int shift = k * BITS % 8, two_bytes = *at | (shift + BITS > 8 ? at[w->column_stride] << 8 : 0);
+  const uint8_t* const at = row.data + (run * RUN_BYTES + index * BITS / 8) * stride;
+  const int shift = index * BITS % 8, two_bytes = *at | (shift + BITS > 8 ? at[stride] << 8 : 0);
   return w->code_values[two_bytes >> shift & ((1u << BITS % 32) - 1)];
 }
 
@@ -70,12 +72,11 @@ INLINE float element_at(const Weights* w, Row row, uint64_t k) {
 // Which of a run's weights lands in `slot`. The order along K is free, since the tokens follow it.
 INLINE int weight_in_slot(int slot) { return slot; }
 
-INLINE void decode_run(const Weights* w, Row row, int64_t k, vector values[VECTORS]) {
+INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VECTORS]) {
   UNROLL for (int v = 0; v < VECTORS; ++v) {
-    const uint64_t first = (uint64_t)k / RUN * RUN + LANES * v;  // lets the shifts be constants
     vector elements;
-    UNROLL for (int lane = 0; lane < LANES; ++lane) elements[lane] = element_at(w, row, first + lane);
-    values[v] = elements * scale_at(w, row, first);
+    UNROLL for (int lane = 0; lane < LANES; ++lane) elements[lane] = element_at(w, row, run, LANES * v + lane);
+    values[v] = elements * scale_at(w, row, run, v / 2);
   }
 }
 #endif
@@ -83,7 +84,7 @@ INLINE void decode_run(const Weights* w, Row row, int64_t k, vector values[VECTO
 // A run that reaches outside [begin, end), where it reads nothing and gives zeros.
 static void decode_edge(const Weights* w, Row row, int64_t k, int64_t begin, int64_t end, float* values) {
   for (int slot = 0; slot < RUN; ++slot) {
-    const int64_t at = k + weight_in_slot(slot);
-    values[slot] = at >= begin && at < end ? element_at(w, row, at) * scale_at(w, row, at) : 0.f;
+    const int index = weight_in_slot(slot), inside = k + index >= begin && k + index < end;
+    values[slot] = inside ? element_at(w, row, k / RUN, index) * scale_at(w, row, k / RUN, index / 16) : 0.f;
   }
 }

@@ -23,7 +23,6 @@ struct Arguments {
   float gate_slope, gate_limit, up_offset;
   int groups, m, n, k;
   int token_rows;  // differs from m under a gather
-  int split;       // how many blocks share the K of a tile
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
 

@@ -6,6 +6,8 @@
 
 // Four spare floats keep the tensor cores' layout free of bank conflicts on the way in.
 constexpr int SUM_PITCH = CHANNELS + 4;
+// Small enough to unroll, which hides its latencies.
+constexpr bool LIGHT_EPILOGUE = ACTIVATION == Activation::none && OUT_TYPE != Type::narrow && WHOLE_PIECES && PLANES == 1;
 
 DEVICE float sigmoid_weighted(float x, float argument) { return __fdividef(x, 1.f + __expf(-argument)); }
 
@@ -37,37 +39,46 @@ class Epilogue {
     if constexpr (HAS_CHANNEL_SCALE && !SCALE_PER_CHANNEL) weight_scale = args.channel_scale.number(work.group, 0);
   }
 
-  // Finishes tokens [first, last) of the tile, as thread `thread` of `threads`.
+  // Finishes tokens [first, last) of the tile, at most MOST_TOKENS, as thread `thread` of THREADS.
   // `sums_at(column, channel)` gives four channels' sums.
-  template <class Sums>
-  DEVICE void finish(const Arguments& args, const Work& work, int first, int last, int thread, int threads, Sums sums_at) const {
-    constexpr int PIECES = TILE_OUTPUTS / PIECE;
+  template <int MOST_TOKENS, int THREADS, class Sums>
+  DEVICE void finish(const Arguments& args, const Work& work, int first, int last, u32 thread, Sums sums_at) const {
+    constexpr int PIECES = TILE_OUTPUTS / PIECE, STEP = THREADS / PIECES;
+    // A thread fetches several tokens' sums before it uses any.
+    constexpr int BATCH = !LIGHT_EPILOGUE || MOST_TOKENS <= STEP ? 1 : MOST_TOKENS < 4 * STEP ? 2 : 4;
     const int output = thread % PIECES * PIECE;
-    ROLLED for (int token = first + thread / PIECES; token < last; token += threads / PIECES) {
-      alignas(16) float values[PIECE] = {};
-      if (token < work.live) {
-        if constexpr (GATED) gated_piece(args, work, token, output, sums_at, values);
-        else linear_piece(args, work, token, output, sums_at, values);
-        UNROLL for (int i = 0; i < PIECE; ++i) {
-          if constexpr (!GATED) values[i] = activate(values[i], 1.f);
-          if (OUT_TYPE == Type::narrow && work.output + output + i >= output_width(args)) values[i] = 0.f;
-        }
-      }
-      store_piece(args, work.group, work.token + token, work.output + output, values);
+    ROLLED for (int done = 0; done < MOST_TOKENS; done += BATCH * STEP) {
+      const int token = first + done + thread / PIECES;
+      if (token >= last) break;
+      alignas(16) float pieces[BATCH][SIDES][PIECE];
+      UNROLL for (int i = 0; i < BATCH; ++i)
+        UNROLL for (int side = 0; side < SIDES; ++side)
+          fetch(pieces[i][side], min(token + i * STEP, last - 1), side_channel(output, side), sums_at);
+      UNROLL for (int i = 0; i < BATCH; ++i)
+        if (token + i * STEP < last) finish_piece(args, work, token + i * STEP, output, pieces[i]);
     }
   }
 
  private:
+  // Eight gated results come from two pieces: gate and up, or twice four pairs of them.
+  static constexpr int SIDES = GATED ? 2 : 1;
+  static constexpr bool HALVES = GATING == Gating::halves;
+
   float alpha = 0.f, beta = 0.f, weight_scale = 1.f;
 
-  // Eight channels, before the activation.
+  DEVICE static int side_channel(int output, int side) { return HALVES ? output + side * TILE_OUTPUTS : SIDES * output + side * PIECE; }
+
   template <class Sums>
-  DEVICE void linear_piece(const Arguments& args, const Work& work, int token, int channel, Sums sums_at, float (&values)[PIECE]) const {
+  DEVICE static void fetch(float (&values)[PIECE], int token, int channel, Sums sums_at) {
     UNROLL for (int i = 0; i < PIECE; i += 4) {
       float4 sums = sums_at(token * PLANES, channel + i);
       if constexpr (PLANES == 2) sums = sums + sums_at(token * PLANES + 1, channel + i);
       values[i] = sums.x, values[i + 1] = sums.y, values[i + 2] = sums.z, values[i + 3] = sums.w;
     }
+  }
+
+  // Everything before the activation.
+  DEVICE void scale_and_add(const Arguments& args, const Work& work, int token, int channel, float (&values)[PIECE]) const {
     const int source = source_row(args, work.token + token), first_row = weight_row(args, work, channel);
     float factor = alpha * weight_scale * SUM_FACTOR;
     if constexpr (HAS_TOKEN_SCALE) factor *= args.token_scale.number(work.group, max(source, 0));
@@ -80,14 +91,17 @@ class Epilogue {
     }
   }
 
-  template <class Sums>
-  DEVICE void gated_piece(const Arguments& args, const Work& work, int token, int output, Sums sums_at, float (&values)[PIECE]) const {
-    constexpr bool HALVES = GATING == Gating::halves;
-    float both[2][PIECE];
-    UNROLL for (int half = 0; half < 2; ++half)
-      linear_piece(args, work, token, HALVES ? output + half * TILE_OUTPUTS : 2 * output + half * PIECE, sums_at, both[half]);
-    UNROLL for (int i = 0; i < PIECE; ++i)
-      values[i] = HALVES ? apply_gate(args, both[0][i], both[1][i])
-                         : apply_gate(args, both[i / 4][i % 4 * 2], both[i / 4][i % 4 * 2 + 1]);
+  DEVICE void finish_piece(const Arguments& args, const Work& work, int token, int output, float (&sides)[SIDES][PIECE]) const {
+    alignas(16) float values[PIECE] = {};
+    if (LAYOUT == Layout::dense || token < work.live) {
+      UNROLL for (int side = 0; side < SIDES; ++side) scale_and_add(args, work, token, side_channel(output, side), sides[side]);
+      UNROLL for (int i = 0; i < PIECE; ++i) {
+        if constexpr (!GATED) values[i] = activate(sides[0][i], 1.f);
+        else if constexpr (HALVES) values[i] = apply_gate(args, sides[0][i], sides[SIDES - 1][i]);
+        else values[i] = apply_gate(args, sides[i / 4 % SIDES][i % 4 * 2], sides[i / 4 % SIDES][i % 4 * 2 + 1]);
+        if (OUT_TYPE == Type::narrow && work.output + output + i >= output_width(args)) values[i] = 0.f;
+      }
+    }
+    store_piece(args, work.group, work.token + token, work.output + output, values);
   }
 };

@@ -164,7 +164,7 @@ DEVICE void run_block(const Arguments& args) {
           partials[warp][8 * o + 2 * in_quad + i % 2][16 * t + 8 * (i / 2) + quad_index] = sums[t][o][i];
     __syncthreads();
   }
-  epilogue.finish(args, work, 0, work.tokens, threadIdx.x, 32 * WARPS, [&](int column, int channel) {
+  epilogue.finish<TILE_TOKENS, 32 * WARPS>(args, work, 0, work.tokens, threadIdx.x, [&](int column, int channel) {
     float4 total = *(const float4*)&partials[0][column][channel];
     UNROLL for (int warp = 1; warp < WARPS; ++warp) total = total + *(const float4*)&partials[warp][column][channel];
     return total;

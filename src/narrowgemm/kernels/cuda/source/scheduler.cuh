@@ -56,20 +56,20 @@ class Scheduler {
     }
 
     const int down = ceil_div(span.end - span.start, TILE_TOKENS);
-    int token_tile = 0, height = TILE_TOKENS;
+    int top = 0, bottom = TILE_TOKENS;
     if (down > 1) {
       const int band = tile / (BAND * across) * BAND, in_band = min(BAND, down - band);
       tile -= band * across;
-      token_tile = band + tile % in_band, tile /= in_band;
-      // Even tiles: a sliver at the end would cost nearly as much as a wide one, in decoding.
-      constexpr int GRAIN = WIDTH_STEP / PLANES;
-      if constexpr (WIDTH_STEP < COLUMNS) height = ceil_div(ceil_div(span.end - span.start, down), GRAIN) * GRAIN;
+      // Tiles differ in height, and without the rotation the same blocks would get every tall one.
+      const int token_tile = band + (tile + span.group) % in_band;
+      tile /= in_band;
+      top = tile_top(token_tile, down, span.end - span.start), bottom = tile_top(token_tile + 1, down, span.end - span.start);
     }
     work.group = span.group;
-    work.token = span.start + token_tile * height;
+    work.token = span.start + top;
     work.output = (tile * MULTICAST + neighbour) * TILE_OUTPUTS;
-    work.tokens = min(height, span.end - work.token);
-    work.live = max(0, min(height, span.live_end - work.token));
+    work.tokens = min(bottom - top, span.end - work.token);
+    work.live = max(0, min(bottom - top, span.live_end - work.token));
     return true;
   }
 
@@ -77,6 +77,15 @@ class Scheduler {
   struct Span {
     int group, start, end, live_end;
   };
+
+  // Where a width can adapt, rows are shared out evenly: a sliver at the end would cost nearly as
+  // much as a full tile, in decoding.
+  DEVICE static int tile_top(int tile, int tiles, int rows) {
+    if constexpr (WIDTH_STEP == COLUMNS) return tile * TILE_TOKENS;
+    constexpr int GRAIN = WIDTH_STEP / PLANES;
+    const u32 grains = ceil_div(rows, GRAIN);
+    return (tile * (grains / tiles) + min(u32(tile), grains % tiles)) * GRAIN;
+  }
 
   // The window of 32 segments where the last search ended, and the rows and tiles before it.
   int window = 0, rows_before = 0, tiles_before = 0;

@@ -63,11 +63,12 @@ DEVICE float store_scale(const Arguments& args, int group, int token, int output
 }
 
 // Stores the first `count` units: at once where they are all there and aligned, else one by one.
+// WHOLE_PIECES promises that rows are aligned, and end with a piece.
 template <class Vector, class Unit, int UNITS>
 DEVICE void store_units(u8* to, const Unit (&units)[UNITS], int count) {
-  if (count >= UNITS && u64(to) % sizeof(Vector) == 0) {
+  if (WHOLE_PIECES ? count > 0 : count >= UNITS && u64(to) % sizeof(Vector) == 0) {
     UNROLL for (int i = 0; i < sizeof(units) / sizeof(Vector); ++i) ((Vector*)to)[i] = ((const Vector*)units)[i];
-  } else {
+  } else if constexpr (!WHOLE_PIECES) {
     UNROLL for (int i = 0; i < UNITS; ++i)
       if (i < count) ((Unit*)to)[i] = units[i];
   }

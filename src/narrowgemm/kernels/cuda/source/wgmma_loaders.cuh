@@ -82,7 +82,7 @@ DEVICE void load_tokens(const Launch& launch) {
   });
 }
 
-// Gathered rows form no box. Each lane looks up a few, and eight lanes at a time copy one.
+// Gathered rows form no box. Eight lanes look up eight rows, four apart, and copy each together.
 DEVICE void gather_tokens(const Arguments& args, int thread) {
   constexpr int LOOKUPS = ceil_div(COLUMNS, GATHER_THREADS);
   const int lane = thread % 32, chunk = lane % 8;
@@ -91,7 +91,7 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
     const Work& work = task.work;
     if (!work.live) return;
     u32 rows[LOOKUPS];
-    UNROLL for (int i = 0; i < LOOKUPS; ++i) rows[i] = column_row(args, work, i * GATHER_THREADS + thread);
+    UNROLL for (int i = 0; i < LOOKUPS; ++i) rows[i] = column_row(args, work, i * GATHER_THREADS + thread - lane + 4 * chunk + lane / 8);
     ROLLED for (int k = task.first * STAGE_K; k < task.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
       const int own_column = thread - lane + lane / 8, at = k + chunk * 8;
@@ -99,7 +99,7 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
       UNROLL for (int i = 0; i < LOOKUPS; ++i)
         UNROLL for (int four = 0; four < 32; four += 4) {
           if (four % WIDTH_STEP == 0 && i * GATHER_THREADS + thread - lane + four >= task.width) break;
-          const u8* const row = args.tokens.base + u64(__shfl_sync(WHOLE_WARP, rows[i], four + lane / 8)) * u32(args.tokens.row_stride);
+          const u8* const row = args.tokens.base + u64(__shfl_sync(WHOLE_WARP, rows[i], four / 4, 8)) * u32(args.tokens.row_stride);
           UNROLL for (int step = 0; step < TOKEN_STEPS; ++step) {
             const bool inside = at + step * STEP_K < args.k;
             copy_async<16>((to ^ four % 8 * 16) + (i * GATHER_THREADS + four) * 128 + step * STEP_BYTES,

@@ -56,22 +56,9 @@ DEVICE void release_tokens(u32 barrier) {
   else arrive(barrier);
 }
 
-// A step's four instructions, at a width that is known only at run time: a binary search by branches.
-template <int LOW, int HIGH>
-DEVICE void issue_step(float (&sums)[COLUMNS / 2], const Fragments& fragments, u64 tokens, int width) {
-  if constexpr (LOW == HIGH) {
-    wgmma_fence();
-    wgmma_four<LOW>(sums, fragments, tokens, (PERMUTED ? STEP_BYTES : 32) / 16);
-    wgmma_commit();
-  } else {
-    constexpr int MIDDLE = (LOW + HIGH) / 2 / WIDTH_STEP * WIDTH_STEP;
-    if (width > MIDDLE) issue_step<MIDDLE + WIDTH_STEP, HIGH>(sums, fragments, tokens, width);
-    else issue_step<LOW, MIDDLE>(sums, fragments, tokens, width);
-  }
-}
-
 // One step is decoded while the tensor cores work on the one before.
-DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, int stages, int width, const int (&skews)[2]) {
+template <int WIDTH>
+DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, int stages, const int (&skews)[2]) {
   if (stages <= 0) return;  // a path around the loop but into the last wait would serialise every wgmma
   Fragments fragments[2];
   u32 spent = 0;  // the token stage that the instructions in flight read last
@@ -93,7 +80,9 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
         if constexpr (GATHERS && !PERMUTED) fence_for_async_reads();
       }
       const u64 descriptor = wgmma_descriptor(shared_address(TOKENS_AT + tokens.stage * TOKEN_BYTES));
-      issue_step<WIDTH_STEP, COLUMNS>(sums, fresh, descriptor + (PERMUTED ? step * 32 / 16 : 0), width);
+      wgmma_fence();
+      wgmma_four<WIDTH>(sums, fresh, descriptor + (PERMUTED ? step * 32 : 0) / 16, (PERMUTED ? STEP_BYTES : 32) / 16);
+      wgmma_commit();
       if (step == 3 && threadIdx.x % 32 == 0) arrive(weights.empty());
       wgmma_wait<1>();
       if (step % TOKEN_STEPS == 0 && spent) release_tokens(spent);
@@ -101,25 +90,41 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
     }
   }
   wgmma_wait<0>();
-  UNROLL for (int i = 0; i < COLUMNS / 2; ++i) pin(sums[i]);
+  UNROLL for (int i = 0; i < WIDTH / 2; ++i) pin(sums[i]);
   release_tokens(spent);
 }
 
+// Each width has a whole loop of its own. A branch inside the loop costs a tenth of its speed.
+template <int WIDTH>
+DEVICE void multiply_task(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, const Task& task, const int (&skews)[2]) {
+  if constexpr (WIDTH > NARROWEST)
+    if (__shfl_sync(WHOLE_WARP, task.width, 0) < WIDTH) return multiply_task<WIDTH - WIDTH_STEP>(sums, weights, tokens, task, skews);
+  multiply_stages<WIDTH>(sums, weights, tokens, task.last - task.first, skews);
+}
+
+// Where a channel's sum lies in its token's row. Finishing threads read eight channels in two halves,
+// and with the halves apart, neighbours' reads are adjacent.
+__host__ __device__ constexpr int sum_place(u32 channel) { return channel / 8 * 4 + channel % 4 + channel % 8 / 4 * (CHANNELS / 2 + 4); }
+
+DEVICE int sum_offset(int column, int channel) { return SUMS_AT + 4 * (column * SUM_PITCH + sum_place(channel)); }
+
 // Registers take only constant indices, so each chunk has its own stores.
 DEVICE void stage_sums(const float (&sums)[COLUMNS / 2], int first_column) {
-  float* const own = (float*)(shared + SUMS_AT) + threadIdx.x % 4 * 2 * SUM_PITCH + own_channel(0);
+  float* const own = (float*)(shared + sum_offset(threadIdx.x % 4 * 2, own_channel(0)));
   UNROLL for (int chunk = 0; chunk < COLUMNS; chunk += CHUNK)
     if (chunk == first_column)
-      UNROLL for (int i = 0; i < CHUNK / 2; ++i) own[(i / 4 * 8 + i % 2) * SUM_PITCH + i / 2 % 2 * 8] = sums[chunk / 2 + i];
+      UNROLL for (int i = 0; i < CHUNK / 2; ++i) own[(i / 4 * 8 + i % 2) * SUM_PITCH + i / 2 % 2 * sum_place(8)] = sums[chunk / 2 + i];
 }
 
 DEVICE void finish_tile(const Arguments& args, const Work& work, const Epilogue& epilogue, const float (&sums)[COLUMNS / 2]) {
-  ROLLED for (int first = 0; first < work.tokens * PLANES; first += CHUNK) {
+  #pragma unroll(LIGHT_EPILOGUE ? COLUMNS / CHUNK : 1)
+  for (int first = 0; first < COLUMNS; first += CHUNK) {
+    if (first >= work.tokens * PLANES) break;
     sync_threads<MATH_THREADS>();  // the chunk before has been read
     stage_sums(sums, first);
     sync_threads<MATH_THREADS>();
-    epilogue.finish(args, work, first / PLANES, min(work.tokens, (first + CHUNK) / PLANES), threadIdx.x, MATH_THREADS,
-                    [&](int column, int channel) { return *(const float4*)(shared + SUMS_AT + 4 * ((column - first) * SUM_PITCH + channel)); });
+    epilogue.finish<CHUNK / PLANES, MATH_THREADS>(args, work, first / PLANES, min(work.tokens, (first + CHUNK) / PLANES), threadIdx.x,
+                    [&](int column, int channel) { return *(const float4*)(shared + sum_offset(column - first, channel)); });
   }
 }
 
@@ -128,10 +133,10 @@ DEVICE void finish_split_tile(const Arguments& args, const Work& work, const Epi
   sync_threads<MATH_THREADS>();  // every warp has left the rings, which the sums overwrite
   stage_sums(sums, 0);
   sync_cluster();
-  epilogue.finish(args, work, 0, work.tokens, cluster_rank() * MATH_THREADS + threadIdx.x, args.split * MATH_THREADS, [&](int column, int channel) {
-    const u32 address = shared_address(SUMS_AT + 4 * (column * SUM_PITCH + channel));
-    float4 total = load_from_block(address, 0) + load_from_block(address, 1);
-    ROLLED for (int rank = 2; rank < args.split; ++rank) total = total + load_from_block(address, rank);
+  epilogue.finish<TILE_TOKENS, SPLIT * MATH_THREADS>(args, work, 0, work.tokens, cluster_rank() * MATH_THREADS + threadIdx.x, [&](int column, int channel) {
+    const u32 address = shared_address(sum_offset(column, channel));
+    float4 total = load_from_block(address, 0);
+    UNROLL for (int rank = 1; rank < SPLIT; ++rank) total = total + load_from_block(address, rank);
     return total;
   });
 }
@@ -143,10 +148,10 @@ DEVICE void multiply_tiles(const Arguments& args) {
     const Epilogue epilogue(args, task.work);
     const int skews[2] = {skew_of(scale_source(args, task.work, own_channel(0))), skew_of(scale_source(args, task.work, own_channel(1)))};
     float sums[COLUMNS / 2] = {};
-    multiply_stages(sums, weights, tokens, task.last - task.first, __shfl_sync(WHOLE_WARP, task.width, 0), skews);
+    multiply_task<COLUMNS>(sums, weights, tokens, task, skews);
     const Work work = task.work;
     if constexpr (SPLITS_K) finish_split_tile(args, work, epilogue, sums);
     else finish_tile(args, work, epilogue, sums);
   });
-  if constexpr (SPLITS_K || MULTICAST > 1) outlive_cluster();
+  if constexpr (CLUSTER > 1) outlive_cluster();
 }

@@ -16,6 +16,8 @@ struct Launch {
 };
 
 constexpr int MATH_THREADS = 2 * CHANNELS;  // a warpgroup for every 64 channels
+constexpr bool SPLITS_K = SPLIT > 1;
+constexpr int NARROWEST = WIDTH_STEP < COLUMNS ? COLUMNS / 2 : COLUMNS;  // of the instruction's widths
 constexpr int STAGE_K = 256, STEP_K = 64;
 constexpr int TOKEN_STEPS = PERMUTED ? 4 : 1;
 constexpr int PERMUTE_THREADS = 64, GATHER_THREADS = PERMUTED ? 32 : 64;
@@ -90,26 +92,26 @@ DEVICE void init_barriers() {
 }
 
 // A cluster's blocks either split K, or share tokens by multicast.
-DEVICE int cluster_size(const Arguments& args) { return SPLITS_K ? args.split : MULTICAST; }
+constexpr int CLUSTER = SPLIT * MULTICAST;
 
 DEVICE int cluster_rank() {
   int rank = 0;
-  if constexpr (SPLITS_K || MULTICAST > 1) asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  if constexpr (CLUSTER > 1) asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 
 // One warp finds this block's tiles, posts each for the other roles, and calls `visit(task)`.
 template <class Visit>
 DEVICE void post_each_task(const Arguments& args, Visit visit) {
-  const int rank = cluster_rank(), size = cluster_size(args), stages = ceil_div(args.k, STAGE_K);
+  const int rank = cluster_rank(), stages = ceil_div(args.k, STAGE_K);
   Scheduler scheduler;
   TaskRing ring;
-  ROLLED for (int tile = blockIdx.x / size;; tile += gridDim.x / size, ring.advance()) {
+  ROLLED for (int tile = blockIdx.x / CLUSTER;; tile += gridDim.x / CLUSTER, ring.advance()) {
     Task task{{}, 0, stages, 0};
     if (scheduler.find(args, tile, SPLITS_K ? 0 : rank, task.work)) {
-      if constexpr (SPLITS_K) task.first = stages * rank / size, task.last = stages * (rank + 1) / size;
+      if constexpr (SPLITS_K) task.first = stages * rank / CLUSTER, task.last = stages * (rank + 1) / CLUSTER;
       if (!task.work.live) task.last = task.first;
-      task.width = max(1, ceil_div(task.work.live * PLANES, WIDTH_STEP)) * WIDTH_STEP;
+      task.width = max(NARROWEST, ceil_div(task.work.live * PLANES, WIDTH_STEP) * WIDTH_STEP);
     }
     ring.wait_until_empty();
     if (threadIdx.x % 32 == 0) {

@@ -1,0 +1,88 @@
+// One token times NVFP4, with AVX2: what generating text spends its time on.
+//
+// A register of codes holds 64 weights, eight in each 32-bit lane, so a lane lies within one block.
+// Codes become integers by a byte shuffle, and a lane's eight products are added up before they
+// meet its scale. Four rows go together, to share the token's loads and hide each other's latency.
+
+enum { SPAN = 64, STREAMS = 4, CHUNK_SPANS = 64 };
+
+// Elements arrive times 2^25 and scales times 2^-8, and the sums need room for that.
+#define LARGEST_TOKEN 0x1p60f
+#define SUM_FACTOR 0x1p-17f
+
+static int suits_one_token(const Product* p) {
+  if (p->m != 1 || p->k_begin != 0 || p->k_end % SPAN) return 0;
+  int fits = 1;
+  for (int64_t k = 0; k < p->k_end; ++k) fits &= __builtin_fabsf(p->tokens[k]) <= LARGEST_TOKEN;
+  return fits;
+}
+
+// Vector v of a span meets nibble v / 4 of byte v % 4 of each lane.
+static void pack_spans(const Product* p) {
+  for (int64_t k = 0; k < p->k_end; k += SPAN)
+    UNROLL for (int v = 0; v < SPAN / LANES; ++v)
+      UNROLL for (int lane = 0; lane < LANES; ++lane) p->packed[k + v * LANES + lane] = p->tokens[k + 8 * lane + v % 4 * 2 + v / 4];
+}
+
+INLINE void widen_scales(const Product* p, const uint8_t* from, int64_t count, float* to) {
+  int64_t i = 0;
+  for (; i + 16 <= count; i += 16) {
+    const __m256i halves = as_fp16(_mm_loadu_si128((const __m128i*)(from + i)), 3, SPECIALS_fn);
+    _mm256_store_ps(to + i, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)));
+    _mm256_store_ps(to + i + LANES, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)));
+  }
+  for (; i < count; ++i) to[i] = p->weights.scale_values[from[i]] * 0x1p-8f;
+}
+
+// Byte `byte` of each lane, as its top byte.
+INLINE __m256i on_top(__m256i bytes, int byte) {
+  if (byte == 0) return _mm256_slli_epi32(bytes, 24);
+  if (byte == 3) return _mm256_and_si256(bytes, _mm256_set1_epi32(0xFF000000));
+  const int pick = byte << 24 | 0x808080, next = 4 << 24;
+  return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(_mm_setr_epi32(pick, pick + next, pick + 2 * next, pick + 3 * next)));
+}
+
+INLINE void add_span(vector sums[STREAMS], const Row rows[STREAMS], int64_t span, const vector* token, const float* scales) {
+  const __m256i doubled = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
+  vector unscaled[STREAMS];
+  UNROLL for (int nibble = 0; nibble < 2; ++nibble) {
+    __m256i elements[STREAMS];
+    UNROLL for (int s = 0; s < STREAMS; ++s) {
+      const __m256i pairs = _mm256_loadu_si256((const __m256i*)rows[s].data + span);
+      elements[s] = _mm256_shuffle_epi8(doubled, (nibble ? _mm256_srli_epi16(pairs, 4) : pairs) & _mm256_set1_epi8(15));
+    }
+    UNROLL for (int byte = 0; byte < 4; ++byte)
+      UNROLL for (int s = 0; s < STREAMS; ++s) {
+        const vector product = (vector)_mm256_cvtepi32_ps(on_top(elements[s], byte)) * token[4 * nibble + byte];
+        if (nibble || byte) unscaled[s] += product;
+        else unscaled[s] = product;
+      }
+  }
+  UNROLL for (int s = 0; s < STREAMS; ++s) {
+    const __m256 four = _mm256_broadcast_ps((const __m128*)(scales + s * 4 * CHUNK_SPANS));
+    sums[s] += unscaled[s] * (vector)_mm256_permutevar_ps(four, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
+  }
+}
+
+// Each stream walks its own quarter of the rows, which is one run of memory for the prefetcher.
+static void multiply_one(int64_t begin, int64_t end, void* context) {
+  const Product* const p = context;
+  const int64_t length = ceil_div(end - begin, STREAMS), spans = p->k_end / SPAN;
+  _Alignas(32) float scales[STREAMS * 4 * CHUNK_SPANS];
+  for (int64_t step = 0; step < length; ++step) {
+    Row rows[STREAMS];
+    UNROLL for (int s = 0; s < STREAMS; ++s) rows[s] = row_of(&p->weights, smaller(begin + s * length + step, end - 1));
+    vector sums[STREAMS] = {0};
+    for (int64_t first = 0; first < spans; first += CHUNK_SPANS) {
+      const int64_t count = smaller(CHUNK_SPANS, spans - first);
+      UNROLL for (int s = 0; s < STREAMS; ++s) widen_scales(p, rows[s].scales + 4 * first, 4 * count, scales + s * 4 * CHUNK_SPANS);
+      for (int64_t span = first; span < first + count; ++span) {
+        UNROLL for (int s = 0; s < STREAMS; ++s) __builtin_prefetch(rows[s].data + span * SPAN / 2 + 1024);
+        __builtin_prefetch(rows[span % STREAMS].scales + 4 * (span + CHUNK_SPANS));
+        add_span(sums, rows, span, (const vector*)(p->packed + span * SPAN), scales + 4 * (span - first));
+      }
+    }
+    UNROLL for (int s = 0; s < STREAMS; ++s)
+      if (begin + s * length + step < end) store_sum(p, 0, begin + s * length + step, add_lanes(sums[s]) * SUM_FACTOR);
+  }
+}
