@@ -9,7 +9,7 @@ run: $(READY)
 	$(BIN)/narrowgemm bench --quick
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal
+	$(BIN)/python -m pytest -n auto --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

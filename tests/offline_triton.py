@@ -36,9 +36,9 @@ def compile_instead_of_launching(arch):
 
 
 def products():
-    def gemm(first, second, m=16, k=256, **options):
+    def gemm(first, second, m=16, n=64, k=256, **options):
         return lambda: ng.gemm(
-            gaussian(first, m, k), gaussian(second, 64, k), backend="triton", **options
+            gaussian(first, m, k), gaussian(second, n, k), backend="triton", **options
         )
 
     def grouped(a_shape, b_shape, groups, **options):
@@ -59,7 +59,7 @@ def products():
         "fp16": gemm(FP16, "nvfp4", k=141, out_dtype=E4M3),
         "tf32": gemm(FP16, "mxfp6_e2m3"),
         "ieee": gemm(FP32, UNNAMED[5]),
-        "fp8": gemm("fp8_1x128", "fp8_128x128", m=128),
+        "fp8": gemm("fp8_1x128", "fp8_128x128", m=128, n=8192),
         "mixed": gemm("mxfp8_e5m2", "mxfp4"),
         "rows": grouped(
             (9, 64),

@@ -50,7 +50,7 @@ class Plan:
 
 
 class Forms(NamedTuple):
-    """A problem with a plain result, and with its `out_format` where an epilogue could write that."""
+    """A problem with a plain result, and with its `out_format` if an epilogue could write it."""
 
     plain: Problem
     fused: Problem | None = None

@@ -89,7 +89,7 @@ class OperandSpec(NamedTuple):
 
     @property
     def least_exact_scale(self) -> int:
-        """The exception to `holders`: under E8M0 codes below this, FP8 falls beneath bf16's 2^-133."""
+        """The exception to `holders`: under lower E8M0 codes, FP8 falls beneath bf16's 2^-133."""
         element = self.element
         if element is None or self.format is None or self.format.scale != "e8m0":
             return 0
@@ -110,7 +110,7 @@ class Problem(NamedTuple):
     """A call in normal form, without its memory. `n` counts b's rows, before any gating."""
 
     layout: str
-    count: int  # matrices or groups
+    matrices: int  # or groups
     m: int
     n: int
     k: int
@@ -153,14 +153,14 @@ class Problem(NamedTuple):
         """
         rows = 1 << max(self.m - 1, 0).bit_length()
         if self.layout == "rows":
-            return 1 << ((rows - 1) // max(self.count, 1)).bit_length()
+            return 1 << ((rows - 1) // max(self.matrices, 1)).bit_length()
         return rows
 
     def row_tiles(self, height: int) -> int:
         """For ragged rows, a bound: each group, and the rows outside them, may end a tile early."""
         if self.layout == "rows":
-            return min(self.m, self.m // height + self.count + 2)
-        return self.count * ceil_div(self.m, height)
+            return min(self.m, self.m // height + self.matrices + 2)
+        return self.matrices * ceil_div(self.m, height)
 
 
 def describe(call: Call) -> Problem:
@@ -170,7 +170,7 @@ def describe(call: Call) -> Problem:
     activation = epilogue.activation
     return Problem(
         layout=layout_of(call),
-        count=len(groups) if groups is not None else math.prod(out.shape[:-2]),
+        matrices=len(groups) if groups is not None else math.prod(out.shape[:-2]),
         m=out.shape[-2],
         n=b.shape[-2],
         k=b.shape[-1],

@@ -4,6 +4,7 @@ It shares the checks of arguments with the products, and no arithmetic: it reads
 groups in its own slow and literal way.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -172,7 +173,7 @@ def _spans(groups: Groups, extent: int) -> list[slice]:
     for value in values:
         end = edges[-1] + value if groups.kind == "sizes" else value
         edges.append(min(max(end, edges[-1]), extent))
-    return [slice(start, end) for start, end in zip(edges, edges[1:], strict=False)]
+    return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
 
 def _finish(product: Tensor, call: Call, c: Tensor | None, group: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""Each backend lists its kernels. A kernel says what it cannot serve and why, picks tiles, and runs."""
+"""Each backend lists kernels, which say what they cannot serve and why, pick tiles, and run."""

@@ -52,7 +52,7 @@ class Compiled(Kernel):
             finish(sums, Pending(), call)
 
         def all_groups(call: Call) -> None:
-            """With few rows, cutting the call up for each group would cost more than multiplying."""
+            """With few rows, cutting the call up by group would cost more than multiplying."""
             assert call.groups is not None and isinstance(call.out, Tensor)
             bounds = list(
                 zip(*(edge.tolist() for edge in spans(call.groups, problem.m)), strict=True)

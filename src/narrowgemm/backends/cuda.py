@@ -113,7 +113,7 @@ def _is_ready(problem: Problem) -> bool:
 
 
 def _matrices(problem: Problem) -> int:
-    return problem.count if problem.layout in ("dense", "masked") else 1
+    return problem.matrices if problem.layout in ("dense", "masked") else 1
 
 
 def _stager(problem: Problem, target: Target, device: torch.device) -> Callable[[Operand], Tensor]:

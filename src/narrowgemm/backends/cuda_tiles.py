@@ -51,7 +51,7 @@ def choose_mma(problem: Problem, target: Target) -> MmaTile:
     def cost(shape: tuple[int, int, int]) -> int:
         channels, _, resident = shape
         blocks = (
-            problem.count * ceil_div(_columns(problem), columns) * ceil_div(problem.n, channels)
+            problem.matrices * ceil_div(_columns(problem), columns) * ceil_div(problem.n, channels)
         )
         waves = ceil_div(blocks, resident * multiprocessors(target))
         return waves * (resident * channels * problem.k + _MMA_OVERHEAD_WEIGHTS)
@@ -60,7 +60,7 @@ def choose_mma(problem: Problem, target: Target) -> MmaTile:
 
 
 def choose_wgmma(problem: Problem, target: Target) -> WgmmaTile:
-    sizes = (problem.count, _columns(problem), problem.n, problem.k)
+    sizes = (problem.matrices, _columns(problem), problem.n, problem.k)
     choose = _choose_dense if problem.layout == "dense" else _choose_grouped
     return choose(*sizes, multiprocessors(target))
 
@@ -70,7 +70,7 @@ def _columns(problem: Problem) -> int:
 
 
 def _choose_grouped(count: int, typical: int, n: int, k: int, sms: int) -> WgmmaTile:
-    """Sizes are unknown here, so a tile has room for twice the typical group, and narrows to fit."""
+    """Sizes are unknown here, so a tile fits twice the typical group, and narrows as it goes."""
     columns = min(256, max(32, 2 * typical))
     if columns == 32:
         return WgmmaTile(32, 64, sms, resident=2, permuted=True, adapts=True)
@@ -107,7 +107,7 @@ def _candidates(count: int, rows: int, n: int, k: int, sms: int) -> Iterator[Wgm
             multicast=2 if crowded and split == 1 and (columns, channels) == (256, 128) else 1,
             adapts=columns == 256 and rows <= 1024,
         )
-        # With room to spare, an overlapping launch would put two blocks on some and none on others.
+        # With room to spare, an overlapping launch would deal its blocks out unevenly.
         if crowded and channels == 64 and columns <= 32:
             yield replace(tile, resident=2)
 

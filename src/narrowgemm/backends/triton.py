@@ -57,7 +57,7 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
     in_fp32 = dot in ("tf32", "ieee")
     block_m = min(max(problem.typical_rows, 16), 64 if in_fp32 else 128)
     block_n = 64 if in_fp32 else 128
-    tiles_down = problem.count * ceil_div(problem.typical_rows, block_m)
+    tiles_down = problem.matrices * ceil_div(problem.typical_rows, block_m)
     while block_n > 32 and tiles_down * ceil_div(problem.n, block_n) < 0.9 * multiprocessors(
         target
     ):

@@ -162,7 +162,7 @@ def _fp8_refusal(problem: Problem, target: Target) -> str | None:
 
 
 def _loop_drawback(problem: Problem) -> str | None:
-    if problem.layout != "dense" or problem.count > 1:
+    if problem.layout != "dense" or problem.matrices > 1:
         return "would take a full product for each matrix or group"
     return None
 

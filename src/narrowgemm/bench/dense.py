@@ -10,6 +10,7 @@ from narrowgemm.bench.checks import RelativeError, add_quantization_error, check
 from narrowgemm.bench.rows import Job, Row, Setup, activations_name, rotation
 from narrowgemm.bench.timing import copies_for, median_microseconds
 from narrowgemm.formats.format import Format
+from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.products import explain, gemm
 from narrowgemm.ops.quantization import quantize
 
@@ -59,7 +60,8 @@ def _measure(
     plain_inputs = [setup.randn(m, k) for m in tokens]
     inputs = [setup.tokens_from(x) for x in plain_inputs]
     quantization_error, product_errors = RelativeError(), [RelativeError() for _ in tokens]
-    packed, plain = [], []
+    packed: list[ScaledTensor] = []
+    plain: list[Tensor] = []
     for matrix in matrices():
         weights = quantize(matrix, format)
         add_quantization_error(quantization_error, matrix, weights)

@@ -114,7 +114,7 @@ def _layers(setup: Setup, layer: Layer, format: Format, all_tokens: Sequence[int
     packed = rotation([[_quantized(each, format, quantization_error) for each in plain[0]]])
     for tokens in all_tokens:
         x = setup.randn(tokens, hidden)
-        # Each call routes anew: few tokens touch few experts, which would otherwise stay in a cache.
+        # Each call routes anew, or the few experts of a few tokens would stay in a cache.
         routings = [setup.randn(tokens, experts).softmax(-1).topk(top_k) for _ in range(16)]
         calls = range(max(len(routings), len(packed), len(plain)))
         run = functools.partial(moe, x, input_format=setup.activations, backend=setup.backend)
@@ -134,7 +134,7 @@ def _layers(setup: Setup, layer: Layer, format: Format, all_tokens: Sequence[int
             epilogue=Epilogue(activation=Gated()),
             backend=setup.backend,
         ).kernel
-        error = _checked_layer(setup, ours[0](), x, *packed[0], *routings[0][::-1], kernel=kernel)
+        error = _checked_layer(setup, ours[0](), x, packed[0], routings[0], kernel)
         times = median_microseconds([ours, theirs], setup.device, setup.seconds)
         bits = 8 * nbytes_of(packed[0]) / (gate_up.numel() + down.numel())
         shape = (experts, tokens, inner, hidden)
@@ -161,7 +161,7 @@ def _spans(sizes: list[int]) -> list[tuple[int, slice]]:
 
 
 def _plain_grouped(setup: Setup, sizes: Tensor) -> PlainGrouped:
-    """torch's fused product where it has one. Elsewhere a loop, which is given the sizes for free."""
+    """torch's fused product where it has one; elsewhere a loop, told the sizes for free."""
     if setup.dtype == torch.bfloat16 and capability(Target.of(setup.device)) in (90, 100, 103):
         ends = sizes.cumsum(0).to(setup.device, torch.int32)
         return lambda x, weights: F.grouped_mm(x, weights.mT, offs=ends)
@@ -190,12 +190,11 @@ def _checked_layer(
     setup: Setup,
     result: Tensor,
     x: Tensor,
-    gate_up: ScaledTensor,
-    down: ScaledTensor,
-    ids: Tensor,
-    gains: Tensor,
+    weights: Sequence[ScaledTensor],
+    routing: Sequence[Tensor],
     kernel: str,
 ) -> float:
+    (gate_up, down), (gains, ids) = weights, routing
     tokens, expected = setup.tokens_from(x), torch.zeros_like(result, dtype=torch.float64)
     for expert in ids.unique().tolist():
         token, choice = (ids == expert).nonzero(as_tuple=True)

@@ -45,7 +45,7 @@ def check_packed(argument: str, codes: Tensor, element: Element) -> None:
     if codes.ndim == 0 or codes.shape[-1] % element.pack_bytes:
         raise ValueError(
             f"{argument} has shape {tuple(codes.shape)}; expected a last axis that is a multiple "
-            f"of {element.pack_bytes}, the bytes that hold {element.pack_codes} {element.name} codes"
+            f"of {element.pack_bytes}, the bytes of {element.pack_codes} {element.name} codes"
         )
 
 

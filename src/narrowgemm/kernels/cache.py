@@ -60,7 +60,12 @@ def _process_folder() -> Path:
 @functools.cache
 def _temporary_folder(owner: int) -> Path:
     folder = tempfile.mkdtemp(prefix="narrowgemm-")
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # a forked child inherits this
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 

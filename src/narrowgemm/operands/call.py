@@ -110,9 +110,7 @@ def check_operand(argument: str, operand: object) -> None:
     if not isinstance(operand, Tensor | ScaledTensor):
         raise wrong_type(argument, operand, "a tensor or a ScaledTensor")
     if isinstance(operand, Tensor) and operand.dtype not in PLAIN_DTYPES:
-        raise TypeError(
-            f"{wrong_dtype(argument, operand.dtype, PLAIN_DTYPES)}, or packed codes in a ScaledTensor"
-        )
+        raise TypeError(f"{wrong_dtype(argument, operand.dtype, PLAIN_DTYPES)}, or a ScaledTensor")
     if operand.ndim == 0:
         raise ValueError(f"{argument} is a scalar; expected K on its last axis")
 

@@ -46,7 +46,7 @@ def cat(operands: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
 
 
 def stack(operands: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
-    """Stacks matrices of one format and shape on a new leading axis. Each keeps its global scale."""
+    """Stacks operands of one format and shape on a new leading axis, global scales and all."""
     first = _check_alike(operands)
     _check_shapes(operands, except_axis=None)
     axis = dim + first.ndim + 1 if dim < 0 else dim

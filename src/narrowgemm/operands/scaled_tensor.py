@@ -1,10 +1,8 @@
 """`ScaledTensor`: codes, scales and their format, travelling together."""
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from types import EllipsisType
 from typing import Any
 
 import torch
@@ -22,8 +20,7 @@ from narrowgemm.formats.format import (
     element_of,
     scale_grid,
 )
-
-Index = int | slice | Tensor | list[int] | EllipsisType
+from narrowgemm.operands import indexing
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -144,7 +141,7 @@ class ScaledTensor:
         if dim < self.ndim - 1:
             return self[(slice(None),) * dim + (slice(start, start + length),)]
         element, block = element_of(self.format), block_sides(self.format)[1]
-        _check_cut(self, dim, start, start + length, block or element.pack_codes)
+        indexing.check_cut(self.format, size, start, start + length, block or element.pack_codes)
         first = element.row_bytes(start)
         data = self.data[..., first : first + element.row_bytes(length)]
         scale = linear_scale(self)
@@ -152,25 +149,26 @@ class ScaledTensor:
             scale = scale.narrow(-1, ceil_div(start, block), ceil_div(length, block))
         return _like(self, data, scale, self.global_scale, -length % element.pack_codes)
 
-    def __getitem__(self, index: Index | tuple[Index, ...]) -> "ScaledTensor":
+    def __getitem__(self, index: indexing.Index | tuple[indexing.Index, ...]) -> "ScaledTensor":
         """Indexes the leading axes and the rows, without requantising."""
-        indices = _one_index_per_axis(index, self.ndim)
+        indices = indexing.one_index_per_axis(index, self.ndim)
         if self.ndim == 1:
             return self
+        indexing.check_rows_keep_their_scales(self.format, indices)
         data = self.data.view(torch.uint8)[indices].view(self.data.dtype)
         global_scale = self.global_scale
         if global_scale is not None and global_scale.ndim:
             global_scale = global_scale[indices[: global_scale.ndim]]
-        if self.scale_layout == "swizzled" and _is_everything(indices[-1]):
+        if self.scale_layout == "swizzled" and indexing.is_everything(indices[-1]):
             size = math.prod(layouts.padded_grid(*linear_scale_shape(self.format, self.shape)[-2:]))
             matrices = self.scale.view(torch.uint8).reshape(*self.shape[:-2], size)
             flat = matrices[indices[:-1]].flatten().view(self.scale.dtype)
             return assemble(data, flat, self.format, global_scale, "swizzled", self._padding)
         scale = linear_scale(self)
         bits = scale if self.format.scale == "fp32" else scale.view(torch.uint8)
-        picked = bits[(*indices[:-1], _scale_rows(self, indices[-1]))].view(scale.dtype)
-        if self.ndim > 2 and isinstance(indices[-1], int):
-            _check_matrices_become_rows(self, indices)
+        picked = bits[
+            (*indices[:-1], indexing.scale_rows(self.format, self.shape[-2], indices[-1]))
+        ].view(scale.dtype)
         return _like(self, data, picked, global_scale, self._padding)
 
 
@@ -305,72 +303,6 @@ def _check_scale(operand: ScaledTensor) -> None:
         raise ValueError(
             f"scale has shape {tuple(scale.shape)}; expected {allowed[0]} for {format} of shape "
             f"{tuple(operand.shape)} with {operand.scale_layout} scales"
-        )
-
-
-def _check_cut(operand: ScaledTensor, dim: int, start: int, stop: int, block: int) -> None:
-    size = operand.shape[dim]
-    for cut in (start, stop):
-        if cut % block and cut != size:
-            below = cut // block * block
-            raise ValueError(
-                f"a cut at {cut} on axis {dim} falls inside a block of {block} of {operand.format}; "
-                f"the nearest valid cuts are {below} and {min(below + block, size)}"
-            )
-
-
-def _one_index_per_axis(index: Index | tuple[Index, ...], ndim: int) -> tuple[Any, ...]:
-    """Indices for every axis but the last."""
-    given = list(index) if isinstance(index, tuple) else [index]
-    if not any(part is ... for part in given):
-        given.append(...)
-    at = [part is ... for part in given].index(True)
-    given[at : at + 1] = [slice(None)] * (ndim - len(given) + 1)
-    if len(given) != ndim or not _is_everything(given[-1]):
-        raise IndexError("a ScaledTensor is indexed on its leading axes and rows; use narrow for K")
-    indices = tuple(_plain_index(part) for part in given[:-1])
-    if sum(isinstance(part, Tensor) for part in indices) > 1:
-        raise IndexError("a ScaledTensor takes a tensor or list index on one axis at a time")
-    return indices
-
-
-def _plain_index(part: Any) -> int | slice | Tensor:
-    if isinstance(part, slice):
-        return part
-    if isinstance(part, list):
-        return torch.tensor(part, dtype=None if part else torch.int64)
-    if isinstance(part, Tensor) and part.ndim:
-        if part.ndim > 1:
-            raise IndexError(f"an index has shape {tuple(part.shape)}; expected one axis")
-        return part
-    return operator.index(part)
-
-
-def _is_everything(index: object) -> bool:
-    return isinstance(index, slice) and index == slice(None)
-
-
-def _scale_rows(operand: ScaledTensor, index: int | slice | Tensor) -> int | slice | Tensor:
-    """The index into rows of scales that matches an index into rows of data."""
-    block = block_sides(operand.format)[0]
-    if block == 1 or _is_everything(index):
-        return index
-    if block == 0:
-        return slice(None)
-    if not isinstance(index, slice) or index.step not in (None, 1):
-        raise ValueError(f"rows of {operand.format} share scales; index them with a plain slice")
-    start, stop, _ = index.indices(operand.shape[-2])
-    stop = max(start, stop)
-    _check_cut(operand, operand.ndim - 2, start, stop, block)
-    return slice(ceil_div(start, block), ceil_div(stop, block))
-
-
-def _check_matrices_become_rows(operand: ScaledTensor, indices: tuple[Any, ...]) -> None:
-    """Picking one row of several matrices makes them the rows of one, each with its own scale."""
-    if operand.format.block == "tensor" and not all(isinstance(part, int) for part in indices):
-        raise ValueError(
-            f"each matrix of {operand.format} has its own scale, so their rows cannot form one "
-            "matrix; index the rows with a slice"
         )
 
 

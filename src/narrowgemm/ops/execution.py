@@ -75,7 +75,9 @@ def run_list(calls: Sequence[Call]) -> list[Operand]:
     check_aliasing(calls)
     written = [output.allocate(call) for output, call in zip(outputs, calls, strict=True)]
     launch([normalize(call._replace(out=out)) for call, out in zip(calls, written, strict=True)])
-    return [output.deliver(*each) for output, *each in zip(outputs, calls, written, strict=True)]
+    return [
+        output.deliver(call, out) for output, call, out in zip(outputs, calls, written, strict=True)
+    ]
 
 
 def clear_plans() -> None:
@@ -128,7 +130,7 @@ def _facts(value: object) -> Hashable:
         return parts, value.format, value.scale_layout, value._padding
     if isinstance(value, Groups):
         return value.kind, value.axis, _facts(value.values), _facts(value.total)
-    return type(value)
+    return type(value).__name__
 
 
 def _prepare(call: Call) -> tuple[Output, Launch]:
@@ -175,7 +177,7 @@ def _prepare_list(calls: Sequence[Call]) -> tuple[list[Output], ListLaunch]:
 
 def _output(call: Call, result: Result, forms: Forms, kernel: Kernel) -> Output:
     problem = forms.for_kernel(kernel)
-    is_empty = 0 in (problem.count, *result.shape)
+    is_empty = 0 in (problem.matrices, *result.shape)
     in_place = planning.writes_in_place(call) and not is_empty
     return Output(result, call.a.device, in_place, problem.out.format is not None, is_empty)
 

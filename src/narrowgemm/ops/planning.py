@@ -54,7 +54,7 @@ def forms_of(call: Call, result: Result) -> Forms:
         else torch.empty(result.shape, dtype=result.dtype, device=_META)
     )
     plain = describe(normalize(call._replace(out=out)))
-    if not _can_fuse(call) or 0 in (plain.count, *result.shape):
+    if not _can_fuse(call) or 0 in (plain.matrices, *result.shape):
         return Forms(plain)
     return Forms(plain, describe(normalize(call._replace(out=scaled_result(call, result, _META)))))
 

@@ -147,7 +147,7 @@ def _needs_operator(call: Call) -> bool:
 def _through_operator(calls: list[Call], is_list: bool) -> list[Operand]:
     """The operator is functional, so `out` is filled by a copy."""
     results = check_list(calls) if is_list else [check(calls[0])]
-    if not tracing.is_traced() and not calls[0].a.device.type == "meta":
+    if not tracing.is_traced() and calls[0].a.device.type != "meta":
         check_aliasing(calls)
     functional = [
         call if call.out is None else Call(*call[:6], result.dtype, None, *call[8:])

@@ -31,7 +31,7 @@ def quantize(
     Values never raise: NaN or Inf makes all that shares its scale decode to NaN.
 
     Args:
-        x: bf16, fp16 or fp32. Leading axes stack matrices, each with its own tensor or global scale.
+        x: bf16, fp16 or fp32. Each matrix of a stack gets its own tensor or global scale.
         format: a `Format` or its name.
         scale_rule: for E8M0 scales, "floor", "ceil", "rceil" (the default for 8 bits) or "even"
             (for fewer); for others "amax"; for NVFP4 also "four_over_six". For any, "mse" searches

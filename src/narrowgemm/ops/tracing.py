@@ -77,7 +77,7 @@ def needs_operator(values: Iterable[object]) -> bool:
 def define(
     name: str, run: Callable[..., Sequence[Operand]], allocate: Callable[..., Sequence[Operand]]
 ) -> None:
-    """Registers narrowgemm::<name>. `allocate` checks the arguments and returns unfilled results."""
+    """Registers narrowgemm::<name>. `allocate` returns what `run` would, unfilled."""
 
     def flat(function: Callable[..., Sequence[Operand]]) -> Callable[..., list[Tensor]]:
         def call(
@@ -160,7 +160,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    """Tracing a backward pass must succeed, since torch.compile does so unasked. Running one raises."""
+    """Raises when it runs, but not when it is traced, which torch.compile does unasked."""
     incoming = next(gradient for gradient in gradients if gradient is not None)
     refuse = torch.ops.narrowgemm.no_gradient
     return (
@@ -172,7 +172,7 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
 
 def _no_gradient(incoming: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     raise UnsupportedError(
-        "narrowgemm's products have no gradient; detach their inputs, or run them under torch.no_grad()"
+        "narrowgemm's products have no gradient; detach their inputs, or use torch.no_grad()"
     )
 
 

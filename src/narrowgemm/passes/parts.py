@@ -29,12 +29,13 @@ _SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 def run_in_parts(call: Call, dense: Dense) -> None:
     out, layout = _out(call), layout_of(call)
     if layout == "dense" and out.ndim == 2:
-        return _in_chunks(call, dense)
+        _in_chunks(call, dense)
+        return
     call = call._replace(a=with_row_scales(call.a))
     if call.groups is None:
         for index in range(len(out)):
             _in_chunks(_part(call, index), dense)
-        return None
+        return
     starts, ends = spans(call.groups, call.b.shape[-1] if layout == "depth" else out.shape[-2])
     on_host = out.device.type == "cpu"
     bounds: list[Any] = list(
@@ -88,7 +89,7 @@ def zero_rows_outside(out: Tensor, start: int, end: int) -> None:
 
 
 def with_addends_by_row(call: Call) -> Call:
-    """For ragged rows: each row's own alpha, beta and bias, so that one `finish` serves them all."""
+    """For ragged rows: each row's own alpha, beta and bias, so that one `finish` serves all."""
     assert call.groups is not None
     groups, alpha, beta = call.groups, call.epilogue.alpha, call.epilogue.beta
 
@@ -144,7 +145,8 @@ def _in_chunks(call: Call, dense: Dense, depth: Depth = None) -> None:
     budget = _SCRATCH_BYTES.get(out.device.type, _SCRATCH_BYTES["other"])
     rows, step = out.shape[0], max(1, budget // (4 * 256 * max(call.b.shape))) * 256
     if rows <= step:
-        return dense(call, depth)
+        dense(call, depth)
+        return
     call = call._replace(a=with_row_scales(call.a))
     for start in range(0, rows, step):
         dense(_rows(call, start, min(start + step, rows)), depth)

@@ -51,13 +51,17 @@ def quantize(
     groups: Groups | None = None,
     fused: bool | None = None,
 ) -> ScaledTensor:
-    """`global_scale` is as `global_scale_for` returns it. `fused` overrides the choice of a kernel."""
-    if format.block == "tensor" and _ragged(groups):
-        by_row = Format(format.element, "row", format.scale)
-        return _scales_made_global(
-            _run(x, by_row, rule, global_scale, "linear", seed, groups, fused, True), format
-        )
-    return _run(x, format, rule, global_scale, scale_layout, seed, groups, fused, False)
+    """`global_scale` is as `global_scale_for` returns it. `fused` forces or forbids the kernel."""
+    # Ragged groups cannot share one tensor scale, so each row gets that of its group.
+    spans_groups = format.block == "tensor" and _ragged(groups)
+    stored_as = Format(format.element, "row", format.scale) if spans_groups else format
+    result = allocate(x, stored_as, global_scale, scale_layout, groups)
+    dynamic = global_scale is None and result.global_scale is not None
+    if x.numel() == 0:
+        _fill_with_ones(result, dynamic)
+    else:
+        _run(_job(x, result, format, rule, dynamic, seed, groups), fused)
+    return _scales_made_global(result, format) if spans_groups else result
 
 
 def allocate(
@@ -90,63 +94,54 @@ def _ragged(groups: Groups | None) -> bool:
     return groups is not None and groups.kind != "counts" and groups.axis == "m"
 
 
-def _run(
+def _fill_with_ones(empty: ScaledTensor, dynamic: bool) -> None:
+    empty.scale.copy_(unit_scale(empty.format.scale, empty.scale))
+    if dynamic and empty.global_scale is not None:
+        empty.global_scale.fill_(1.0)
+
+
+def _job(
     x: Tensor,
+    result: ScaledTensor,
     format: Format,
     rule: Rule,
-    global_scale: Tensor | None,
-    scale_layout: str,
+    dynamic: bool,
     seed: Tensor | None,
     groups: Groups | None,
-    fused: bool | None,
-    rows_share_amax: bool,
-) -> ScaledTensor:
-    result = allocate(x, format, global_scale, scale_layout, groups)
-    dynamic = global_scale is None and result.global_scale is not None
-    if x.numel() == 0:
-        result.scale.copy_(unit_scale(format.scale, result.scale))
-        if dynamic and result.global_scale is not None:
-            result.global_scale.fill_(1.0)
-        return result
-
+) -> Job:
     stack = x.reshape(math.prod(x.shape[:-2]), *(1, *x.shape)[-2:])
-    group = (
-        None if groups is None else group_of_rows(groups, stack.shape[1]).view(*stack.shape[:2], 1)
-    )
-    live = None if group is None or groups is None else group < len(groups)
-    shared = None
-    if dynamic or format.block == "tensor" or rows_share_amax:
-        shared = _shared_amax(
-            stack, group, live, len(groups) if groups is not None and _ragged(groups) else None
-        )
-    amax = None
-    if isinstance(format.block, str):
-        amax = shared if format.block == "tensor" or rows_share_amax else _row_amax(stack, live)
-    job = Job(
-        stack, _as_stack(result, stack.shape), rule, amax, shared if dynamic else None, live, seed
-    )
-    if _fits_kernel(job) and (runs_triton(x.device) if fused is None else fused):
+    group = live = row_amax = shared_amax = None
+    if groups is not None:
+        group = group_of_rows(groups, stack.shape[1]).view(*stack.shape[:2], 1)
+        live = group < len(groups)
+    if dynamic or isinstance(format.block, str):
+        row_amax = torch.linalg.vector_norm(stack, torch.inf, -1, keepdim=True, dtype=torch.float32)
+        row_amax = row_amax if live is None else row_amax.masked_fill(~live, 0)
+        if groups is not None and group is not None and _ragged(groups):
+            shared_amax = _amax_of_own_group(row_amax, group, len(groups))
+        elif dynamic or format.block == "tensor":
+            shared_amax = row_amax.amax(1, keepdim=True)
+    amax = shared_amax if format.block == "tensor" else row_amax if format.block == "row" else None
+    global_amax = shared_amax if dynamic else None
+    return Job(stack, _as_stack(result, stack.shape), rule, amax, global_amax, live, seed)
+
+
+def _run(job: Job, fused: bool | None) -> None:
+    if _fits_kernel(job) and (runs_triton(job.x.device) if fused is None else fused):
         from narrowgemm.kernels.triton.quantize import quantize as fused_quantize
 
-        fused_quantize(
-            stack, job.out, rule, amax=amax, global_amax=job.global_amax, live=live, seed=seed
-        )
+        fused_quantize(**job._asdict())
     else:
         _quantize_plain(job)
-    return result
 
 
 def _fits_kernel(job: Job) -> bool:
-    """The kernel holds a block whole, or else is told its amax; it can search only the first kind."""
+    """The kernel holds a block whole, or else is told all that its scale depends on."""
     rows, columns = block_sides(job.out.format)
     if columns:
         return rows * columns <= _LARGEST_FUSED_BLOCK
-    return not job.rule.searches and not _has_row_globals_under_one_scale(job)
-
-
-def _has_row_globals_under_one_scale(job: Job) -> bool:
-    global_scale = job.out.global_scale
-    return job.out.format.block == "tensor" and global_scale is not None and global_scale.ndim == 2
+    globals_differ = job.out.global_scale is not None and job.out.global_scale.ndim == 2
+    return not job.rule.searches and not (rows == 0 and globals_differ)
 
 
 def _quantize_plain(job: Job) -> None:
@@ -173,22 +168,9 @@ def _quantize_plain(job: Job) -> None:
     out.scale.copy_(layouts.swizzle(scales) if out.scale_layout == "swizzled" else scales)
 
 
-def _row_amax(x: Tensor, live: Tensor | None) -> Tensor:
-    amax = torch.linalg.vector_norm(x, torch.inf, dim=-1, keepdim=True, dtype=torch.float32)
-    return amax if live is None else amax.masked_fill(~live, 0)
-
-
-def _shared_amax(
-    x: Tensor, group: Tensor | None, live: Tensor | None, ragged_groups: int | None
-) -> Tensor:
-    """The amax of each matrix; or for each row, of its ragged group."""
-    by_row = _row_amax(x, live)
-    if group is None or ragged_groups is None:
-        return by_row.amax(1, keepdim=True)
-    bits = by_row.view(torch.int32) & 0x7FFFFFFF  # as integers, NaN compares largest
-    largest = bits.new_zeros(ragged_groups + 1).scatter_reduce(
-        0, group.flatten(), bits.flatten(), "amax"
-    )
+def _amax_of_own_group(row_amax: Tensor, group: Tensor, count: int) -> Tensor:
+    bits = row_amax.view(torch.int32).flatten() & 0x7FFFFFFF  # as integers, NaN compares largest
+    largest = bits.new_zeros(count + 1).scatter_reduce(0, group.flatten(), bits, "amax")
     return largest[group].view(torch.float32)
 
 
@@ -206,7 +188,7 @@ def _as_stack(result: ScaledTensor, shape: torch.Size) -> ScaledTensor:
 
 
 def _scales_made_global(by_row: ScaledTensor, format: Format) -> ScaledTensor:
-    """A format with one scale has nowhere to keep each group's, but in the rows' global scales."""
+    """A format with one scale has nowhere else to keep each group's."""
     scales = scale_values(by_row.scale, format.scale)[:, 0]
     if by_row.global_scale is not None:
         scales = scales * by_row.global_scale

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Routing(NamedTuple):
-    """A slot is one of a token's choices. Rows hold the slots by expert, and then the dropped ones."""
+    """A slot is one of a token's choices. Rows hold the slots by expert, the dropped ones last."""
 
     sizes: Tensor  # [E]: each expert's rows
     tokens: Tensor  # [T * k]: each row's token

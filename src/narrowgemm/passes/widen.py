@@ -19,7 +19,7 @@ def widening_refusal(spec: OperandSpec, dtype: torch.dtype, precision: str) -> s
     if spec.scaling == "stepped" or dtype not in spec.holders:
         return f"{name} cannot hold {spec.name} exactly"
     if spec.least_exact_scale and precision != "fast":
-        return f"{name} loses bits of {spec.name} under its smallest scales; precision='fast' allows it"
+        return f"{name} loses bits of {spec.name} at its least scales, so needs precision='fast'"
     return None
 
 

@@ -90,7 +90,7 @@ class Arguments:
     def __init__(self, problem: Problem) -> None:
         gate = problem.gate or Gated()
         limit = math.inf if gate.limit is None else gate.limit
-        sizes = (problem.count, problem.m, problem.n, problem.k, problem.a_rows)
+        sizes = (problem.matrices, problem.m, problem.n, problem.k, problem.a_rows)
         self._numbers = struct.pack("<3f5i", gate.alpha, limit, gate.up_offset, *sizes)
         self._problem = problem
         self._fields: list[object] = [0] * (2 * _VIEWS)

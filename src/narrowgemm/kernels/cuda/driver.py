@@ -45,7 +45,8 @@ class Launcher:
     def __call__(self, argument: bytes) -> None:
         if int(self._driver.cuCtxGetCurrent()[1]) != self._context:
             with _on(self._device):
-                return self(argument)
+                self(argument)
+            return
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         config = self._configs.get(stream) or self._configure(stream)
         pointers = (ctypes.c_char_p * 1)(argument)

@@ -49,7 +49,7 @@ def prepare_list(
     packers = [tile.packer(problem, device.index) for problem in problems]
 
     def run(calls: Sequence[Call], tokens: Sequence[Tensor]) -> None:
-        entries = [pack(*each) for pack, *each in zip(packers, calls, tokens, strict=True)]
+        entries = [pack(call, a) for pack, call, a in zip(packers, calls, tokens, strict=True)]
         table = upload_table(entries, device)
         launch(struct.pack("<Q", table.data_ptr()))
 

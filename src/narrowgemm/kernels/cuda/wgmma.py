@@ -121,8 +121,8 @@ class WgmmaTile(Tile):
         arguments = Arguments(problem)
         halves = problem.gate is not None and problem.gate.layout == "halves"
         code_rows = self.channels // 2 if halves else self.channels
-        codes = _boxes(problem.b.data, (problem.k // 2, problem.n, problem.count), code_rows)
-        sizes = (problem.k, problem.a_rows * planes_of(problem), problem.count)
+        codes = _boxes(problem.b.data, (problem.k // 2, problem.n, problem.matrices), code_rows)
+        sizes = (problem.k, problem.a_rows * planes_of(problem), problem.matrices)
         rows = _boxes(problem.a.data, sizes, self.width_step // self.multicast)
 
         def pack(call: Call, tokens: Tensor) -> bytes:

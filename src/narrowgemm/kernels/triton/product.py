@@ -125,10 +125,8 @@ def product_kernel(
 
 
 @triton.jit
-def _relocated(
-    view: Strided, entry: tl.tensor, SLOT: tl.constexpr, PLAN: tl.constexpr
-) -> Strided | None:
-    """A view of the same type, from this group's entry in the table."""
+def _relocated(view: Strided, entry: tl.tensor, SLOT: tl.constexpr, PLAN: tl.constexpr) -> Strided:
+    """A view of the same type, from this group's entry in the table; or implicitly, None."""
     if view is not None:
         alignment: tl.constexpr = PLAN.list_alignments[SLOT]
         base = tl.load(entry + 3 * SLOT).to(view.base.dtype)
@@ -226,7 +224,7 @@ def _launch(
             sums,
             _numbers(call),
             total_of(call, problem),
-            problem.count,
+            problem.matrices,
             problem.m,
             problem.n,
             problem.k,
@@ -268,7 +266,7 @@ def _plan(problems: Sequence[Problem], tiling: Tiling, list_alignments: tuple[in
         out_rule=ScaleRule.of(as_rule(output_rule(out_format), out_format), out_format),
         layout=problem.layout,
         edges=problem.groups.kind if problem.groups else "none",
-        segments=triton.next_power_of_2(problem.count + 2) if ragged else 1,
+        segments=triton.next_power_of_2(problem.matrices + 2) if ragged else 1,
         activation=problem.activation or "none",
         gating=problem.gate.layout if problem.gate else "none",
         block_m=tiling.block_m,

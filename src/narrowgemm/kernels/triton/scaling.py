@@ -57,7 +57,7 @@ def _scales_for(
     demand: tl.tensor,
     global_encode: tl.tensor,
     global_decode: tl.tensor,
-    step: tl.constexpr,
+    step: tl.tensor,
     ENCODING: tl.constexpr,
     RULE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -65,7 +65,7 @@ def _scales_for(
     bits = bits_of(demand)
     if ENCODING.scale == "fp32":
         stretch = stretch_to(ENCODING.element.max, demand)
-        if step != 0:
+        if step is not None:
             moved = tl.maximum(bits_of(stretch) - step * FP32_STEP, 0x00800000)
             stretch = float_of(tl.minimum(moved, 0x7F7FFFFF))
         stored = tl.where(bits >= INFINITY_BITS, NAN_BITS, bits_of(divide(1.0, stretch)))
@@ -78,7 +78,9 @@ def _scales_for(
             codes = tl.where(bits <= 1 << 22, 0, (bits + RULE.carry) >> 23)
         else:
             codes = tl.maximum(((bits + RULE.carry) >> 23) - ENCODING.element.max_exponent, 0)
-        codes = tl.minimum(tl.maximum(codes + step, 0), nan_code - 1)
+        if step is not None:
+            codes = tl.maximum(codes + step, 0)
+        codes = tl.minimum(codes, nan_code - 1)
         stored = tl.where(bits >= INFINITY_BITS, nan_code, codes)
         back = decode_scale(stored, ENCODING) * global_decode
         towards = divide(1.0, back)
@@ -110,16 +112,16 @@ def _search(
     RULE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale with the least squared error. Ties go to the earliest."""
-    stored, towards, back = _scales_for(demand, global_encode, global_decode, 0, ENCODING, RULE)
+    stored, towards, back = _scales_for(demand, global_encode, global_decode, None, ENCODING, RULE)
     if RULE.trials > 0:
         amax = float_of(_over_block_rows(bits_of(amax), ENCODING.block_rows, False))
         least = _error(values, amax, towards, back, ENCODING)
-        for trial in tl.static_range(RULE.trials):
+        for trial in range(RULE.trials):
             other_stored, other_towards, back = _scales_for(
                 demand * 1.5 if RULE.four_over_six else demand,
                 global_encode,
                 global_decode,
-                0 if RULE.four_over_six else _search_step(trial),
+                None if RULE.four_over_six else _search_step(trial),
                 ENCODING,
                 RULE,
             )
@@ -131,9 +133,10 @@ def _search(
     return stored, towards
 
 
-@triton.constexpr_function
-def _search_step(trial: int) -> int:
-    return rules.SEARCH_STEPS[trial]
+@triton.jit
+def _search_step(trial: tl.tensor) -> tl.tensor:
+    """rules.SEARCH_STEPS: -1, 1, -2, 2, and then upwards."""
+    return tl.where(trial < 4, (trial // 2 + 1) * (trial % 2 * 2 - 1), trial - 1)
 
 
 @triton.jit

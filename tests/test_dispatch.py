@@ -1,0 +1,235 @@
+"""The choice of a kernel, for any target, without a GPU."""
+
+import pytest
+import torch
+from support import BF16, E5M2, FP16, FP32, NAMES, UNNAMED, assert_same, ones, replaced, run_python
+
+import narrowgemm as ng
+from narrowgemm.dispatch import KERNELS
+from narrowgemm.hardware import target as hardware
+from narrowgemm.kernels.cpu import compiler as c_compiler
+from narrowgemm.ops import execution
+
+HOPPER = ng.Target("sm_90")
+GPUS = [
+    "sm_75",
+    "sm_80",
+    "sm_89",
+    "sm_90",
+    "sm_100",
+    "sm_103",
+    "sm_120",
+    "sm_121",
+    "sm_130",
+    "gfx942",
+]
+
+
+def meta(kind, *shape):
+    if isinstance(kind, torch.dtype):
+        return torch.empty(shape, dtype=kind, device="meta")
+    return ng.quantize(torch.empty(shape, device="meta"), kind)
+
+
+def plan(first, second, m, target=HOPPER, n=4096, k=4096, **options):
+    return ng.explain(meta(first, m, k), meta(second, n, k), target=target, **options)
+
+
+@pytest.mark.parametrize(
+    ("arch", "first", "second", "m", "kernel"),
+    [
+        ("sm_90", BF16, "nvfp4", 1, "cuda.mma"),
+        ("sm_90", FP16, "mxfp4", 4, "cuda.mma"),
+        ("sm_90", BF16, "mxfp4", 16, "cuda.wgmma"),
+        ("sm_90", "nvfp4", "nvfp4", 8192, "cuda.wgmma"),
+        ("sm_80", BF16, "nvfp4", 16, "cuda.mma"),
+        ("sm_80", BF16, "nvfp4", 200, "triton.portable"),
+        ("sm_80", BF16, "nvfp4", 4096, "vendor.widen"),
+        ("sm_75", FP16, "nvfp4", 1, "triton.portable"),
+        ("sm_90", "fp8_row", "fp8_row", 64, "vendor.fp8"),
+        ("sm_90", "fp8_1x128", "fp8_128x128", 4096, "vendor.fp8_blocks"),
+        ("sm_100", "fp8_1x128", "fp8_128x128", 4096, "triton.portable"),
+        ("sm_90", E5M2, E5M2, 64, "triton.portable"),
+        ("sm_90", "mxfp8", "mxfp4", 64, "triton.portable"),
+        ("sm_90", FP32, "nvfp4", 4096, "triton.portable"),
+        ("cpu", FP32, "nvfp4", 1, "cpu.avx2"),
+        ("mps", FP32, "nvfp4", 1, "eager.tiles"),
+    ],
+    ids=str,
+)
+def test_choices(arch, first, second, m, kernel):
+    chosen = plan(first, second, m, ng.Target(arch))
+    assert (chosen.kernel, chosen.backend) == (kernel, kernel.split(".")[0])
+    assert {kernel, *chosen.rejected} == {each.name for each in KERNELS}
+    assert all(reason and reason in str(chosen) for reason in chosen.rejected.values())
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_no_gpu_call_falls_to_eager(arch):
+    kinds = [meta(kind, 33, 77) for kind in (BF16, FP16, FP32, E5M2, *NAMES, *UNNAMED[:3])]
+    target = ng.Target(arch, shared_memory=99 * 1024)
+    assert {ng.explain(a, b, target=target).backend for a in kinds for b in kinds} == {"triton"}
+
+
+@pytest.mark.parametrize(
+    ("options", "kernel", "reason"),
+    [
+        ({"k": 4112}, "cuda.wgmma", "multiples of 32, and it is 4112"),
+        ({"target": ng.Target("sm_100")}, "cuda.wgmma", "this is sm_100"),
+        ({"target": ng.Target("sm_90", compilers=["cc", "triton"])}, "cuda.mma", "NVRTC"),
+        ({"target": ng.Target("sm_90", compilers=["nvrtc"])}, "triton.portable", "not installed"),
+        ({"target": ng.Target("sm_90", compilers=["triton"])}, "triton.portable", "C compiler"),
+        ({"target": ng.Target("cpu", compilers=[])}, "cpu.portable", "C compiler"),
+        ({"target": ng.Target("cpu", avx2=False)}, "cpu.avx2", "AVX2"),
+    ],
+)
+def test_reasons(options, kernel, reason):
+    assert reason in plan(BF16, "nvfp4", 4, **options).rejected[kernel]
+    with pytest.raises(ng.UnsupportedError, match=reason):
+        plan(BF16, "nvfp4", 4, backend=kernel, **options)
+
+
+def test_precision_opens_and_closes_kernels():
+    assert "exact" in plan("fp8_row", "fp8_row", 64, precision="exact").rejected["vendor.fp8"]
+    assert "dot='bf16'" in plan("fp8_row", "fp8_row", 64, precision="exact").details
+    assert plan("mxfp8", "mxfp4", 64, precision="fast").kernel == "cuda.wgmma"
+
+
+def test_each_operands_own_alignment_counts():
+    a, b = meta(BF16, 4, 72)[:, 1:65], meta("nvfp4", 8, 80)
+    assert ng.explain(a, meta("nvfp4", 8, 64), target=HOPPER).backend == "cuda"
+    assert "aligned" in ng.explain(a, b.narrow(1, 16, 64), target=HOPPER).rejected["cuda.mma"]
+
+
+def test_forcing_overrides_a_drawback():
+    assert plan(BF16, "nvfp4", 999, backend="cuda.mma").kernel == "cuda.mma"
+    assert "backend='triton'" in plan(BF16, "nvfp4", 1, backend="triton").rejected["cuda.mma"]
+
+
+def test_groups_and_a_second_pass_show_in_the_plan():
+    groups = ng.Groups.from_sizes(torch.empty(8, dtype=torch.int32, device="meta"))
+    operands = meta(BF16, 64, 256), meta("mxfp4", 8, 128, 256), groups
+    fused, unfused = [
+        ng.explain(*operands, target=HOPPER, epilogue=ng.Epilogue(out_format=format))
+        for format in ("mxfp4", "nvfp4")
+    ]
+    assert fused.kernel == unfused.kernel == "cuda.wgmma"
+    assert "pass" in unfused.details and "pass" not in fused.details
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(BF16, "nvfp4"), (FP16, "mxfp4"), (BF16, "mxfp8")], ids=str
+)
+def test_tiles_depend_only_on_the_power_of_two_of_m(first, second):
+    def tiles(rows):
+        plans = [plan(first, second, m, n=256, k=256) for m in rows]
+        return {(each.kernel, each.details) for each in plans}
+
+    assert tiles(range(1, 4097, 13)) <= tiles(2**i for i in range(13))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_nothing_compiles_after_warming_up_with_powers_of_two(format, monkeypatch):
+    import triton
+
+    from narrowgemm.kernels.cuda import driver
+
+    a, b = ones(BF16, 4096, 256).cuda(), ones(format, 256, 256).to("cuda")
+    for power in range(13):
+        ng.gemm(a[: 2**power], b)
+    monkeypatch.setattr(driver, "image_of", lambda variant: pytest.fail("NVRTC was asked"))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("Triton compiled")
+    )
+    assert torch.stack([(ng.gemm(a[:m], b) == 256).all() for m in range(1, 4097)]).all()
+
+
+def test_the_plan_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(execution, "MOST_PLANS", 8)
+    monkeypatch.setattr(execution, "_plans", {})
+    for m in range(1, 30):
+        assert (ng.gemm(ones(FP32, m, 32), ones("nvfp4", 4, 32)) == 32).all()
+    assert len(execution._plans) == 8
+
+
+def test_a_plan_keeps_nothing_of_the_weights():
+    a, b = ones(FP32, 2, 64), replaced(ones("nvfp4", 4, 64), global_scale=1.0)
+    assert (ng.gemm(a, b) == 64).all()
+    b.data.copy_(ng.encode(torch.full((4, 64), 2.0), "e2m1"))
+    b.global_scale.fill_(3)
+    assert (ng.gemm(a, b) == 384).all()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "eager"])
+def test_no_whole_weight_is_ever_widened(backend):
+    a, b = ones(FP32, 3, 4096), ones("nvfp4", 4096, 4096)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert_same(ng.gemm(a, b, backend=backend), torch.full((3, 4096), 4096))
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= b.nbytes
+
+
+@pytest.mark.parametrize(
+    ("version", "older"),
+    [
+        ("2.9.1", True),
+        ("2.10.0+cu130", False),
+        ("2.10.0.dev20251014", False),
+        ("2.8.0a0+abc.nv25.06", True),
+        ("2.0.0.nv23.05", True),
+    ],
+)
+def test_versions_compare_by_number(version, older):
+    assert hardware.older_than(ng.Target("cpu", torch=version).torch, "2.10") == older
+
+
+def test_feature_suffixes_name_the_same_chip():
+    assert ng.Target("gfx942:sramecc+:xnack-") == ng.Target("gfx942")
+    assert ng.Target("SM_90a") == HOPPER
+
+
+def test_the_target_follows_the_device(monkeypatch):
+    class Card:
+        def __init__(self, device):
+            self.major, self.minor = [(8, 0), (9, 0)][device.index - 6]
+            self.multi_processor_count = 100 + device.index
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", Card)
+    targets = [ng.Target.of(f"cuda:{index}") for index in (6, 7)]
+    assert [(each.arch, each.multiprocessors) for each in targets] == [
+        ("sm_80", 106),
+        ("sm_90", 107),
+    ]
+
+
+def test_a_compiler_that_fails_says_what_to_do(monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    with pytest.raises(ng.CompileError, match="variable CC"):
+        c_compiler.load(("-DNEVER_BUILT",))
+
+
+def test_without_a_c_compiler_the_product_still_works():
+    code = """
+import torch, narrowgemm as ng
+a, b = torch.ones(1, 32), ng.quantize(torch.ones(2, 32), "mxfp4")
+print(ng.gemm(a, b).tolist(), ng.explain(a, b).kernel)
+"""
+    assert run_python(code, CC="no-such-compiler") == "[[32.0, 32.0]] eager.tiles\n"
+
+
+def test_importing_and_choosing_start_no_context_and_no_compiler():
+    code = """
+import os, sys, torch
+before = set(sys.modules)
+import narrowgemm as ng
+x = torch.empty(8, 64, dtype=torch.bfloat16, device="meta")
+for format, bytes in (("mxfp4", 32), ("mxfp8", 64)):
+    parts = [x.new_empty(8, size, dtype=torch.uint8) for size in (bytes, 2)]
+    ng.explain(x, ng.ScaledTensor(*parts, format), target=ng.Target("sm_90"))
+print(sorted((set(sys.modules) - before) & {"triton", "cuda.bindings", "torch._dynamo"}))
+print(torch.cuda.is_initialized(), flush=True)
+if not os.fork():
+    os._exit(int(ng.gemm(torch.ones(1, 4), torch.ones(1, 4)).item()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python(code).split() == ["[]", "False", "4"]
