@@ -67,6 +67,7 @@ def cases(*rows):
         ValueError,
         "precision is 'low'; expected one of 'exact', 'high', 'fast'",
     ),
+    ({"precision": ["high"]}, ValueError, r"precision is \['high'\]"),
     ({"backend": "cutlass"}, ValueError, "backend is 'cutlass'.*'triton'"),
     ({"backend": "cuda"}, ng.UnsupportedError, "cuda.mma needs an NVIDIA GPU"),
 )
@@ -172,6 +173,7 @@ def test_moe(changes, error, message):
             ValueError,
             "out_global_scale is -1.0",
         ),
+        (lambda: ng.Epilogue(alpha=1e300), ValueError, "alpha is 1e.300"),
         (lambda: ng.Gated(layout="pairs"), ValueError, "layout is 'pairs'"),
         (lambda: ng.Gated("relu", alpha=2.0), ValueError, "only silu has a slope"),
         (lambda: ng.Gated(limit=-1.0), ValueError, "limit is -1.0"),
@@ -187,3 +189,9 @@ def test_moe(changes, error, message):
 def test_values(bad, error, message):
     with pytest.raises(error, match=message):
         bad()
+
+
+def test_storages_that_overlap_are_aliases_too():
+    memory = torch.ones(300, 6).numpy()
+    with pytest.raises(ValueError, match="out shares memory with a"):
+        ng.gemm(torch.from_numpy(memory[:256]), torch.ones(6, 6), out=torch.from_numpy(memory[44:]))

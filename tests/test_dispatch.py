@@ -118,14 +118,17 @@ def test_groups_and_a_second_pass_show_in_the_plan():
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [(BF16, "nvfp4"), (FP16, "mxfp4"), (BF16, "mxfp8")], ids=str
+    ("first", "second"),
+    [(BF16, "nvfp4"), (FP16, "mxfp4"), (BF16, "mxfp6_e2m3"), ("fp8_1x128", "fp8_128x128")],
+    ids=str,
 )
-def test_tiles_depend_only_on_the_power_of_two_of_m(first, second):
+@pytest.mark.parametrize("size", [256, 4096])
+def test_tiles_depend_only_on_the_power_of_two_of_m(first, second, size):
     def tiles(rows):
-        plans = [plan(first, second, m, n=256, k=256) for m in rows]
+        plans = [plan(first, second, m, n=size, k=size) for m in rows]
         return {(each.kernel, each.details) for each in plans}
 
-    assert tiles(range(1, 4097, 13)) <= tiles(2**i for i in range(13))
+    assert tiles(range(1, 4097, 29)) <= tiles(2**i for i in range(13))
 
 
 @pytest.mark.gpu

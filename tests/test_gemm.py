@@ -144,6 +144,8 @@ def test_narrow_tokens_meet_fp4_weights(site, kind):
 def test_every_edge_of_the_cpus_tiles(site, format):
     for m, n, k in [
         *[(m, 17, 4133) for m in range(1, 14)],
+        (1, 17, 4160),
+        (1, 2, 64),
         (16, 97, 257),
         (17, 5, 31),
         (270, 200, 520),
@@ -175,9 +177,10 @@ def test_vendor_fp8(site, first, second, out_dtype, m):
 @pytest.mark.parametrize("weights", ["fp8_128x128", "fp8_1x128"])
 def test_vendor_fp8_blocks_whatever_their_count(site, weights, k):
     check(site, gaussian("fp8_1x128", 36, k), gaussian(weights, 384, k))
+    check(site, gaussian("fp8_1x128", 37, k), gaussian(weights, 128, k), out_dtype=BF16)
     check(
         site,
-        replaced(gaussian("fp8_1x128", 4, k), global_scale=3.0),
+        replaced(gaussian("fp8_1x128", 3, k), global_scale=3.0),
         gaussian(weights, 128, k),
         out_dtype=BF16,
     )
@@ -345,3 +348,8 @@ def test_the_tuned_tiles_at_full_size(format, m):
 )
 def test_the_default_dtype(first, second, expected):
     assert ng.gemm(ones(first, 2, 32), ones(second, 3, 32)).dtype == expected
+
+
+def test_a_lazily_negated_view_keeps_its_sign():
+    b = torch.complex(torch.zeros(3, 32), torch.ones(3, 32)).conj().imag
+    assert (ng.gemm(ones(FP32, 2, 32), b) == -32).all()

@@ -251,3 +251,19 @@ def test_a_missing_gradient_is_an_error_not_a_zero(compiles):
     assert torch.equal(result, 2 * ng.gemm(a.detach(), b))
     with pytest.raises(ng.UnsupportedError, match="no gradient"):
         result.sum().backward()
+
+
+def test_an_exported_program_saves_and_loads_with_a_dynamic_m(tmp_path):
+    class Experts(torch.nn.Module):
+        def forward(self, a, b, groups):
+            return ng.grouped_gemm(a, b, groups)
+
+    b, groups = gaussian("nvfp4", 2, 8, 64), ng.Groups.from_starts(torch.tensor([0, 2]), 5)
+    shapes = torch.export.ShapesCollection()
+    shapes[a := gaussian(BF16, 6, 64)] = {0: torch.export.Dim("m")}
+    program = torch.export.export(Experts(), (a, b, groups), dynamic_shapes=shapes)
+    program.example_inputs = None  # they would be pickled
+    torch.export.save(program, tmp_path / "experts.pt2")
+    longer = gaussian(BF16, 9, 64)
+    loaded = torch.export.load(tmp_path / "experts.pt2").module()
+    assert torch.equal(loaded(longer, b, groups), ng.grouped_gemm(longer, b, groups))

@@ -401,3 +401,13 @@ def test_validate_checks_order_and_extent():
         EDGES["starts"]("m").validate(130)
     with pytest.raises(ValueError, match=r"ends\[1\] is 3, which is out of order"):
         ng.Groups.from_ends(ints(4, 3)).validate()
+
+
+@on(ALONG_K)
+def test_an_empty_group_along_k_is_zero_even_under_nan_scales(site):
+    b = replaced(ones("nvfp4", 8, 64), global_scale=torch.tensor(torch.nan))
+    b.scale[:] = 0x7F
+    result = site.grouped_gemm(
+        ones(BF16, 4, 64), b, ng.Groups.from_starts(ints(5, 5), 2**70, axis="k")
+    )
+    assert not result[0].any() and result[1].isnan().all()

@@ -141,3 +141,12 @@ def test_it_is_the_expert_layer_of_gpt_oss(site):
         experts(x, ids, weights),
         1e-5,
     )
+
+
+@pytest.mark.parametrize("input_format", ["nvfp4", "fp8_tensor", "fp8_128x128"])
+def test_a_padding_token_stays_out_of_shared_scales(input_format):
+    x, (ids, weights), experts = gaussian(FP32, 4, HIDDEN), routing(4), layer()
+    ids[3], x[3] = -1, 0
+    expected = ng.moe(x, *experts, ids, weights, input_format=input_format)
+    x[3] = torch.nan
+    assert torch.equal(ng.moe(x, *experts, ids, weights, input_format=input_format), expected)

@@ -351,3 +351,14 @@ def test_a_gpu_writes_the_cpus_bytes_for_a_large_matrix(format, rule):
 def test_bad_input(options, error, message):
     with pytest.raises(error, match=message):
         ng.quantize(**({"x": torch.ones(4, 32), "format": "nvfp4"} | options))
+
+
+def test_a_given_global_scale_is_copied():
+    scale, x = torch.tensor(0.25), torch.full((1, 32), 1.5)
+    epilogue = ng.Epilogue(out_format="nvfp4", out_global_scale=scale)
+    results = (
+        ng.quantize(x, "nvfp4", global_scale=scale),
+        ng.gemm(x, torch.eye(32), epilogue=epilogue),
+    )
+    scale *= 2
+    assert all(torch.equal(result.dequantize(), x) for result in results)

@@ -142,3 +142,32 @@ def test_torchs_settings_cannot_loosen_a_product(site):
             assert torch.equal(site.gemm(a, b, out_dtype=FP32), expected)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@on(FP4)
+def test_two_tiny_global_scales_do_not_underflow_together(site):
+    a = ng.quantize(torch.full((1, 4096), 1e-20), "nvfp4")
+    assert_within_contract(site.gemm(a, a, out_dtype=FP32), a, a)
+
+
+@on(GENERAL)
+@pytest.mark.parametrize("format", ["fp8_row", "fp8_1x128"])
+def test_two_tiny_fp32_scales_do_not_underflow_together(site, format):
+    a = ng.quantize(torch.full((1, 4096), 2e-19), format)
+    assert_within_contract(site.gemm(a, a, out_dtype=FP32, precision="exact"), a, a)
+
+
+@on(GENERAL)
+def test_fp16_meets_the_least_e5m2_value(site):
+    b = ng.ScaledTensor(torch.ones(1, 32, dtype=torch.uint8), ALL_BYTES[None, :1], "mxfp8_e5m2")
+    assert site.gemm(torch.full((1, 32), 32768, dtype=FP16), b, out_dtype=FP32).item() == 2.0**-123
+
+
+@on(FP4)
+@pytest.mark.parametrize("size", [2.0**-100, 1.0, 2.0**100])
+def test_one_token_under_every_e4m3_scale(site, size):
+    a, b = gaussian(BF16, 1, 1344) * size, gaussian("nvfp4", 259, 1344)
+    b.scale[:256, 3], b.scale[3:, 83] = ALL_BYTES, ALL_BYTES
+    result, numbers = site.gemm(a, b, out_dtype=FP32).cpu(), ~ng.reference.gemm(a, b)[0].isnan()
+    assert torch.equal(~result[0].isnan(), numbers) and numbers.sum() == 255
+    assert_within_contract(result[:, numbers], a, b[numbers])

@@ -215,3 +215,10 @@ def test_it_is_a_pytree_and_pickles():
 def test_bad_input(bad, error, message):
     with pytest.raises(error, match=message):
         bad()
+
+
+def test_a_list_index_ignores_the_default_device():
+    operand = gaussian("nvfp4", 3, 32)
+    with torch.device("meta"):
+        part = operand[[0, 1]]
+    assert_same_bytes(part, operand[:2])

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from narrowgemm.backends import cuda_tiles
@@ -13,7 +14,8 @@ from narrowgemm.formats.format import MXFP4, NVFP4
 from narrowgemm.hardware.target import Target, capability, has_compiler
 from narrowgemm.kernels.cuda import family, split_fp16
 from narrowgemm.kernels.cuda.arguments import planes_of
-from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.operands.call import Call
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, assemble
 from narrowgemm.passes.widen import widen, widening_refusal
 from narrowgemm.problem import ALIGNMENT, OperandSpec, Problem, View
 
@@ -48,22 +50,30 @@ class Family(Kernel):
         return problem.a.element is None
 
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
-        staged = staged_problem(problem)
-        run = family.prepare(self.tile(problem, target), staged, target.arch, device)
+        run = family.prepare(
+            self.tile(problem, target), staged_problem(problem), target.arch, device
+        )
         stage = _stager(problem, target, device)
-        return lambda call: run(call, stage(call.a))
+        return lambda call: run(self._readable(call), stage(call.a))
 
     def prepare_list(
         self, problems: Sequence[Problem], target: Target, device: torch.device
     ) -> ListLaunch:
-        tile = self.tile(largest(problems), target)
-        run = family.prepare_list(
-            tile, [staged_problem(each) for each in problems], target.arch, device
+        tile, staged = (
+            self.tile(largest(problems), target),
+            [staged_problem(each) for each in problems],
         )
+        run = family.prepare_list(tile, staged, target.arch, device)
         stages = [_stager(each, target, device) for each in problems]
-        return lambda calls: run(
-            calls, [stage(call.a) for stage, call in zip(stages, calls, strict=True)]
-        )
+
+        def launch(calls: Sequence[Call]) -> None:
+            tokens = [stage(call.a) for stage, call in zip(stages, calls, strict=True)]
+            run([self._readable(call) for call in calls], tokens)
+
+        return launch
+
+    def _readable(self, call: Call) -> Call:
+        return call
 
 
 class Mma(Family):
@@ -93,6 +103,18 @@ class Wgmma(Family):
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
         return cuda_tiles.choose_wgmma(staged_problem(problem), target)
+
+    def _readable(self, call: Call) -> Call:
+        """Scales are copied in whole words, so a storage that ends inside one must grow."""
+        b = call.b
+        assert isinstance(b, ScaledTensor)
+        size = b.scale.untyped_storage().nbytes()
+        if size % 4 == 0:
+            return call
+        scale = b.scale.view(torch.uint8)
+        grown = F.pad(scale.as_strided((size,), (1,), 0), (0, -size % 4))
+        scale = grown.as_strided(scale.shape, scale.stride(), scale.storage_offset())
+        return call._replace(b=assemble(b.data, scale, b.format, b.global_scale, b.scale_layout, 0))
 
 
 def staged_problem(problem: Problem) -> Problem:

@@ -74,6 +74,8 @@ def _choose_grouped(count: int, typical: int, n: int, k: int, sms: int) -> Wgmma
     columns = min(256, max(32, 2 * typical))
     if columns == 32:
         return WgmmaTile(32, 64, sms, resident=2, permuted=True, adapts=True)
+    # Four warpgroups leave too few registers to decode during their own wgmma, but they overlap
+    # each other, and win where there are tiles enough.
     plenty = columns == 64 and count * ceil_div(n, 256) >= 3 * sms
     return WgmmaTile(columns, 256 if plenty else 128, sms, permuted=columns == 64, adapts=True)
 

@@ -94,8 +94,9 @@ def _dot_type(problem: Problem, target: Target) -> str:
         return "fp8"
     if problem.common_holder is not None:
         return "bf16" if problem.common_holder == torch.bfloat16 else "fp16"
-    # TF32 has fp16's mantissa and bf16's range.
-    return "tf32" if capability(target) and all(spec.holders for spec in operands) else "ieee"
+    # TF32 has fp16's mantissa, and reaches three bits below bf16.
+    fits_tf32 = all(spec.holders and spec.least_exact_scale <= 3 for spec in operands)
+    return "tf32" if capability(target) and fits_tf32 else "ieee"
 
 
 def _step(spec: OperandSpec) -> int:

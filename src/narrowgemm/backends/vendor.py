@@ -23,8 +23,8 @@ from narrowgemm.problem import Problem
 
 # The most widened weight that exists at once.
 _PIECE_BYTES = 1 << 26
-# Below this many rows, passes around the vendor's product cost more than its speed saves.
-_PASSES_PAY_FROM = 512
+# Up to this many rows, passes around the vendor's product cost more than its speed saves.
+_PASSES_PAY_ABOVE = 256
 
 
 class Fp8(Kernel):
@@ -77,8 +77,8 @@ class Fp8Blocks(Kernel):
             return "needs scales of 1x128 for a, and of 1x128 or 128x128 for b"
         if capability(target) != 90 or older_than(target.cuda, "12.9"):
             return f"needs sm_90 and CUDA 12.9, and this is {target.arch} with CUDA {target.cuda}"
-        if problem.m % 4 or problem.n % 128 or problem.k % 128:
-            return "needs M in multiples of 4, and N and K of 128"
+        if problem.n % 128 or problem.k % 128:
+            return f"needs N and K in multiples of 128, and they are {problem.n} and {problem.k}"
         return None
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
@@ -94,13 +94,18 @@ class Fp8Blocks(Kernel):
                 and isinstance(b, ScaledTensor)
                 and isinstance(out, Tensor)
             )
-            sums = out if direct else out.new_empty((len(a), len(b)), dtype=torch.float32)
-            scales = (*_block_scales(a), *_block_scales(b))
+            rows, padded = len(a), _in_fours(a)
+            in_place = direct and rows % 4 == 0
+            shape, dtype = (len(padded), len(b)), out.dtype if direct else torch.float32
+            sums = out if in_place else out.new_empty(shape, dtype=dtype)
+            scales = (*_block_scales(padded), *_block_scales(b))
             torch.ops.aten._scaled_mm_v2.out(
-                _fp8(a), _fp8(b).T, *scales, None, sums.dtype, out=sums
+                _fp8(padded), _fp8(b).T, *scales, None, dtype, out=sums
             )
             if not direct:
-                _finish(sums, a, call)
+                _finish(sums[:rows], a, call)
+            elif not in_place:
+                out.copy_(sums[:rows])
 
         return lambda call: run_in_parts(call, dense)
 
@@ -139,7 +144,7 @@ class Widen(Kernel):
                 # fp32 sums, which also keeps cuBLAS from adding split sums in 16 bits.
                 part = sums[:, first : first + step]
                 torch.mm(tokens, zero_outside(piece, depth).T, out_dtype=torch.float32, out=part)
-            _finish(sums, a, call)
+            _finish(sums, a, call, depth)
 
         return lambda call: run_in_parts(call, dense)
 
@@ -168,10 +173,8 @@ def _loop_drawback(problem: Problem) -> str | None:
 
 
 def _pass_drawback(problem: Problem) -> str | None:
-    if problem.m < _PASSES_PAY_FROM:
-        return (
-            f"needs extra passes, which pay from {_PASSES_PAY_FROM} rows, and there are {problem.m}"
-        )
+    if problem.typical_rows <= _PASSES_PAY_ABOVE:
+        return f"needs extra passes, which pay only above {_PASSES_PAY_ABOVE} rows"
     return None
 
 
@@ -197,9 +200,13 @@ def _is_direct(problem: Problem, target: Target) -> bool:
     return _only_rounds(problem) and usual and capability(target) == 90
 
 
-def _finish(sums: Tensor, a: Operand, call: Call) -> None:
+def _finish(sums: Tensor, a: Operand, call: Call, depth: Depth = None) -> None:
+    scales = [outer_scale(a), outer_scale(call.b)]
+    if depth is not None:  # an empty group is zero even under a NaN scale
+        has_terms = torch.as_tensor(depth[0] < depth[1], device=sums.device)
+        scales = [None if scale is None else scale.where(has_terms, 0) for scale in scales]
     fused = call.gather is None and runs_triton(sums.device)
-    (finish_fused if fused else finish)(sums, Pending(outer_scale(a), outer_scale(call.b)), call)
+    (finish_fused if fused else finish)(sums, Pending(*scales), call)
 
 
 def _fp8(operand: Operand) -> Tensor:
@@ -218,6 +225,15 @@ def _vendor_scale(operand: Operand, rows: int) -> Tensor:
         return torch.ones((rows, 1), dtype=torch.float32, device=operand.device)
     scale = scale.expand(rows, 1).flatten().contiguous()
     return (scale.clone() if scale.data_ptr() % 16 else scale).as_strided((rows, 1), (1, 1))
+
+
+def _in_fours(a: ScaledTensor) -> ScaledTensor:
+    """cuBLAS takes block scales only for a multiple of four rows."""
+    if len(a) % 4 == 0:
+        return a
+    parts = a.data.view(torch.uint8), linear_scale(a)
+    data, scale = [F.pad(part, (0, 0, 0, -len(a) % 4)) for part in parts]
+    return ScaledTensor(data, scale, a.format)
 
 
 def _block_scales(operand: ScaledTensor) -> tuple[list[Tensor], list[int], list[int]]:

@@ -6,31 +6,52 @@ from torch import Tensor
 
 from narrowgemm.operands.call import Call, named_tensors
 
+Argument = tuple[Call, str, Tensor]
+
 
 def check_aliasing(calls: Sequence[Call]) -> None:
     """Each `out` may be its own `c`, element for element, and must share nothing else."""
-    by_storage: dict[int, list[tuple[Call, str, Tensor]]] = {}
-    for call in calls:
-        for name, tensor in named_tensors(call):
-            if tensor.numel():
-                owner = tensor.untyped_storage().data_ptr()
-                by_storage.setdefault(owner, []).append((call, name, tensor))
-    for call in calls:
-        out = call.out
-        if not isinstance(out, Tensor) or not out.numel():
+    for neighbours in _sharing_memory(calls):
+        for call, name, out in neighbours:
+            if name == "out":
+                _check_out(call, out, neighbours)
+
+
+def _sharing_memory(calls: Sequence[Call]) -> list[list[Argument]]:
+    """Tensors whose storages touch. Those from NumPy or DLPack may overlap without being one."""
+    spans = [
+        (
+            tensor.untyped_storage().data_ptr(),
+            tensor.untyped_storage().nbytes(),
+            (call, name, tensor),
+        )
+        for call in calls
+        for name, tensor in named_tensors(call)
+        if tensor.numel()
+    ]
+    clusters: list[list[Argument]] = []
+    end = 0
+    for start, size, argument in sorted(spans, key=lambda span: span[0]):
+        if start >= end:
+            clusters.append([])
+        clusters[-1].append(argument)
+        end = max(end, start + size)
+    return clusters
+
+
+def _check_out(call: Call, out: Tensor, neighbours: list[Argument]) -> None:
+    if not out.is_contiguous() and _overlaps_itself(out):
+        raise ValueError(
+            f"out has strides {out.stride()} for shape {tuple(out.shape)}, so its elements "
+            "share memory; expected a place for each"
+        )
+    for other, name, tensor in neighbours:
+        if other is call and (name == "out" or (name == "c" and _same_elements(out, tensor))):
             continue
-        if _overlaps_itself(out):
+        if _may_overlap(out, tensor):
             raise ValueError(
-                f"out has strides {out.stride()} for shape {tuple(out.shape)}, so its elements "
-                "share memory; expected a place for each"
+                f"out shares memory with {name}; expected memory of its own, or exactly c's"
             )
-        for other, name, tensor in by_storage[out.untyped_storage().data_ptr()]:
-            if other is call and (name == "out" or (name == "c" and _same_elements(out, tensor))):
-                continue
-            if _may_overlap(out, tensor):
-                raise ValueError(
-                    f"out shares memory with {name}; expected memory of its own, or exactly c's"
-                )
 
 
 def _axes(tensor: Tensor) -> list[tuple[int, int]]:

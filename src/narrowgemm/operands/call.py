@@ -90,7 +90,7 @@ def check(call: Call) -> Result:
             f"a has shape {tuple(call.a.shape)} and b has shape {tuple(call.b.shape)}; "
             "expected the same K on the last axis of both, as in F.linear"
         )
-    if any(size > LONGEST_AXIS for size in (*shape, call.a.shape[-1])):
+    if is_too_long((*shape, call.a.shape[-1])):
         raise ValueError(f"a and b give a {shape} product; expected no axis beyond {LONGEST_AXIS}")
     _check_addends(call, shape)
     if isinstance(call.epilogue.activation, Gated):
@@ -104,6 +104,13 @@ def check(call: Call) -> Result:
         if tensor.device != call.a.device:
             raise ValueError(f"{name} is on {tensor.device}; expected {call.a.device}, like a")
     return result
+
+
+def is_too_long(sizes: Sequence[int]) -> bool:
+    """Symbolic sizes pass, so as not to become guards. The operator checks the real ones."""
+    if torch.compiler.is_compiling():
+        return False
+    return any(isinstance(size, int) and size > LONGEST_AXIS for size in sizes)
 
 
 def check_operand(argument: str, operand: object) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.format import Format, as_format
 from narrowgemm.formats.layouts import check_layout
+from narrowgemm.formats.rules import FLOAT_MAX
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
@@ -37,8 +38,7 @@ class Gated:
         require_one_of("layout", self.layout, ("halves", "interleaved"))
         limit = math.inf if self.limit is None else self.limit
         for name, value in (("alpha", self.alpha), ("limit", limit), ("up_offset", self.up_offset)):
-            if not isinstance(value, int | float):
-                raise wrong_type(name, value, "a number")
+            _check_number(name, value, "a number")
         if not limit > 0:
             raise ValueError(f"limit is {limit}; expected a positive number or None")
         if self.alpha != 1 and self.activation != "silu":
@@ -69,8 +69,8 @@ class Epilogue:
 
     def __post_init__(self) -> None:
         for name, value in (("alpha", self.alpha), ("beta", self.beta)):
-            if not isinstance(value, int | float | Tensor):
-                raise wrong_type(name, value, "a number or a tensor")
+            if not isinstance(value, Tensor):
+                _check_number(name, value, "a number or a tensor")
         if self.c is None and reads_c(self):
             raise ValueError("beta is given without c; expected c too, or a beta of 0")
         if not isinstance(self.activation, Gated):
@@ -84,6 +84,13 @@ class Epilogue:
             raise ValueError(
                 "out_global_scale or out_scale_layout is given; expected out_format too"
             )
+
+
+def _check_number(argument: str, value: object, expected: str) -> None:
+    if not isinstance(value, int | float):
+        raise wrong_type(argument, value, expected)
+    if FLOAT_MAX < abs(value) < math.inf:
+        raise ValueError(f"{argument} is {value}; expected a number in fp32's range")
 
 
 def reads_c(epilogue: Epilogue) -> bool:

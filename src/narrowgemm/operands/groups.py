@@ -105,7 +105,10 @@ def spans(groups: Groups, extent: int) -> tuple[Tensor, Tensor]:
         edges = F.pad(values, (1, 0)).cummax(0).values
     else:
         assert groups.total is not None
-        total = (values.new_zeros(1) + groups.total).reshape(1).clamp(0, extent)
+        given = (
+            groups.total if isinstance(groups.total, Tensor) else min(max(groups.total, 0), extent)
+        )
+        total = (values.new_zeros(1) + given).reshape(1).clamp(0, extent)
         edges = torch.cat([values, total]).cummax(0).values
     return edges[:-1], edges[1:]
 
@@ -149,5 +152,7 @@ pytree.register_pytree_node(
     _flatten,
     _unflatten,
     serialized_type_name="narrowgemm.Groups",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
     flatten_with_keys_fn=_flatten_with_keys,
 )

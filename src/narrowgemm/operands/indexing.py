@@ -42,11 +42,13 @@ def _plain_index(part: Any) -> int | slice | Tensor:
     if isinstance(part, slice):
         return part
     if isinstance(part, list):
-        return torch.tensor(part, dtype=None if part else torch.int64)
+        return torch.tensor(part, dtype=None if part else torch.int64, device="cpu")
     if isinstance(part, Tensor) and part.ndim:
         if part.ndim > 1:
             raise IndexError(f"an index has shape {tuple(part.shape)}; expected one axis")
         return part
+    if isinstance(part, bool):
+        raise IndexError(f"an index is {part}; expected a number, a slice, a list or a tensor")
     return operator.index(part)
 
 

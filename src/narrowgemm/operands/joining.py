@@ -100,8 +100,12 @@ def _scale_bits(operand: ScaledTensor) -> Tensor:
     return scale.float() if operand.format.scale == "fp32" else scale.view(torch.uint8)
 
 
+def _same(first: Tensor, second: Tensor) -> bool:
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
 def _shared(name: str, tensors: Sequence[Tensor], axis: int) -> Tensor:
-    if axis == -1 and not all(torch.equal(tensors[0], other) for other in tensors[1:]):
+    if axis == -1 and not all(_same(tensors[0], other) for other in tensors[1:]):
         raise ValueError(
             f"operands differ in {name}; joining along K needs one {name} for each row"
         )

@@ -18,6 +18,7 @@ from narrowgemm.formats.format import (
     as_format,
     block_sides,
     element_of,
+    from_spelling,
     scale_grid,
 )
 from narrowgemm.operands import indexing
@@ -311,6 +312,8 @@ pytree.register_pytree_node(
     lambda operand: (tensors_of(operand), context_of(operand)),
     from_tensors,
     serialized_type_name="narrowgemm.ScaledTensor",
+    to_dumpable_context=lambda context: [context[0]._spelling, *context[1:]],
+    from_dumpable_context=lambda dumped: (from_spelling(dumped[0]), *dumped[1:]),
     flatten_with_keys_fn=lambda operand: (
         list(
             zip(

@@ -72,7 +72,8 @@ def run(call: Call) -> Operand:
 
 def run_list(calls: Sequence[Call]) -> list[Operand]:
     outputs, launch = _cached(tuple(map(_signature, calls)), _prepare_list, calls)
-    check_aliasing(calls)
+    if any(call.out is not None for call in calls):
+        check_aliasing(calls)
     written = [output.allocate(call) for output, call in zip(outputs, calls, strict=True)]
     launch([normalize(call._replace(out=out)) for call, out in zip(calls, written, strict=True)])
     return [
@@ -80,13 +81,11 @@ def run_list(calls: Sequence[Call]) -> list[Operand]:
     ]
 
 
-def clear_plans() -> None:
-    with _plans_lock:
-        _plans.clear()
-
-
 def _cached(key: Hashable, prepare: Callable[[Any], Cached], calls: Any) -> Cached:
-    plan = _plans.get(key)
+    try:
+        plan = _plans.get(key)
+    except TypeError:  # an unhashable argument, which the checks will name
+        plan = None
     if plan is None:
         plan = prepare(calls)
         with _plans_lock:

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from narrowgemm.formats.format import Format, as_format
+from narrowgemm.formats.format import Format, as_format, block_sides
 from narrowgemm.hardware.target import runs_triton
 from narrowgemm.operands.call import check_operand, check_wide
 from narrowgemm.operands.epilogue import Epilogue, Gated
@@ -36,7 +36,7 @@ def moe(
     """Routes each token to its experts, runs them, and sums their results. Nothing is read back.
 
     Args:
-        x: [..., H] in bf16, fp16 or fp32, which is also the dtype of the result.
+        x: [..., H] in bf16, fp16 or fp32, which is also the dtype of each expert's result.
         gate_up: [E, 2 * I, H], or [E, I, H] if `activation` is not a `Gated`.
         down: [E, H, I].
         topk_ids: [..., k] in int32 or int64. Ids of no expert are dropped.
@@ -62,7 +62,7 @@ def moe(
     routing = route(ids, gate_up.shape[0], expert_map, fused)
     groups = Groups.from_sizes(routing.sizes)
     hidden = grouped_gemm(
-        tokens if format is None else quantize(tokens, format),
+        tokens if format is None else _quantize_routed(tokens, format, routing.places),
         gate_up,
         groups,
         gather=routing.tokens,
@@ -82,6 +82,13 @@ def moe(
         backend=backend,
     )
     return combine(rows, routing.places, weights, fused).reshape(*x.shape[:-1], down.shape[1])
+
+
+def _quantize_routed(tokens: Tensor, format: Format, places: Tensor) -> Operand:
+    """Tokens that reach no expert may be padding, and must stay out of scales that others share."""
+    if format.scale == "e4m3" or block_sides(format)[0] != 1:
+        tokens = tokens.masked_fill((places < 0).all(1, keepdim=True), 0)
+    return quantize(tokens, format)
 
 
 def _check_weights(

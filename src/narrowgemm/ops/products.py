@@ -10,7 +10,6 @@ from narrowgemm.dispatch import Plan
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import element_of
 from narrowgemm.hardware.target import Target
-from narrowgemm.operands.aliasing import check_aliasing
 from narrowgemm.operands.call import Call, Result, as_epilogue, calls_of_lists, check, check_list
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
 from narrowgemm.operands.groups import Groups
@@ -145,10 +144,8 @@ def _needs_operator(call: Call) -> bool:
 
 
 def _through_operator(calls: list[Call], is_list: bool) -> list[Operand]:
-    """The operator is functional, so `out` is filled by a copy."""
+    """The operator is functional, so `out` is filled by a copy, which no aliasing can spoil."""
     results = check_list(calls) if is_list else [check(calls[0])]
-    if not tracing.is_traced() and calls[0].a.device.type != "meta":
-        check_aliasing(calls)
     functional = [
         call if call.out is None else Call(*call[:6], result.dtype, None, *call[8:])
         for call, result in zip(calls, results, strict=True)

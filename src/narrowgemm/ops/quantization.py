@@ -7,7 +7,7 @@ from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.format import Format, as_format, element_of
 from narrowgemm.formats.layouts import check_layout
 from narrowgemm.formats.rules import as_rule
-from narrowgemm.operands.call import LONGEST_AXIS, check_wide
+from narrowgemm.operands.call import LONGEST_AXIS, check_wide, is_too_long
 from narrowgemm.operands.epilogue import check_scale_number
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor, from_tensors
@@ -37,7 +37,8 @@ def quantize(
             (for fewer); for others "amax"; for NVFP4 also "four_over_six". For any, "mse" searches
             nearby scales for the least squared error.
         global_scale: what the result's values are multiplied by: a scalar, or one per matrix, row
-            or group. Without it, formats with E4M3 scales take one from the amax.
+            or group; as many as there are groups count as theirs. It is copied. Without it,
+            formats with E4M3 scales take one from the amax.
         scale_layout: "linear" or "swizzled".
         rounding: "nearest" or "stochastic".
         generator: seeds stochastic rounding. By default, the one of x's device does.
@@ -65,7 +66,7 @@ def quantize(
 
 def _check_values(x: Tensor, groups: Groups | None) -> None:
     check_wide("x", x)
-    if x.ndim == 0 or any(size > LONGEST_AXIS for size in x.shape):
+    if x.ndim == 0 or is_too_long(x.shape):
         raise ValueError(
             f"x has shape {tuple(x.shape)}; expected [..., K], with no axis beyond {LONGEST_AXIS}"
         )

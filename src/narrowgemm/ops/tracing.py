@@ -60,7 +60,7 @@ def is_traced() -> bool:
 
 
 def needs_operator(values: Iterable[object]) -> bool:
-    """Whether any tensor among these is a subclass, has no memory, or wants a gradient."""
+    """Whether any tensor among these is more than its memory, or wants a gradient."""
     for value in values:
         if isinstance(value, ScaledTensor):
             if needs_operator((value.data, value.scale, value.global_scale)):
@@ -68,6 +68,7 @@ def needs_operator(values: Iterable[object]) -> bool:
         elif isinstance(value, Tensor) and (
             type(value) not in _PLAIN_TYPES
             or value.is_meta
+            or value.is_neg()
             or (value.requires_grad and torch.is_grad_enabled())
         ):
             return True

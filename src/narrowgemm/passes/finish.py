@@ -28,11 +28,11 @@ def finish(sums: Tensor, pending: Pending, call: Call) -> None:
     """Writes `call.out` from the sums of one dense matrix, which it may overwrite."""
     epilogue, c, out = call.epilogue, c_of(call), call.out
     assert isinstance(out, Tensor)
-    scale = pending.a
+    # One scale after the other, since their product may underflow where the result does not.
+    if pending.a is not None:
+        sums *= pending.a
     if pending.b is not None:
-        scale = pending.b.T if scale is None else scale * pending.b.T
-    if scale is not None:
-        sums *= scale
+        sums *= pending.b.T
     if call.gather is not None:
         sums.masked_fill_(((call.gather < 0) | (call.gather >= call.a.shape[0]))[:, None], 0)
     if isinstance(epilogue.alpha, Tensor) or epilogue.alpha != 1:
@@ -58,7 +58,7 @@ def finish_fused(sums: Tensor, pending: Pending, call: Call) -> None:
     scales = [
         OperandSpec(view_of(sums), global_scale=None if s is None else view_of(s)) for s in pending
     ]
-    problem = describe(call._replace(a=sums, b=sums.T))._replace(a=scales[0], b=scales[1])
+    problem = describe(call._replace(a=sums, b=sums.T))._replace(a=scales[0], b=scales[1], k=1)
     finish_sums(problem, _FINISH_TILING, call, sums, *pending)
 
 

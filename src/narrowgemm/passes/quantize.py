@@ -87,7 +87,9 @@ def global_scale_for(
         count = groups.values.shape[0]
         if tuple(given.shape) == (count,) and given.is_floating_point() and given.device == device:
             given = torch.cat([given, given.new_ones(1)])[group_of_rows(groups, shape[0])]
-    return as_global_scale(argument, given, shape, device)
+    scale = as_global_scale(argument, given, shape, device)
+    # The caller may go on to update its own in place.
+    return scale.clone() if scale is not None and isinstance(given, Tensor) else scale
 
 
 def _ragged(groups: Groups | None) -> bool:

@@ -61,7 +61,7 @@ def config_for(problems: Sequence[Problem], is_list: bool, **tile: Constant) -> 
         "MATH_TYPE": f"Type::{math_type(problem)}",
         "PLANES": planes_of(problem),
         "SCALE_TYPE": f"Type::{b.format.scale}",
-        "SCALE_ALIGNMENT": min(each.b.scale.alignment for each in problems if each.b.scale),
+        "SCALE_ALIGNMENT": min(map(_scale_alignment, problems)),
         "WHOLE_PIECES": all(map(_has_whole_pieces, problems)),
         "SWIZZLED": b.swizzled,
         "HAS_TOKEN_SCALE": a.global_scale is not None,
@@ -113,6 +113,13 @@ def byte_strides(view: View | None) -> tuple[int, int]:
     if view is None:
         return 0, 0
     return view.matrix_stride * view.dtype.itemsize, view.row_stride * view.dtype.itemsize
+
+
+def _scale_alignment(problem: Problem) -> int:
+    """Of both ends of every row of scales. Swizzled ones are padded."""
+    b = problem.b
+    assert b.format is not None and b.scale is not None
+    return math.gcd(b.scale.alignment, 0 if b.swizzled else problem.k // block_sides(b.format)[1])
 
 
 def _has_whole_pieces(problem: Problem) -> bool:

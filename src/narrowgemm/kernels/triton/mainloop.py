@@ -91,9 +91,9 @@ def _accumulate(
         weights = _dot_operand(b, b_rows, work, first, k, PLAN.b, PLAN, B_PART)
         if PLAN.promotes:
             # Each step starts afresh, and joins the sums in true fp32, scaled.
-            scale = _step_scale(b, b_rows, work, first, PLAN.b)
-            scale = scale * tl.trans(_step_scale(a, a_rows, work, first, PLAN.a))
-            sums = tl.fma(tl.dot(weights, tokens, input_precision=precision), scale, sums)
+            partial = tl.dot(weights, tokens, input_precision=precision)
+            partial *= tl.trans(_step_scale(a, a_rows, work, first, PLAN.a))
+            sums = tl.fma(partial, _step_scale(b, b_rows, work, first, PLAN.b), sums)
         else:
             sums = tl.dot(weights, tokens, sums, input_precision=precision)
     return sums

@@ -94,7 +94,10 @@ def _run_tile(
             work.group, work.row, work.end, work.live_end, work.column_tile, work.k_begin, k_end
         )
         product = multiply(a, b, a_rows, b_rows, live, k, PLAN)
-    product *= outer_scale(a, a_rows, work, PLAN.a) * tl.trans(outer_scale(b, b_rows, work, PLAN.b))
+    # One scale after the other, since their product may underflow where the result does not.
+    product *= outer_scale(a, a_rows, work, PLAN.a)
+    product *= tl.trans(outer_scale(b, b_rows, work, PLAN.b))
+    product = tl.where(work.k_begin < work.k_end, product, 0.0)  # even under a NaN scale
     if gather is not None:
         product = tl.where(wanted == a_rows, product, 0.0)
     finish(product, out, addends, numbers, work, m, n, PLAN)

@@ -34,7 +34,8 @@ INLINE int is_whole(const Product* p, int64_t k) { return k >= p->k_begin && k +
 INLINE float add_lanes(vector s) { return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7])); }
 
 INLINE void store_sum(const Product* p, int64_t token, int64_t row, float sum) {
-  p->sums[token * p->sum_stride + row] = p->row_scales ? sum * p->row_scales[row * p->row_scale_stride] : sum;
+  const int is_scaled = p->row_scales && p->k_begin < p->k_end;  // an empty sum is zero even under NaN
+  p->sums[token * p->sum_stride + row] = is_scaled ? sum * p->row_scales[row * p->row_scale_stride] : sum;
 }
 
 // Puts a run of one token in the weights' order, `step` floats apart, with zeros outside the product.

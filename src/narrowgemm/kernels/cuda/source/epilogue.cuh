@@ -80,12 +80,16 @@ class Epilogue {
   // Everything before the activation.
   DEVICE void scale_and_add(const Arguments& args, const Work& work, int token, int channel, float (&values)[PIECE]) const {
     const int source = source_row(args, work.token + token), first_row = weight_row(args, work, channel);
-    float factor = alpha * weight_scale * SUM_FACTOR;
-    if constexpr (HAS_TOKEN_SCALE) factor *= args.token_scale.number(work.group, max(source, 0));
+    const float factor = alpha * weight_scale * SUM_FACTOR;
+    const float token_scale = HAS_TOKEN_SCALE ? args.token_scale.number(work.group, max(source, 0)) : 1.f;
+    // Zero even under a NaN scale.
+    const bool is_empty = (GATHERS && source < 0) || (LAYOUT == Layout::depth && work.k_begin >= work.k_end);
     UNROLL for (int i = 0; i < PIECE; ++i) {
       const int row = min(first_row + i, args.n - 1);
+      // One scale after the other, since their product may underflow where the result does not.
+      if constexpr (HAS_TOKEN_SCALE) values[i] *= token_scale;
       values[i] *= SCALE_PER_CHANNEL ? factor * args.channel_scale.number(work.group, row) : factor;
-      if (GATHERS && source < 0) values[i] = 0.f;
+      if (is_empty) values[i] = 0.f;
       if constexpr (C_TYPE != Type::none) values[i] += beta * load_float<C_TYPE>(args.c.at(work.group, work.token + token), row);
       if constexpr (BIAS_TYPE != Type::none) values[i] += load_float<BIAS_TYPE>(args.bias.at(work.group, 0), row);
     }

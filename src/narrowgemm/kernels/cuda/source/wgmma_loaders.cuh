@@ -9,13 +9,14 @@ constexpr int CODE_BOX = GATING == Gating::halves ? CHANNELS / 2 : CHANNELS;
 
 // Scales go by cp.async, since few checkpoints' rows have the 16-byte stride that a box needs.
 // Past K they are zeros, where a stray byte might be NaN.
-DEVICE void copy_scales(u32 to, const u8* row, int stage, int columns) {
+DEVICE void copy_scales(u32 to, const u8* const (&rows)[CHANNELS / 32], int stage, int columns) {
   constexpr int UNIT = SKEWED || SWIZZLED ? 4 : SCALE_ALIGNMENT < STAGE_SCALES ? SCALE_ALIGNMENT : STAGE_SCALES;
-  const int skew = skew_of(row);
-  UNROLL for (int offset = 0; offset < SCALE_PITCH; offset += UNIT) {
-    const int column = stage * STAGE_SCALES + offset, valid = max(0, min(UNIT, columns + skew - column));
-    copy_async<UNIT>(to + offset, row - skew + (valid ? scale_column<SWIZZLED>(column) : 0), valid);
-  }
+  ROLLED for (int offset = 0; offset < SCALE_PITCH; offset += UNIT)  // unrolled, it outgrows a loader's registers
+    UNROLL for (int i = 0; i < CHANNELS / 32; ++i) {
+      const int skew = skew_of(rows[i]), column = stage * STAGE_SCALES + offset;
+      const int valid = max(0, min(UNIT, columns + skew - column));
+      copy_async<UNIT>(to + 32 * i * SCALE_PITCH + offset, rows[i] - skew + (valid ? scale_column<SWIZZLED>(column) : 0), valid);
+    }
 }
 
 // L2 is coherent, so this is safe even while the kernel before still writes the weights.
@@ -50,8 +51,7 @@ DEVICE void load_weights(const Launch& launch) {
           copy_box(shared_address(ring.stage * CODE_BYTES + channel * 128), launch.codes, stage * 128,
                    weight_row(args, work, channel), map_matrix(args.codes, work), ring.full());
       }
-      UNROLL for (int i = 0; i < CHANNELS / 32; ++i)
-        copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + (32 * i + lane) * SCALE_PITCH), scale_rows[i], stage, args.k / BLOCK);
+      copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + lane * SCALE_PITCH), scale_rows, stage, args.k / BLOCK);
       arrive_after_copies(ring.full());
     }
   });
