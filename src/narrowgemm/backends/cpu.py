@@ -37,6 +37,7 @@ class Compiled(Kernel):
 
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         multiply = product.prepare(problem.b, self._avx2)
+        only_sums = problem.is_bare and not problem.gather
 
         def tokens_and_sums(call: Call) -> tuple[Tensor, Tensor]:
             a, out = gathered_rows(call), call.out
@@ -49,7 +50,8 @@ class Compiled(Kernel):
             tokens, sums = tokens_and_sums(call)
             span = range(problem.k) if depth is None else range(*depth)
             multiply(tokens, call.b, sums, [product.Part(0, 0, sums.shape[0])], span)
-            finish(sums, Pending(), call)
+            if sums is not call.out or not only_sums:
+                finish(sums, Pending(), call)
 
         def all_groups(call: Call) -> None:
             """With few rows, cutting the call up by group would cost more than multiplying."""

@@ -126,7 +126,7 @@ def _facts(value: object) -> Hashable:
         return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT
     if isinstance(value, ScaledTensor):
         parts = _facts(value.data), _facts(value.scale), _facts(value.global_scale)
-        return parts, value.format, value.scale_layout, value._padding
+        return parts, value.format._spelling, value.scale_layout, value._padding
     if isinstance(value, Groups):
         return value.kind, value.axis, _facts(value.values), _facts(value.total)
     return type(value).__name__

@@ -23,6 +23,7 @@ Dense = Callable[[Call, Depth], None]
 
 # Rows are taken in chunks, so that their fp32 sums, or an fp32 copy of them, stay within this.
 _SCRATCH_BYTES = {"cpu": 1 << 26, "other": 1 << 28}
+_LEAST_CHUNK = 256
 _SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -141,9 +142,10 @@ def _rows(call: Call, start: int, end: int) -> Call:
 
 
 def _in_chunks(call: Call, dense: Dense, depth: Depth = None) -> None:
-    out = _out(call)
-    budget = _SCRATCH_BYTES.get(out.device.type, _SCRATCH_BYTES["other"])
-    rows, step = out.shape[0], max(1, budget // (4 * 256 * max(call.b.shape))) * 256
+    rows, step = _out(call).shape[0], _LEAST_CHUNK
+    if rows > step:
+        budget = _SCRATCH_BYTES.get(call.b.device.type, _SCRATCH_BYTES["other"])
+        step *= max(1, budget // (4 * step * max(call.b.shape)))
     if rows <= step:
         dense(call, depth)
         return

@@ -56,7 +56,7 @@ def prepare(spec: OperandSpec, avx2: bool) -> Product:
     ) -> None:
         m, n = sums.shape
         room = ceil_div(m, _STRIP_TOKENS) * _STRIP_TOKENS * (len(depth) + 2 * _RUN)
-        packed = torch.empty(room, dtype=torch.float32, device="cpu")
+        packed = tokens.new_empty(room)
         bases, token_stride, sum_stride = (
             addresses_of_parts(weights),
             tokens.stride(0),

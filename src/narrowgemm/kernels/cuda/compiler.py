@@ -49,6 +49,8 @@ def build(variant: Variant) -> Build:
     native = int(variant.arch[3:].rstrip("a")) in known
     options = [b"-std=c++17", b"--ptxas-options=-v"]
     options.append(f"--gpu-architecture={variant.arch if native else 'compute_80'}".encode())
+    if _checked(nvrtc.nvrtcVersion()) >= (12, 9):
+        options.append(b"--no-cache")  # we have our own, and a hit in NVRTC's comes without a log
     names, texts = [key.encode() for key in files], [text.encode() for text in files.values()]
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(files[name].encode(), name.encode(), len(files), texts, names)

@@ -19,7 +19,7 @@ from narrowgemm.kernels.triton.arguments import (
     strided,
 )
 from narrowgemm.kernels.triton.scaling import divide, store_quantized, stretch_to
-from narrowgemm.kernels.triton.tiles import address
+from narrowgemm.kernels.triton.tiles import address, own_tile
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.problem import operand_spec
 
@@ -57,10 +57,7 @@ def quantize_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    across, down = tl.cdiv(length, COLUMNS), tl.cdiv(height, ROWS)
-    tile = tl.program_id(0)
-    matrix, first = tile // across // down, tile % across * COLUMNS
-    wanted_rows = (tile // across % down * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    matrix, wanted_rows, first = own_tile(height, length, ROWS, COLUMNS)
     stored_rows, rows = wanted_rows < height, tl.minimum(wanted_rows, height - 1)
     read_rows = stored_rows
     if live is not None:

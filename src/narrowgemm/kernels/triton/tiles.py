@@ -11,6 +11,16 @@ from narrowgemm.kernels.triton.codec import decode, decode_scale, encode, round_
 
 
 @triton.jit
+def own_tile(
+    height: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a pass over a stack: this program's matrix, rows and first column."""
+    tile, across, down = tl.program_id(0), tl.cdiv(length, COLUMNS), tl.cdiv(height, ROWS)
+    rows = tile // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    return tile // across // down, rows.to(tl.int64), tile % across * COLUMNS
+
+
+@triton.jit
 def address(view: Strided, matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     offset = tl.cast(matrix, tl.int64) * view.matrix_stride + rows * view.row_stride
     return view.base + offset + tl.cast(columns, tl.int64) * view.column_stride

@@ -13,7 +13,7 @@ from narrowgemm.kernels.triton.arguments import (
     parts,
     strided,
 )
-from narrowgemm.kernels.triton.tiles import address, load_values
+from narrowgemm.kernels.triton.tiles import address, load_values, own_tile
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec
 
@@ -31,10 +31,7 @@ def widen_kernel(
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    across, down = tl.cdiv(length, COLUMNS), tl.cdiv(height, ROWS)
-    tile = tl.program_id(0)
-    matrix, first = tile // across // down, tile % across * COLUMNS
-    wanted_rows = (tile // across % down * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    matrix, wanted_rows, first = own_tile(height, length, ROWS, COLUMNS)
     rows = tl.minimum(wanted_rows, height - 1)
     values = load_values(
         operand, matrix, rows, first, 0, length, length, ENCODING, COLUMNS, WHOLE, False, False

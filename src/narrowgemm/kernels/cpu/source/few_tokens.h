@@ -5,18 +5,22 @@ static void pack_groups(const Product* p) {
   for (int64_t token = 0; token < p->m; ++token) {
     const int64_t first = token / GROUP * GROUP, size = smaller(GROUP, p->m - first);
     float* const to = p->packed + first * padded_k(p) + (token - first) * RUN;
-    for (int64_t k = 0; k < padded_k(p); k += RUN) pack_run(p, token, first_k(p) + k, to + k * size, 1);
+    for (int64_t k = 0; k < padded_k(p); k += RUN)
+      pack_run(p, token, first_k(p) + k, to + k * size, 1);
   }
 }
 
 // Each token has several chains of sums, to hide the latency of an add.
-INLINE void add_run(vector sums[GROUP][VECTORS], const vector weights[VECTORS], const vector* tokens, const int size) {
-  UNROLL for (int v = 0; v < VECTORS; ++v)
-    UNROLL for (int t = 0; t < size; ++t) sums[t][size > 2 ? v % 2 : v] += weights[v] * tokens[t * VECTORS + v];
+INLINE void add_run(vector sums[GROUP][VECTORS], const vector weights[VECTORS],
+                    const vector* tokens, const int size) {
+  FOR_UNROLLED (int v = 0; v < VECTORS; ++v)
+    FOR_UNROLLED (int t = 0; t < size; ++t)
+      sums[t][size > 2 ? v % 2 : v] += weights[v] * tokens[t * VECTORS + v];
 }
 
 // Adds columns [k, end) of one row, times a group of `size` tokens, to `totals`.
-INLINE void add_row(const Product* p, int64_t row_index, const float* group, int64_t k, int64_t end, float* totals, const int size) {
+INLINE void add_row(const Product* p, int64_t row_index, const float* group, int64_t k, int64_t end,
+                    float* totals, const int size) {
   const Weights w = p->weights;
   const Row row = row_of(&w, row_index);
   const vector* tokens = (const vector*)(group + (k - first_k(p)) * size);
@@ -24,7 +28,8 @@ INLINE void add_row(const Product* p, int64_t row_index, const float* group, int
   vector sums[GROUP][VECTORS] = {0};
   while (k < end) {
     if (is_whole(p, k)) {
-      for (uint64_t run = k / RUN, last = whole_end / RUN; run < last; ++run, tokens += size * VECTORS) {
+      for (uint64_t run = k / RUN, last = whole_end / RUN; run < last;
+           ++run, tokens += size * VECTORS) {
         vector weights[VECTORS];
         __builtin_prefetch(row.data + 2 * w.row_stride + run * RUN_BYTES);
         decode_run(&w, row, run, weights);
@@ -38,12 +43,14 @@ INLINE void add_row(const Product* p, int64_t row_index, const float* group, int
       k += RUN, tokens += size * VECTORS;
     }
   }
-  UNROLL for (int t = 0; t < size; ++t) totals[t] += add_lanes((sums[t][0] + sums[t][1]) + (sums[t][2] + sums[t][3]));
+  FOR_UNROLLED (int t = 0; t < size; ++t)
+    totals[t] += add_lanes((sums[t][0] + sums[t][1]) + (sums[t][2] + sums[t][3]));
 }
 
 static void multiply_few(int64_t begin, int64_t end, void* context) {
   const Product* const p = context;
-  const int64_t k_end = first_k(p) + padded_k(p), chunk = GROUP_FLOATS / smaller(p->m, GROUP) / RUN * RUN;
+  const int64_t k_end = first_k(p) + padded_k(p),
+                chunk = GROUP_FLOATS / smaller(p->m, GROUP) / RUN * RUN;
   for (int64_t first = begin; first < end; first += GROUP_ROWS) {
     const int64_t rows = smaller(GROUP_ROWS, end - first);
     float totals[GROUP_ROWS][FEW_TOKENS] = {0};

@@ -20,8 +20,9 @@ static int suits_one_token(const Product* p) {
 // Vector v of a span meets nibble v / 4 of byte v % 4 of each lane.
 static void pack_spans(const Product* p) {
   for (int64_t k = 0; k < p->k_end; k += SPAN)
-    UNROLL for (int v = 0; v < SPAN / LANES; ++v)
-      UNROLL for (int lane = 0; lane < LANES; ++lane) p->packed[k + v * LANES + lane] = p->tokens[k + 8 * lane + v % 4 * 2 + v / 4];
+    FOR_UNROLLED (int v = 0; v < SPAN / LANES; ++v)
+      FOR_UNROLLED (int lane = 0; lane < LANES; ++lane)
+        p->packed[k + v * LANES + lane] = p->tokens[k + 8 * lane + v % 4 * 2 + v / 4];
 }
 
 INLINE void widen_scales(const Product* p, const uint8_t* from, int64_t count, float* to) {
@@ -39,28 +40,34 @@ INLINE __m256i on_top(__m256i bytes, int byte) {
   if (byte == 0) return _mm256_slli_epi32(bytes, 24);
   if (byte == 3) return _mm256_and_si256(bytes, _mm256_set1_epi32(0xFF000000));
   const int pick = byte << 24 | 0x808080, next = 4 << 24;
-  return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(_mm_setr_epi32(pick, pick + next, pick + 2 * next, pick + 3 * next)));
+  return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(_mm_setr_epi32(
+                                        pick, pick + next, pick + 2 * next, pick + 3 * next)));
 }
 
-INLINE void add_span(vector sums[STREAMS], const Row rows[STREAMS], int64_t span, const vector* token, const float* scales) {
-  const __m256i doubled = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
+INLINE void add_span(vector sums[STREAMS], const Row rows[STREAMS], int64_t span,
+                     const vector* token, const float* scales) {
+  const __m256i doubled = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
   vector unscaled[STREAMS];
-  UNROLL for (int nibble = 0; nibble < 2; ++nibble) {
+  FOR_UNROLLED (int nibble = 0; nibble < 2; ++nibble) {
     __m256i elements[STREAMS];
-    UNROLL for (int s = 0; s < STREAMS; ++s) {
+    FOR_UNROLLED (int s = 0; s < STREAMS; ++s) {
       const __m256i pairs = _mm256_loadu_si256((const __m256i*)rows[s].data + span);
-      elements[s] = _mm256_shuffle_epi8(doubled, (nibble ? _mm256_srli_epi16(pairs, 4) : pairs) & _mm256_set1_epi8(15));
+      elements[s] = _mm256_shuffle_epi8(
+          doubled, (nibble ? _mm256_srli_epi16(pairs, 4) : pairs) & _mm256_set1_epi8(15));
     }
-    UNROLL for (int byte = 0; byte < 4; ++byte)
-      UNROLL for (int s = 0; s < STREAMS; ++s) {
-        const vector product = (vector)_mm256_cvtepi32_ps(on_top(elements[s], byte)) * token[4 * nibble + byte];
+    FOR_UNROLLED (int byte = 0; byte < 4; ++byte)
+      FOR_UNROLLED (int s = 0; s < STREAMS; ++s) {
+        const vector product =
+            (vector)_mm256_cvtepi32_ps(on_top(elements[s], byte)) * token[4 * nibble + byte];
         if (nibble || byte) unscaled[s] += product;
         else unscaled[s] = product;
       }
   }
-  UNROLL for (int s = 0; s < STREAMS; ++s) {
+  FOR_UNROLLED (int s = 0; s < STREAMS; ++s) {
     const __m256 four = _mm256_broadcast_ps((const __m128*)(scales + s * 4 * CHUNK_SPANS));
-    sums[s] += unscaled[s] * (vector)_mm256_permutevar_ps(four, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
+    sums[s] +=
+        unscaled[s] * (vector)_mm256_permutevar_ps(four, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
   }
 }
 
@@ -71,18 +78,23 @@ static void multiply_one(int64_t begin, int64_t end, void* context) {
   _Alignas(32) float scales[STREAMS * 4 * CHUNK_SPANS];
   for (int64_t step = 0; step < length; ++step) {
     Row rows[STREAMS];
-    UNROLL for (int s = 0; s < STREAMS; ++s) rows[s] = row_of(&p->weights, smaller(begin + s * length + step, end - 1));
+    FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
+      rows[s] = row_of(&p->weights, smaller(begin + s * length + step, end - 1));
     vector sums[STREAMS] = {0};
     for (int64_t first = 0; first < spans; first += CHUNK_SPANS) {
       const int64_t count = smaller(CHUNK_SPANS, spans - first);
-      UNROLL for (int s = 0; s < STREAMS; ++s) widen_scales(p, rows[s].scales + 4 * first, 4 * count, scales + s * 4 * CHUNK_SPANS);
+      FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
+        widen_scales(p, rows[s].scales + 4 * first, 4 * count, scales + s * 4 * CHUNK_SPANS);
       for (int64_t span = first; span < first + count; ++span) {
-        UNROLL for (int s = 0; s < STREAMS; ++s) __builtin_prefetch(rows[s].data + span * SPAN / 2 + 1024);
+        FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
+          __builtin_prefetch(rows[s].data + span * SPAN / 2 + 1024);
         __builtin_prefetch(rows[span % STREAMS].scales + 4 * (span + CHUNK_SPANS));
-        add_span(sums, rows, span, (const vector*)(p->packed + span * SPAN), scales + 4 * (span - first));
+        add_span(sums, rows, span, (const vector*)(p->packed + span * SPAN),
+                 scales + 4 * (span - first));
       }
     }
-    UNROLL for (int s = 0; s < STREAMS; ++s)
-      if (begin + s * length + step < end) store_sum(p, 0, begin + s * length + step, add_lanes(sums[s]) * SUM_FACTOR);
+    FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
+      if (begin + s * length + step < end)
+        store_sum(p, 0, begin + s * length + step, add_lanes(sums[s]) * SUM_FACTOR);
   }
 }

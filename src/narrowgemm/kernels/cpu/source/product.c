@@ -4,14 +4,11 @@
 // into the cache first. Either way one thread adds up a sum, in an order that never changes.
 #include "weights.h"
 
-enum {
-  FEW_TOKENS = 12,
-  GROUP = 4,            // few tokens: how many share a decoded run
-  GROUP_FLOATS = 4096,  // and how much of them stays in L1
-  GROUP_ROWS = 16,
-  STRIP_TOKENS = 2 * LANES, STRIP_ROWS = 6,  // many: twelve vectors of sums
-  PANEL_ROWS = 16 * STRIP_ROWS, PANEL_K = 256, PANEL_TOKENS = 256,
-};
+// Few tokens: how many share a decoded run, how much of them stays in L1, and for how many rows.
+enum { FEW_TOKENS = 12, GROUP = 4, GROUP_FLOATS = 4096, GROUP_ROWS = 16 };
+// Many: a strip is twelve vectors of sums, and a panel stays in L2.
+enum { STRIP_TOKENS = 2 * LANES, STRIP_ROWS = 6 };
+enum { PANEL_ROWS = 16 * STRIP_ROWS, PANEL_K = 256, PANEL_TOKENS = 256 };
 
 typedef void Task(int64_t begin, int64_t end, void* context);
 typedef int32_t ParallelFor(int64_t begin, int64_t end, int64_t grain, Task* task, void* context);
@@ -31,18 +28,22 @@ INLINE int64_t first_k(const Product* p) { return p->k_begin / RUN * RUN; }
 INLINE int64_t padded_k(const Product* p) { return ceil_div(p->k_end, RUN) * RUN - first_k(p); }
 INLINE int is_whole(const Product* p, int64_t k) { return k >= p->k_begin && k + RUN <= p->k_end; }
 
-INLINE float add_lanes(vector s) { return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7])); }
-
-INLINE void store_sum(const Product* p, int64_t token, int64_t row, float sum) {
-  const int is_scaled = p->row_scales && p->k_begin < p->k_end;  // an empty sum is zero even under NaN
-  p->sums[token * p->sum_stride + row] = is_scaled ? sum * p->row_scales[row * p->row_scale_stride] : sum;
+INLINE float add_lanes(vector s) {
+  return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
 }
 
-// Puts a run of one token in the weights' order, `step` floats apart, with zeros outside the product.
+INLINE void store_sum(const Product* p, int64_t token, int64_t row, float sum) {
+  // An empty sum is zero even under a NaN scale.
+  const int is_scaled = p->row_scales && p->k_begin < p->k_end;
+  p->sums[token * p->sum_stride + row] =
+      is_scaled ? sum * p->row_scales[row * p->row_scale_stride] : sum;
+}
+
+// Puts a run of one token in the weights' order, `step` floats apart, padded with zeros.
 INLINE void pack_run(const Product* p, int64_t token, int64_t k, float* to, int step) {
   const float* const from = p->tokens + token * p->token_stride + k;
   if (token < p->m && is_whole(p, k)) {
-    _Pragma("GCC unroll 32") for (int slot = 0; slot < RUN; ++slot) to[slot * step] = from[weight_in_slot(slot)];
+    FOR_UNROLLED (int slot = 0; slot < RUN; ++slot) to[slot * step] = from[weight_in_slot(slot)];
     return;
   }
   for (int slot = 0; slot < RUN; ++slot) {

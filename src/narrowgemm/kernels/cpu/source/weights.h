@@ -1,12 +1,14 @@
 // Decodes weights to fp32, 32 at a time. The format is fixed by macros:
-//   BITS, and for 8 bits MANTISSA_BITS, BIAS and SPECIALS; for 16, IS_BF16
-//   SCALE_BYTES (0 without scales), SCALE_IS_BF16, ROW_SHIFT, COLUMN_SHIFT (log2 of the block), SWIZZLED
-//   ADJACENT, where columns of data and of scales are; USE_AVX2, for FP4 or FP8 that is
+//
+// - BITS; for 8 of them MANTISSA_BITS, BIAS and SPECIALS; for 16, IS_BF16.
+// - SCALE_BYTES, which is 0 without scales; SCALE_IS_BF16; SWIZZLED.
+// - ROW_SHIFT and COLUMN_SHIFT, the logarithms of the block's sides.
+// - ADJACENT, where the columns of data and of scales are; USE_AVX2, for such FP4 or FP8.
 #include <stdint.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define FOR_UNROLLED _Pragma("GCC unroll 32") for
 
 enum { RUN = 32, LANES = 8, VECTORS = RUN / LANES, RUN_BYTES = RUN * BITS / 8 };
 enum { SPECIALS_none, SPECIALS_fn, SPECIALS_ieee, SPECIALS_fnuz };
@@ -34,21 +36,26 @@ INLINE float from_bits(uint32_t bits) {
 
 INLINE float load_wide(const uint8_t* at, int bytes, int is_bf16) {
   if (bytes == 4) return *(const float*)at;
-  const uint32_t bits = *(const uint16_t*)at, sign = (bits & 0x8000) << 16, magnitude = (bits & 0x7FFF) << 13;
+  const uint32_t bits = *(const uint16_t*)at, sign = (bits & 0x8000) << 16,
+                 magnitude = (bits & 0x7FFF) << 13;
   if (is_bf16) return from_bits(bits << 16);
-  return (bits & 0x7C00) == 0x7C00 ? from_bits(sign | magnitude | 0x7F800000) : from_bits(sign | magnitude) * 0x1p112f;
+  return (bits & 0x7C00) == 0x7C00 ? from_bits(sign | magnitude | 0x7F800000)
+                                   : from_bits(sign | magnitude) * 0x1p112f;
 }
 
 INLINE Row row_of(const Weights* w, int64_t row) {
   const int64_t r = row >> ROW_SHIFT;
-  const int64_t offset = SWIZZLED ? r / 128 * w->scale_row_stride + r % 32 * 16 + r % 128 / 32 * 4 : r * w->scale_row_stride;
+  const int64_t offset = SWIZZLED ? r / 128 * w->scale_row_stride + r % 32 * 16 + r % 128 / 32 * 4
+                                  : r * w->scale_row_stride;
   return (Row){w->data + row * w->row_stride, SCALE_BYTES ? w->scales + offset : 0};
 }
 
 // Of the first or the second half of a run.
 INLINE const uint8_t* scale_address(const Weights* w, Row row, uint64_t run, int half) {
-  const uint64_t column = COLUMN_SHIFT == 4 ? 2 * run + half : run >> (COLUMN_SHIFT > 4 ? COLUMN_SHIFT - 5 : 0);
-  return row.scales + (SWIZZLED ? column / 4 * 512 + column % 4 : column * (ADJACENT ? SCALE_BYTES : w->scale_column_stride));
+  const uint64_t column =
+      COLUMN_SHIFT == 4 ? 2 * run + half : run >> (COLUMN_SHIFT > 4 ? COLUMN_SHIFT - 5 : 0);
+  return row.scales + (SWIZZLED ? column / 4 * 512 + column % 4
+                                : column * (ADJACENT ? SCALE_BYTES : w->scale_column_stride));
 }
 
 INLINE float scale_at(const Weights* w, Row row, uint64_t run, int half) {
@@ -73,18 +80,21 @@ INLINE float element_at(const Weights* w, Row row, uint64_t run, int index) {
 INLINE int weight_in_slot(int slot) { return slot; }
 
 INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VECTORS]) {
-  UNROLL for (int v = 0; v < VECTORS; ++v) {
+  FOR_UNROLLED (int v = 0; v < VECTORS; ++v) {
     vector elements;
-    UNROLL for (int lane = 0; lane < LANES; ++lane) elements[lane] = element_at(w, row, run, LANES * v + lane);
+    FOR_UNROLLED (int lane = 0; lane < LANES; ++lane)
+      elements[lane] = element_at(w, row, run, LANES * v + lane);
     values[v] = elements * scale_at(w, row, run, v / 2);
   }
 }
 #endif
 
 // A run that reaches outside [begin, end), where it reads nothing and gives zeros.
-static void decode_edge(const Weights* w, Row row, int64_t k, int64_t begin, int64_t end, float* values) {
+static void decode_edge(const Weights* w, Row row, int64_t k, int64_t begin, int64_t end,
+                        float* values) {
   for (int slot = 0; slot < RUN; ++slot) {
     const int index = weight_in_slot(slot), inside = k + index >= begin && k + index < end;
-    values[slot] = inside ? element_at(w, row, k / RUN, index) * scale_at(w, row, k / RUN, index / 16) : 0.f;
+    values[slot] =
+        inside ? element_at(w, row, k / RUN, index) * scale_at(w, row, k / RUN, index / 16) : 0.f;
   }
 }

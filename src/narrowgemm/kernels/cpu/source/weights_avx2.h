@@ -6,7 +6,8 @@ INLINE __m256i as_fp16(__m128i codes, int mantissa_bits, int specials) {
   const __m256i extended = _mm256_cvtepi8_epi16(codes);
   __m256i halves = _mm256_slli_epi16(extended, 10 - mantissa_bits);
   if (mantissa_bits == 3) halves &= _mm256_set1_epi16((short)0xBFFF);
-  if (specials == SPECIALS_fn) halves |= _mm256_cmpeq_epi16(halves & _mm256_set1_epi16(0x3F80), _mm256_set1_epi16(0x3F80));
+  if (specials == SPECIALS_fn)
+    halves |= _mm256_cmpeq_epi16(halves & _mm256_set1_epi16(0x3F80), _mm256_set1_epi16(0x3F80));
   if (specials == SPECIALS_fnuz) halves |= _mm256_cmpeq_epi16(extended, _mm256_set1_epi16(-128));
   return halves;
 }
@@ -20,7 +21,8 @@ INLINE int weight_in_slot(int slot) {
 }
 
 INLINE __m256i load_halves(const uint8_t* low, const uint8_t* high) {
-  if (COLUMN_SHIFT > 4 || SCALE_BYTES != 1) return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)low));
+  if (COLUMN_SHIFT > 4 || SCALE_BYTES != 1)
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)low));
   return _mm256_loadu2_m128i((const __m128i*)high, (const __m128i*)low);
 }
 
@@ -28,15 +30,20 @@ INLINE __m256i load_halves(const uint8_t* low, const uint8_t* high) {
 // its own block's scale. So weights come out scaled and exact, NaN and subnormals included.
 INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VECTORS]) {
   const uint8_t* const first = w->fp4_tables[SCALE_BYTES == 1 ? *scale_address(w, row, run, 0) : 0];
-  const uint8_t* const second = w->fp4_tables[SCALE_BYTES == 1 ? *scale_address(w, row, run, 1) : 0];
-  const __m256i pairs = _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i*)(row.data + run * RUN_BYTES)));
+  const uint8_t* const second =
+      w->fp4_tables[SCALE_BYTES == 1 ? *scale_address(w, row, run, 1) : 0];
+  const __m256i pairs =
+      _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i*)(row.data + run * RUN_BYTES)));
   const __m256i codes = (pairs | _mm256_slli_epi16(pairs, 4)) & _mm256_set1_epi8(15);
   const __m256i low = _mm256_shuffle_epi8(load_halves(first, second), codes);
   const __m256i high = _mm256_shuffle_epi8(load_halves(first + 16, second + 16), codes);
   const __m256i bf16[2] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
-  UNROLL for (int v = 0; v < VECTORS; ++v) {
-    values[v] = (vector)(v % 2 ? _mm256_and_si256(bf16[v / 2], _mm256_set1_epi32(0xFFFF0000)) : _mm256_slli_epi32(bf16[v / 2], 16));
-    if (SCALE_BYTES > 1) values[v] *= (vector)_mm256_set_m128(_mm_set1_ps(scale_at(w, row, run, 1)), _mm_set1_ps(scale_at(w, row, run, 0)));
+  FOR_UNROLLED (int v = 0; v < VECTORS; ++v) {
+    values[v] = (vector)(v % 2 ? _mm256_and_si256(bf16[v / 2], _mm256_set1_epi32(0xFFFF0000))
+                               : _mm256_slli_epi32(bf16[v / 2], 16));
+    if (SCALE_BYTES > 1)
+      values[v] *= (vector)_mm256_set_m128(_mm_set1_ps(scale_at(w, row, run, 1)),
+                                           _mm_set1_ps(scale_at(w, row, run, 0)));
   }
 }
 
@@ -45,12 +52,15 @@ INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VE
 INLINE int weight_in_slot(int slot) { return slot; }
 
 INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VECTORS]) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const __m256i halves = as_fp16(_mm_loadu_si128((const __m128i*)(row.data + run * RUN_BYTES + 16 * half)), MANTISSA_BITS, SPECIALS);
+  FOR_UNROLLED (int half = 0; half < 2; ++half) {
+    const __m256i halves =
+        as_fp16(_mm_loadu_si128((const __m128i*)(row.data + run * RUN_BYTES + 16 * half)),
+                MANTISSA_BITS, SPECIALS);
     const float scale = scale_at(w, row, run, half), rebias = from_bits((127 + 15 - BIAS) << 23);
     // In this order, since the largest scales have no room for the other factor.
     values[2 * half] = (vector)_mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * rebias * scale;
-    values[2 * half + 1] = (vector)_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * rebias * scale;
+    values[2 * half + 1] =
+        (vector)_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * rebias * scale;
   }
 }
 

@@ -8,7 +8,9 @@ struct View {
   u8* base;
   i64 matrix_stride, row_stride;
 
-  DEVICE u8* at(int matrix, int row) const { return base + matrix * matrix_stride + row * row_stride; }
+  DEVICE u8* at(int matrix, int row) const {
+    return base + matrix * matrix_stride + row * row_stride;
+  }
   DEVICE float number(int matrix, int row) const { return *(const float*)at(matrix, row); }
 };
 
@@ -48,8 +50,7 @@ struct Work {
 DEVICE int weight_row(const Arguments& args, const Work& work, int channel) {
   if constexpr (GATING == Gating::halves)
     return work.output + channel % TILE_OUTPUTS + channel / TILE_OUTPUTS * (args.n / 2);
-  else
-    return work.output * (GATED ? 2 : 1) + channel;
+  else return work.output * (GATED ? 2 : 1) + channel;
 }
 
 // The row of a behind a row of the result, or -1 where a gather points outside a.
@@ -70,9 +71,12 @@ DEVICE int column_row(const Arguments& args, const Work& work, int column) {
 // scales is that of a band of 128 rows.
 template <bool IS_SWIZZLED>
 DEVICE u8* scale_row(const View& scales, int matrix, int row) {
-  if constexpr (IS_SWIZZLED) return scales.at(matrix, row / 128) + row % 32 * 16 + row % 128 / 32 * 4;
+  if constexpr (IS_SWIZZLED)
+    return scales.at(matrix, row / 128) + row % 32 * 16 + row % 128 / 32 * 4;
   else return scales.at(matrix, row);
 }
 
 template <bool IS_SWIZZLED>
-DEVICE u32 scale_column(u32 column) { return IS_SWIZZLED ? column / 4 * 512 + column % 4 : column; }
+DEVICE u32 scale_column(u32 column) {
+  return IS_SWIZZLED ? column / 4 * 512 + column % 4 : column;
+}

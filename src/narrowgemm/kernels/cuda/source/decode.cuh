@@ -39,12 +39,15 @@ DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
 // Written as a move so that the assembler folds it into the multiply that follows.
 DEVICE u32 half_twice(u32 pair, int half) {
   u32 both;
-  if (half) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(both) : "r"(pair));
+  if (half)
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(both) : "r"(pair));
   else asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(both) : "r"(pair));
   return both;
 }
 
-__host__ __device__ constexpr u32 bf16_powers_of_two(int exponent) { return (127 + exponent) * 0x00800080u; }
+__host__ __device__ constexpr u32 bf16_powers_of_two(int exponent) {
+  return (127 + exponent) * 0x00800080u;
+}
 
 // The two scale bytes in half `half` of `bytes`, as the pair that `apply_scale` takes halves of.
 DEVICE u32 widen_scales(u32 bytes, int half) {
@@ -57,9 +60,12 @@ DEVICE u32 widen_scales(u32 bytes, int half) {
     u32 extended, nan_mask;
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(half ? 0xB3A2 : 0x9180));
     const u32 moved = extended << (IS_BF16 ? 4 : 7) & (MAGNITUDE | 0x80008000);
-    asm("{.reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2;}" : "=r"(nan_mask) : "r"(moved), "r"(MAGNITUDE));
+    asm("{.reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2;}"
+        : "=r"(nan_mask)
+        : "r"(moved), "r"(MAGNITUDE));
     // `moved` is the scale times 2^-120 or 2^-8. It becomes as large as 448 leaves room for.
-    if constexpr (IS_BF16) return multiply(multiply(moved, bf16_powers_of_two(120)), bf16_powers_of_two(118)) | nan_mask;
+    if constexpr (IS_BF16)
+      return multiply(multiply(moved, bf16_powers_of_two(120)), bf16_powers_of_two(118)) | nan_mask;
     else return multiply(moved, 0x78007800) | nan_mask;
   }
 }
@@ -81,7 +87,7 @@ DEVICE void decode_word(u32 word, u32 (&pairs)[4]) {
     const u32 odd = select_bits(0x80808080, word, word >> 3);
     pairs[0] = even << 8, pairs[1] = odd << 8, pairs[2] = even, pairs[3] = odd;
   }
-  UNROLL for (u32& pair : pairs) pair &= IS_BF16 ? 0x81C081C0 : 0x8E008E00;
+  FOR_UNROLLED (u32& pair : pairs) pair &= IS_BF16 ? 0x81C081C0 : 0x8E008E00;
 }
 
 // Eight activations, paired as `decode_word` pairs their weights. The order along K is free as
@@ -95,7 +101,8 @@ DEVICE uint4 pair_like_weights(uint4 v) {
 // `decode_word` gives the two codes of word i's byte as pair i.
 DEVICE u32 gather_bytes(uint4 run, int byte) {
   const u32 pick = 0x40 + 0x11 * byte;
-  const u32 bytes = __byte_perm(__byte_perm(run.x, run.z, pick), __byte_perm(run.y, run.w, pick), 0x5410);
+  const u32 bytes =
+      __byte_perm(__byte_perm(run.x, run.z, pick), __byte_perm(run.y, run.w, pick), 0x5410);
   const u32 swapped = (bytes ^ bytes >> 12) & 0x0000F0F0;
   return bytes ^ swapped ^ swapped << 12;
 }

@@ -7,15 +7,20 @@
 // Four spare floats keep the tensor cores' layout free of bank conflicts on the way in.
 constexpr int SUM_PITCH = CHANNELS + 4;
 // Small enough to unroll, which hides its latencies.
-constexpr bool LIGHT_EPILOGUE = ACTIVATION == Activation::none && OUT_TYPE != Type::narrow && WHOLE_PIECES && PLANES == 1;
+constexpr bool LIGHT_EPILOGUE =
+    ACTIVATION == Activation::none && OUT_TYPE != Type::narrow && WHOLE_PIECES && PLANES == 1;
 
-DEVICE float sigmoid_weighted(float x, float argument) { return __fdividef(x, 1.f + __expf(-argument)); }
+DEVICE float sigmoid_weighted(float x, float argument) {
+  return __fdividef(x, 1.f + __expf(-argument));
+}
 
 // Comparisons, where fminf and fmaxf would drop a NaN.
 DEVICE float activate(float x, float slope) {
   if constexpr (ACTIVATION == Activation::relu) return x < 0.f ? 0.f : x;
-  else if constexpr (ACTIVATION == Activation::gelu) return 0.5f * x * (1.f + erff(x * 0.7071067812f));
-  else if constexpr (ACTIVATION == Activation::gelu_tanh) return sigmoid_weighted(x, 1.5957691216f * x * (1.f + 0.044715f * x * x));
+  else if constexpr (ACTIVATION == Activation::gelu)
+    return 0.5f * x * (1.f + erff(x * 0.7071067812f));
+  else if constexpr (ACTIVATION == Activation::gelu_tanh)
+    return sigmoid_weighted(x, 1.5957691216f * x * (1.f + 0.044715f * x * x));
   else if constexpr (ACTIVATION == Activation::silu) return sigmoid_weighted(x, slope * x);
   else return x;
 }
@@ -36,25 +41,30 @@ class Epilogue {
     if (!work.live) return;
     alpha = HAS_ALPHAS ? args.alphas.number(work.group, 0) : args.alpha;
     beta = HAS_BETAS ? args.betas.number(work.group, 0) : args.beta;
-    if constexpr (HAS_CHANNEL_SCALE && !SCALE_PER_CHANNEL) weight_scale = args.channel_scale.number(work.group, 0);
+    if constexpr (HAS_CHANNEL_SCALE && !SCALE_PER_CHANNEL)
+      weight_scale = args.channel_scale.number(work.group, 0);
   }
 
   // Finishes tokens [first, last) of the tile, at most MOST_TOKENS, as thread `thread` of THREADS.
   // `sums_at(column, channel)` gives four channels' sums.
   template <int MOST_TOKENS, int THREADS, class Sums>
-  DEVICE void finish(const Arguments& args, const Work& work, int first, int last, u32 thread, Sums sums_at) const {
+  DEVICE void finish(const Arguments& args, const Work& work, int first, int last, u32 thread,
+                     Sums sums_at) const {
     constexpr int PIECES = TILE_OUTPUTS / PIECE, STEP = THREADS / PIECES;
     // A thread fetches several tokens' sums before it uses any.
-    constexpr int BATCH = !LIGHT_EPILOGUE || MOST_TOKENS <= STEP ? 1 : MOST_TOKENS < 4 * STEP ? 2 : 4;
+    constexpr int BATCH = !LIGHT_EPILOGUE || MOST_TOKENS <= STEP ? 1
+                          : MOST_TOKENS < 4 * STEP               ? 2
+                                                                 : 4;
     const int output = thread % PIECES * PIECE;
-    ROLLED for (int done = 0; done < MOST_TOKENS; done += BATCH * STEP) {
+    FOR_ROLLED (int done = 0; done < MOST_TOKENS; done += BATCH * STEP) {
       const int token = first + done + thread / PIECES;
       if (token >= last) break;
       alignas(16) float pieces[BATCH][SIDES][PIECE];
-      UNROLL for (int i = 0; i < BATCH; ++i)
-        UNROLL for (int side = 0; side < SIDES; ++side)
-          fetch(pieces[i][side], min(token + i * STEP, last - 1), side_channel(output, side), sums_at);
-      UNROLL for (int i = 0; i < BATCH; ++i)
+      FOR_UNROLLED (int i = 0; i < BATCH; ++i)
+        FOR_UNROLLED (int side = 0; side < SIDES; ++side)
+          fetch(pieces[i][side], min(token + i * STEP, last - 1), side_channel(output, side),
+                sums_at);
+      FOR_UNROLLED (int i = 0; i < BATCH; ++i)
         if (token + i * STEP < last) finish_piece(args, work, token + i * STEP, output, pieces[i]);
     }
   }
@@ -66,11 +76,13 @@ class Epilogue {
 
   float alpha = 0.f, beta = 0.f, weight_scale = 1.f;
 
-  DEVICE static int side_channel(int output, int side) { return HALVES ? output + side * TILE_OUTPUTS : SIDES * output + side * PIECE; }
+  DEVICE static int side_channel(int output, int side) {
+    return HALVES ? output + side * TILE_OUTPUTS : SIDES * output + side * PIECE;
+  }
 
   template <class Sums>
   DEVICE static void fetch(float (&values)[PIECE], int token, int channel, Sums sums_at) {
-    UNROLL for (int i = 0; i < PIECE; i += 4) {
+    FOR_UNROLLED (int i = 0; i < PIECE; i += 4) {
       float4 sums = sums_at(token * PLANES, channel + i);
       if constexpr (PLANES == 2) sums = sums + sums_at(token * PLANES + 1, channel + i);
       values[i] = sums.x, values[i + 1] = sums.y, values[i + 2] = sums.z, values[i + 3] = sums.w;
@@ -78,32 +90,43 @@ class Epilogue {
   }
 
   // Everything before the activation.
-  DEVICE void scale_and_add(const Arguments& args, const Work& work, int token, int channel, float (&values)[PIECE]) const {
-    const int source = source_row(args, work.token + token), first_row = weight_row(args, work, channel);
+  DEVICE void scale_and_add(const Arguments& args, const Work& work, int token, int channel,
+                            float (&values)[PIECE]) const {
+    const int source = source_row(args, work.token + token),
+              first_row = weight_row(args, work, channel);
     const float factor = alpha * weight_scale * SUM_FACTOR;
-    const float token_scale = HAS_TOKEN_SCALE ? args.token_scale.number(work.group, max(source, 0)) : 1.f;
+    const float token_scale =
+        HAS_TOKEN_SCALE ? args.token_scale.number(work.group, max(source, 0)) : 1.f;
     // Zero even under a NaN scale.
-    const bool is_empty = (GATHERS && source < 0) || (LAYOUT == Layout::depth && work.k_begin >= work.k_end);
-    UNROLL for (int i = 0; i < PIECE; ++i) {
+    const bool is_empty =
+        (GATHERS && source < 0) || (LAYOUT == Layout::depth && work.k_begin >= work.k_end);
+    FOR_UNROLLED (int i = 0; i < PIECE; ++i) {
       const int row = min(first_row + i, args.n - 1);
       // One scale after the other, since their product may underflow where the result does not.
       if constexpr (HAS_TOKEN_SCALE) values[i] *= token_scale;
       values[i] *= SCALE_PER_CHANNEL ? factor * args.channel_scale.number(work.group, row) : factor;
       if (is_empty) values[i] = 0.f;
-      if constexpr (C_TYPE != Type::none) values[i] += beta * load_float<C_TYPE>(args.c.at(work.group, work.token + token), row);
-      if constexpr (BIAS_TYPE != Type::none) values[i] += load_float<BIAS_TYPE>(args.bias.at(work.group, 0), row);
+      if constexpr (C_TYPE != Type::none)
+        values[i] += beta * load_float<C_TYPE>(args.c.at(work.group, work.token + token), row);
+      if constexpr (BIAS_TYPE != Type::none)
+        values[i] += load_float<BIAS_TYPE>(args.bias.at(work.group, 0), row);
     }
   }
 
-  DEVICE void finish_piece(const Arguments& args, const Work& work, int token, int output, float (&sides)[SIDES][PIECE]) const {
+  DEVICE void finish_piece(const Arguments& args, const Work& work, int token, int output,
+                           float (&sides)[SIDES][PIECE]) const {
     alignas(16) float values[PIECE] = {};
     if (LAYOUT == Layout::dense || token < work.live) {
-      UNROLL for (int side = 0; side < SIDES; ++side) scale_and_add(args, work, token, side_channel(output, side), sides[side]);
-      UNROLL for (int i = 0; i < PIECE; ++i) {
+      FOR_UNROLLED (int side = 0; side < SIDES; ++side)
+        scale_and_add(args, work, token, side_channel(output, side), sides[side]);
+      FOR_UNROLLED (int i = 0; i < PIECE; ++i) {
         if constexpr (!GATED) values[i] = activate(sides[0][i], 1.f);
         else if constexpr (HALVES) values[i] = apply_gate(args, sides[0][i], sides[SIDES - 1][i]);
-        else values[i] = apply_gate(args, sides[i / 4 % SIDES][i % 4 * 2], sides[i / 4 % SIDES][i % 4 * 2 + 1]);
-        if (OUT_TYPE == Type::narrow && work.output + output + i >= output_width(args)) values[i] = 0.f;
+        else
+          values[i] = apply_gate(args, sides[i / 4 % SIDES][i % 4 * 2],
+                                 sides[i / 4 % SIDES][i % 4 * 2 + 1]);
+        if (OUT_TYPE == Type::narrow && work.output + output + i >= output_width(args))
+          values[i] = 0.f;
       }
     }
     store_piece(args, work.group, work.token + token, work.output + output, values);

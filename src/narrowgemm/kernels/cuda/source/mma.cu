@@ -25,20 +25,23 @@ struct Sources {
 
   DEVICE Sources(const Arguments& args, const Work& work, u32 run) {
     const int quad = threadIdx.x % 32 / 4;
-    UNROLL for (int r = 0; r < ROWS; ++r) {
+    FOR_UNROLLED (int r = 0; r < ROWS; ++r) {
       const int row = min(weight_row(args, work, 8 * r + quad), args.n - 1);
       codes[r] = (const uint4*)args.codes.at(work.group, row) + run;
-      scales[r] = scale_row<SWIZZLED>(args.scales, work.group, row) + scale_column<SWIZZLED>(run * RUN_SCALES);
+      scales[r] = scale_row<SWIZZLED>(args.scales, work.group, row) +
+                  scale_column<SWIZZLED>(run * RUN_SCALES);
     }
-    UNROLL for (int o = 0; o < OCTETS; ++o)
-      tokens[o] = (const uint4*)args.tokens.at(work.group, column_row(args, work, 8 * o + quad)) + 4 * run;
+    FOR_UNROLLED (int o = 0; o < OCTETS; ++o)
+      tokens[o] =
+          (const uint4*)args.tokens.at(work.group, column_row(args, work, 8 * o + quad)) + 4 * run;
   }
 
   // By a multiple of four, which is a fixed distance in swizzled scales too.
   DEVICE Sources after(u32 runs) const {
     Sources later = *this;
-    UNROLL for (int r = 0; r < ROWS; ++r) later.codes[r] += runs, later.scales[r] += scale_column<SWIZZLED>(runs * RUN_SCALES);
-    UNROLL for (int o = 0; o < OCTETS; ++o) later.tokens[o] += 4 * runs;
+    FOR_UNROLLED (int r = 0; r < ROWS; ++r)
+      later.codes[r] += runs, later.scales[r] += scale_column<SWIZZLED>(runs * RUN_SCALES);
+    FOR_UNROLLED (int o = 0; o < OCTETS; ++o) later.tokens[o] += 4 * runs;
     return later;
   }
 };
@@ -47,75 +50,93 @@ struct Sources {
 DEVICE uint4 load_codes(const uint4* from) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
   return v;
 }
 
 template <int BYTES>
 DEVICE u32 load_scales(const u8* from) {
   u32 v;
-  if constexpr (BYTES == 1) asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(v) : "l"(from));
-  else if constexpr (SCALE_ALIGNMENT >= 2) asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(v) : "l"(from));
+  if constexpr (BYTES == 1)
+    asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(v) : "l"(from));
+  else if constexpr (SCALE_ALIGNMENT >= 2)
+    asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(v) : "l"(from));
   else v = load_scales<1>(from) | load_scales<1>(from + 1) << 8;
   return v;
 }
 
 DEVICE void load_run(Run& run, const Sources& from) {
-  UNROLL for (int r = 0; r < ROWS; ++r) run.codes[r] = load_codes(from.codes[r]), run.scales[r] = load_scales<RUN_SCALES>(from.scales[r]);
+  FOR_UNROLLED (int r = 0; r < ROWS; ++r)
+    run.codes[r] = load_codes(from.codes[r]),
+    run.scales[r] = load_scales<RUN_SCALES>(from.scales[r]);
 }
 
 // Ones in the `width`-bit fields of a word, the first at `k`, that lie inside the work's K.
 DEVICE u32 inside_mask(const Work& work, int k, int width) {
-  const auto below = [=](int edge) { return u32((1ull << width * clamp_to(edge - k, 0, 32 / width)) - 1); };
+  const auto below = [=](int edge) {
+    return u32((1ull << width * clamp_to(edge - k, 0, 32 / width)) - 1);
+  };
   return below(work.k_end) & ~below(work.k_begin);
 }
 
 // Zeroes what lies outside a group along K: both sides, since the other might hold a NaN.
 DEVICE void trim_weights(Run& run, const Work& work, int k) {
-  UNROLL for (int r = 0; r < ROWS; ++r) {
-    UNROLL for (int word = 0; word < 4; ++word) (&run.codes[r].x)[word] &= inside_mask(work, k + 8 * word, 4);
-    UNROLL for (int block = 0; block < RUN_SCALES; ++block)
-      if (k + block * BLOCK >= work.k_end || k + (block + 1) * BLOCK <= work.k_begin) run.scales[r] &= ~(0xFF << 8 * block);
+  FOR_UNROLLED (int r = 0; r < ROWS; ++r) {
+    FOR_UNROLLED (int word = 0; word < 4; ++word)
+      (&run.codes[r].x)[word] &= inside_mask(work, k + 8 * word, 4);
+    FOR_UNROLLED (int block = 0; block < RUN_SCALES; ++block)
+      if (k + block * BLOCK >= work.k_end || k + (block + 1) * BLOCK <= work.k_begin)
+        run.scales[r] &= ~(0xFF << 8 * block);
   }
 }
 
 DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." MATH_NAME "." MATH_NAME ".f32 "
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." MATH_NAME "." MATH_NAME
+      ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
 // With TRIM, the run may lie partly or wholly outside the work's K.
 template <bool TRIM>
-DEVICE void multiply_run(float (&sums)[ROWS / 2][OCTETS][4], Run run, const Sources& from, const Work& work, int index) {
+DEVICE void multiply_run(float (&sums)[ROWS / 2][OCTETS][4], Run run, const Sources& from,
+                         const Work& work, int index) {
   if constexpr (TRIM) trim_weights(run, work, index * RUN);
   u32 scales[ROWS];
-  UNROLL for (int r = 0; r < ROWS; ++r) scales[r] = widen_scales(run.scales[r], 0);
-  UNROLL for (int word = 0; word < 4; ++word) {
+  FOR_UNROLLED (int r = 0; r < ROWS; ++r) scales[r] = widen_scales(run.scales[r], 0);
+  FOR_UNROLLED (int word = 0; word < 4; ++word) {
     uint4 tokens[OCTETS];
-    UNROLL for (int o = 0; o < OCTETS; ++o) {
+    FOR_UNROLLED (int o = 0; o < OCTETS; ++o) {
       uint4 v = {};
       // Spare columns load nothing, which spares L1.
-      if (TRIM ? index * RUN < work.k_end : 8 * o + threadIdx.x % 32 / 4 < work.live * PLANES) v = __ldg(from.tokens[o] + word);
+      if (TRIM ? index * RUN < work.k_end : 8 * o + threadIdx.x % 32 / 4 < work.live * PLANES)
+        v = __ldg(from.tokens[o] + word);
       if constexpr (TRIM && LAYOUT == Layout::depth)
-        UNROLL for (int i = 0; i < 4; ++i) (&v.x)[i] &= inside_mask(work, index * RUN + 8 * word + 2 * i, 16);
+        FOR_UNROLLED (int i = 0; i < 4; ++i)
+          (&v.x)[i] &= inside_mask(work, index * RUN + 8 * word + 2 * i, 16);
       tokens[o] = pair_like_weights(v);
     }
-    UNROLL for (int t = 0; t < ROWS / 2; ++t) {
+    FOR_UNROLLED (int t = 0; t < ROWS / 2; ++t) {
       u32 pairs[2][4];
-      UNROLL for (int lower = 0; lower < 2; ++lower) {
+      FOR_UNROLLED (int lower = 0; lower < 2; ++lower) {
         decode_word((&run.codes[2 * t + lower].x)[word], pairs[lower]);
-        UNROLL for (u32& pair : pairs[lower]) pair = apply_scale(pair, scales[2 * t + lower], 8 * word / BLOCK);
+        FOR_UNROLLED (u32& pair : pairs[lower])
+          pair = apply_scale(pair, scales[2 * t + lower], 8 * word / BLOCK);
       }
-      UNROLL for (int o = 0; o < OCTETS; ++o) {
-        mma(sums[t][o], pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], tokens[o].x, tokens[o].y);
-        mma(sums[t][o], pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3], tokens[o].z, tokens[o].w);
+      FOR_UNROLLED (int o = 0; o < OCTETS; ++o) {
+        mma(sums[t][o], pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], tokens[o].x,
+            tokens[o].y);
+        mma(sums[t][o], pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3], tokens[o].z,
+            tokens[o].w);
       }
     }
   }
 }
 
-DEVICE void multiply_trimmed_turn(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args, const Work& work, int first_run) {
+DEVICE void multiply_trimmed_turn(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args,
+                                  const Work& work, int first_run) {
   const int index = first_run + threadIdx.x % 4;
   const Sources from(args, work, index);
   Run run = {};
@@ -124,10 +145,12 @@ DEVICE void multiply_trimmed_turn(float (&sums)[ROWS / 2][OCTETS][4], const Argu
 }
 
 // A warp's turn is four runs of each row. It loads the next before it multiplies this one.
-DEVICE void multiply_tile(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args, const Work& work) {
-  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+DEVICE void multiply_tile(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args,
+                          const Work& work) {
+  const int warp = uniform(threadIdx.x / 32);
   if constexpr (LAYOUT == Layout::depth) {
-    for (int run = work.k_begin / RUN + 4 * warp; run * RUN < work.k_end; run += STRIDE) multiply_trimmed_turn(sums, args, work, run);
+    for (int run = work.k_begin / RUN + 4 * warp; run * RUN < work.k_end; run += STRIDE)
+      multiply_trimmed_turn(sums, args, work, run);
     return;
   }
   const u32 whole_turns = args.k / (4 * RUN);
@@ -136,9 +159,10 @@ DEVICE void multiply_tile(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& a
   Run runs[2];
   if (turns > 0) load_run(runs[0], from);
   // What is left of K goes to the warp with the fewest turns, while its first loads are under way.
-  if (args.k % (4 * RUN) && warp == WARPS - 1) multiply_trimmed_turn(sums, args, work, 4 * whole_turns);
-  ROLLED for (; turns > 0; turns -= 2, from = from.after(2 * STRIDE))
-    UNROLL for (int i = 0; i < 2; ++i) {
+  if (args.k % (4 * RUN) && warp == WARPS - 1)
+    multiply_trimmed_turn(sums, args, work, 4 * whole_turns);
+  FOR_ROLLED (; turns > 0; turns -= 2, from = from.after(2 * STRIDE))
+    FOR_UNROLLED (int i = 0; i < 2; ++i) {
       if (i >= turns) break;
       if (i + 1 < turns) load_run(runs[1 - i], from.after((i + 1) * STRIDE));
       multiply_run<false>(sums, runs[i], from.after(i * STRIDE), work, 0);
@@ -156,27 +180,32 @@ DEVICE void run_block(const Arguments& args) {
   if (work.live) {
     float sums[ROWS / 2][OCTETS][4] = {};
     multiply_tile(sums, args, work);
-    if constexpr (OVERLAPS) release_next_kernel();  // any earlier, its blocks would crowd ours
+    if constexpr (OVERLAPS) release_next_kernel();
     const int warp = threadIdx.x / 32, quad_index = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
-    UNROLL for (int t = 0; t < ROWS / 2; ++t)
-      UNROLL for (int o = 0; o < OCTETS; ++o)
-        UNROLL for (int i = 0; i < 4; ++i)
-          partials[warp][8 * o + 2 * in_quad + i % 2][16 * t + 8 * (i / 2) + quad_index] = sums[t][o][i];
+    FOR_UNROLLED (int t = 0; t < ROWS / 2; ++t)
+      FOR_UNROLLED (int o = 0; o < OCTETS; ++o)
+        FOR_UNROLLED (int i = 0; i < 4; ++i)
+          partials[warp][8 * o + 2 * in_quad + i % 2][16 * t + 8 * (i / 2) + quad_index] =
+              sums[t][o][i];
     __syncthreads();
   }
-  epilogue.finish<TILE_TOKENS, 32 * WARPS>(args, work, 0, work.tokens, threadIdx.x, [&](int column, int channel) {
-    float4 total = *(const float4*)&partials[0][column][channel];
-    UNROLL for (int warp = 1; warp < WARPS; ++warp) total = total + *(const float4*)&partials[warp][column][channel];
-    return total;
-  });
+  epilogue.finish<TILE_TOKENS, 32 * WARPS>(
+      args, work, 0, work.tokens, threadIdx.x, [&](int column, int channel) {
+        float4 total = *(const float4*)&partials[0][column][channel];
+        FOR_UNROLLED (int warp = 1; warp < WARPS; ++warp)
+          total = total + *(const float4*)&partials[warp][column][channel];
+        return total;
+      });
 }
 
 #if IS_LIST
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) narrowgemm_mma(const Arguments* __restrict__ table) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
+    narrowgemm_mma(const Arguments* __restrict__ table) {
   run_block(table[blockIdx.y]);
 }
 #else
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) narrowgemm_mma(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
+    narrowgemm_mma(const __grid_constant__ Arguments args) {
   run_block(args);
 }
 #endif

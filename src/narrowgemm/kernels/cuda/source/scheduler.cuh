@@ -6,12 +6,14 @@
 // Masked groups are mostly dead rows, and a band would deal all the live ones to the same blocks.
 constexpr int BAND = LAYOUT == Layout::masked ? 1 : 4;
 
-DEVICE int clamp_to(i64 value, int low, int high) { return value < low ? low : value > high ? high : value; }
+DEVICE int clamp_to(i64 value, int low, int high) {
+  return value < low ? low : value > high ? high : value;
+}
 
 // An inclusive scan over the warp's lanes.
 template <class Combine>
 DEVICE u32 warp_scan(u32 value, Combine combine) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+  FOR_UNROLLED (int distance = 1; distance < 32; distance *= 2) {
     const u32 earlier = __shfl_up_sync(WHOLE_WARP, value, distance);
     if (threadIdx.x % 32 >= distance) value = combine(earlier, value);
   }
@@ -27,7 +29,8 @@ DEVICE int segment_end(const Arguments& args, int first, int previous_end, int e
   if (segment > args.groups) given = extent;
   else if (entry >= 0 && entry < args.groups) given = load_index<EDGE_TYPE>(args.edges.base, entry);
   else if (entry == args.groups)
-    given = TOTAL_TYPE == Type::none ? args.total_number : load_index<TOTAL_TYPE>(args.total.base, 0);
+    given =
+        TOTAL_TYPE == Type::none ? args.total_number : load_index<TOTAL_TYPE>(args.total.base, 0);
   if constexpr (EDGES == Edges::sizes) {
     const auto add = [extent](u32 a, u32 b) { return min(a + b, u32(extent)); };
     return add(previous_end, warp_scan(clamp_to(given, 0, extent), add));
@@ -63,7 +66,8 @@ class Scheduler {
       // Tiles differ in height, and without the rotation the same blocks would get every tall one.
       const int token_tile = band + (tile + span.group) % in_band;
       tile /= in_band;
-      top = tile_top(token_tile, down, span.end - span.start), bottom = tile_top(token_tile + 1, down, span.end - span.start);
+      top = tile_top(token_tile, down, span.end - span.start),
+      bottom = tile_top(token_tile + 1, down, span.end - span.start);
     }
     work.group = span.group;
     work.token = span.start + top;
@@ -101,7 +105,8 @@ class Scheduler {
       }
       const int end = segment_end(args, window, rows_before, args.m);
       const int neighbours_end = __shfl_up_sync(WHOLE_WARP, end, 1);
-      const int start = threadIdx.x % 32 ? neighbours_end : rows_before, down = ceil_div(end - start, TILE_TOKENS);
+      const int start = threadIdx.x % 32 ? neighbours_end : rows_before,
+                down = ceil_div(end - start, TILE_TOKENS);
       const bool is_narrow = WIDTH_STEP < COLUMNS && end - start <= down * (TILE_TOKENS * 3 / 4);
       const int own = is_narrow == in_narrow_pass ? down * across : 0;
       const int through = tiles_before + warp_scan(own, [](u32 a, u32 b) { return a + b; });

@@ -15,9 +15,9 @@ extern "C" __global__ void narrowgemm_split_fp16(const Rows rows) {
   if (chunk >= chunks) return;
   const uint4 halves = from[chunk];
   uint4 high, low;
-  UNROLL for (int word = 0; word < 4; ++word) {
+  FOR_UNROLLED (int word = 0; word < 4; ++word) {
     float tops[2], rests[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
+    FOR_UNROLLED (int i = 0; i < 2; ++i) {
       const float value = from_fp16((&halves.x)[word] >> 16 * i);
       tops[i] = __uint_as_float(__float_as_uint(value) & 0xFFFF0000);
       rests[i] = value == tops[i] ? 0.f : value - tops[i];  // Inf - Inf would be NaN

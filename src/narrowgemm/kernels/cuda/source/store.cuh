@@ -24,17 +24,20 @@ DEVICE float finite_quotient(float numerator, float denominator) {
 
 // Stores the block's scale, and returns the multiplier that takes its values to elements: NaN for
 // a block that is not finite. The OUT_BLOCK / PIECE lanes of a block call this together.
-DEVICE float store_scale(const Arguments& args, int group, int token, int output, const float (&values)[PIECE]) {
+DEVICE float store_scale(const Arguments& args, int group, int token, int output,
+                         const float (&values)[PIECE]) {
   constexpr int LANES = OUT_BLOCK ? OUT_BLOCK / PIECE : 1;
   u32 amax_bits = 0;  // as integers, NaN compares largest
-  UNROLL for (const float value : values) amax_bits = max(amax_bits, __float_as_uint(value) & 0x7FFFFFFF);
+  FOR_UNROLLED (const float value : values)
+    amax_bits = max(amax_bits, __float_as_uint(value) & 0x7FFFFFFF);
   const u32 lanes = ((1u << LANES) - 1) << (threadIdx.x % 32 / LANES * LANES);
-  UNROLL for (int distance = 1; distance < LANES; distance *= 2)
+  FOR_UNROLLED (int distance = 1; distance < LANES; distance *= 2)
     amax_bits = max(amax_bits, __shfl_xor_sync(lanes, amax_bits, distance));
 
   const float global = HAS_OUT_SCALE ? args.out_scale.number(group, token) : 1.f;
   const float inverse = global != global ? global : finite_quotient(1.f, global);
-  const float per_element = OUT_SCALE_TYPE == Type::fp32 ? inverse : __fmul_rn(inverse, float(1. / OUT_ELEMENT.max));
+  const float per_element =
+      OUT_SCALE_TYPE == Type::fp32 ? inverse : __fmul_rn(inverse, float(1. / OUT_ELEMENT.max));
   const float demand = __fmul_rn(__uint_as_float(amax_bits), per_element);
   const u32 demand_bits = __float_as_uint(demand) & 0x7FFFFFFF;
   const bool broken = demand_bits >= INFINITY_BITS;
@@ -50,7 +53,8 @@ DEVICE float store_scale(const Arguments& args, int group, int token, int output
     multiplier = finite_quotient(1.f, __fmul_rn(from_fp16(stored << 7) * 256.f, global));
   } else {
     stored = broken ? 255 : demand_bits <= 1 << 22 ? 0 : min((demand_bits + 0x7FFFFF) >> 23, 254u);
-    multiplier = finite_quotient(1.f, __fmul_rn(__uint_as_float(max(stored << 23, 1u << 22)), global));
+    multiplier =
+        finite_quotient(1.f, __fmul_rn(__uint_as_float(max(stored << 23, 1u << 22)), global));
   }
 
   if (output % (LANES * PIECE) == 0 && output < output_width(args)) {
@@ -67,9 +71,10 @@ DEVICE float store_scale(const Arguments& args, int group, int token, int output
 template <class Vector, class Unit, int UNITS>
 DEVICE void store_units(u8* to, const Unit (&units)[UNITS], int count) {
   if (WHOLE_PIECES ? count > 0 : count >= UNITS && u64(to) % sizeof(Vector) == 0) {
-    UNROLL for (int i = 0; i < sizeof(units) / sizeof(Vector); ++i) ((Vector*)to)[i] = ((const Vector*)units)[i];
+    FOR_UNROLLED (int i = 0; i < sizeof(units) / sizeof(Vector); ++i)
+      ((Vector*)to)[i] = ((const Vector*)units)[i];
   } else if constexpr (!WHOLE_PIECES) {
-    UNROLL for (int i = 0; i < UNITS; ++i)
+    FOR_UNROLLED (int i = 0; i < UNITS; ++i)
       if (i < count) ((Unit*)to)[i] = units[i];
   }
 }
@@ -77,9 +82,9 @@ DEVICE void store_units(u8* to, const Unit (&units)[UNITS], int count) {
 DEVICE void store_codes(u8* row, int output, int count, const u32 (&codes)[PIECE]) {
   constexpr int BITS = OUT_ELEMENT.bits;  // also the bytes of a piece
   u64 packed = 0;
-  UNROLL for (int i = 0; i < PIECE; ++i) packed |= u64(codes[i]) << BITS * i;
+  FOR_UNROLLED (int i = 0; i < PIECE; ++i) packed |= u64(codes[i]) << BITS * i;
   alignas(8) u8 bytes[BITS];
-  UNROLL for (int i = 0; i < BITS; ++i) bytes[i] = packed >> 8 * i;
+  FOR_UNROLLED (int i = 0; i < BITS; ++i) bytes[i] = packed >> 8 * i;
   u8* const to = row + output / PIECE * BITS;
   if constexpr (BITS == 8) store_units<u64>(to, bytes, count);
   else if constexpr (BITS == 6) store_units<u16>(to, bytes, ceil_div(count, 4) * 3);
@@ -87,20 +92,23 @@ DEVICE void store_codes(u8* row, int output, int count, const u32 (&codes)[PIECE
 }
 
 // `values` must be zero past the row's end, where they would count towards a block's amax.
-DEVICE void store_piece(const Arguments& args, int group, int token, int output, const float (&values)[PIECE]) {
+DEVICE void store_piece(const Arguments& args, int group, int token, int output,
+                        const float (&values)[PIECE]) {
   u8* const row = args.out.at(group, token);
   const int count = max(0, output_width(args) - output);
   if constexpr (OUT_TYPE == Type::fp32) {
     store_units<float4>(row + 4 * i64(output), values, count);
   } else if constexpr (OUT_TYPE != Type::narrow) {
     alignas(16) u16 halves[PIECE];
-    UNROLL for (int i = 0; i < PIECE; i += 2) *(u32*)&halves[i] = round_pair<OUT_TYPE>(values[i], values[i + 1]);
+    FOR_UNROLLED (int i = 0; i < PIECE; i += 2)
+      *(u32*)&halves[i] = round_pair<OUT_TYPE>(values[i], values[i + 1]);
     store_units<uint4>(row + 2 * i64(output), halves, count);
   } else {
     const float multiplier = OUT_BLOCK ? store_scale(args, group, token, output, values) : 1.f;
     u32 codes[PIECE];
-    UNROLL for (int i = 0; i < PIECE; ++i)
-      codes[i] = multiplier != multiplier ? 0 : encode(__fmul_rn(values[i], multiplier), OUT_ELEMENT);
+    FOR_UNROLLED (int i = 0; i < PIECE; ++i)
+      codes[i] =
+          multiplier != multiplier ? 0 : encode(__fmul_rn(values[i], multiplier), OUT_ELEMENT);
     store_codes(row, output, count, codes);
   }
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
+#define FOR_UNROLLED _Pragma("unroll") for
+#define FOR_ROLLED _Pragma("unroll 1") for
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -30,6 +30,9 @@ constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// Tells the compiler that every lane of the warp has the same value.
+DEVICE int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+
 DEVICE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 
 DEVICE float from_fp16(u16 bits) {
@@ -41,7 +44,8 @@ DEVICE float from_fp16(u16 bits) {
 template <Type TYPE>
 DEVICE u32 round_pair(float low, float high) {
   u32 pair;
-  if constexpr (TYPE == Type::bf16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (TYPE == Type::bf16)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }

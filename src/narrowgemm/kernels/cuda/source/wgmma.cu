@@ -21,7 +21,7 @@ DEVICE void run_loader(const Launch& launch, int warp) {
 }
 
 DEVICE void run_block(const Launch& launch) {
-  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+  const int warp = uniform(threadIdx.x / 32);
   init_barriers();
   if constexpr (MULTICAST > 1) sync_cluster();
   else __syncthreads();
@@ -37,11 +37,13 @@ DEVICE void run_block(const Launch& launch) {
 }
 
 #if IS_LIST
-extern "C" __global__ void __launch_bounds__(MATH_THREADS + 128, RESIDENT) narrowgemm_wgmma(const Launch* __restrict__ table) {
+extern "C" __global__ void __launch_bounds__(MATH_THREADS + 128, RESIDENT)
+    narrowgemm_wgmma(const Launch* __restrict__ table) {
   run_block(table[blockIdx.y]);
 }
 #else
-extern "C" __global__ void __launch_bounds__(MATH_THREADS + 128, RESIDENT) narrowgemm_wgmma(const __grid_constant__ Launch launch) {
+extern "C" __global__ void __launch_bounds__(MATH_THREADS + 128, RESIDENT)
+    narrowgemm_wgmma(const __grid_constant__ Launch launch) {
   run_block(launch);
 }
 #endif

@@ -3,19 +3,24 @@
 #include "wgmma_pipeline.cuh"
 
 // A tensor map has one matrix where all groups share it.
-DEVICE int map_matrix(const View& view, const Work& work) { return view.matrix_stride ? work.group : 0; }
+DEVICE int map_matrix(const View& view, const Work& work) {
+  return view.matrix_stride ? work.group : 0;
+}
 
 constexpr int CODE_BOX = GATING == Gating::halves ? CHANNELS / 2 : CHANNELS;
 
 // Scales go by cp.async, since few checkpoints' rows have the 16-byte stride that a box needs.
 // Past K they are zeros, where a stray byte might be NaN.
 DEVICE void copy_scales(u32 to, const u8* const (&rows)[CHANNELS / 32], int stage, int columns) {
-  constexpr int UNIT = SKEWED || SWIZZLED ? 4 : SCALE_ALIGNMENT < STAGE_SCALES ? SCALE_ALIGNMENT : STAGE_SCALES;
-  ROLLED for (int offset = 0; offset < SCALE_PITCH; offset += UNIT)  // unrolled, it outgrows a loader's registers
-    UNROLL for (int i = 0; i < CHANNELS / 32; ++i) {
+  constexpr int WIDEST = SCALE_ALIGNMENT < STAGE_SCALES ? SCALE_ALIGNMENT : STAGE_SCALES;
+  constexpr int UNIT = SKEWED || SWIZZLED ? 4 : WIDEST;
+  // Unrolled, this outgrows a loader's registers.
+  FOR_ROLLED (int offset = 0; offset < SCALE_PITCH; offset += UNIT)
+    FOR_UNROLLED (int i = 0; i < CHANNELS / 32; ++i) {
       const int skew = skew_of(rows[i]), column = stage * STAGE_SCALES + offset;
       const int valid = max(0, min(UNIT, columns + skew - column));
-      copy_async<UNIT>(to + 32 * i * SCALE_PITCH + offset, rows[i] - skew + (valid ? scale_column<SWIZZLED>(column) : 0), valid);
+      copy_async<UNIT>(to + 32 * i * SCALE_PITCH + offset,
+                       rows[i] - skew + (valid ? scale_column<SWIZZLED>(column) : 0), valid);
     }
 }
 
@@ -24,11 +29,13 @@ DEVICE void prefetch_weights(const Launch& launch, const Task& task) {
   const Arguments& args = launch.args;
   const int lane = threadIdx.x % 32;
   if (lane == 0)
-    ROLLED for (int stage = task.first; stage < min(task.first + WEIGHT_STAGES, task.last); ++stage)
-      UNROLL for (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
-        prefetch_box(launch.codes, stage * 128, weight_row(args, task.work, channel), map_matrix(args.codes, task.work));
-  ROLLED for (int channel = lane; channel < CHANNELS; channel += 32)
-    prefetch_line(scale_source(args, task.work, channel) + scale_column<SWIZZLED>(task.first * STAGE_SCALES));
+    FOR_ROLLED (int stage = task.first; stage < min(task.first + WEIGHT_STAGES, task.last); ++stage)
+      FOR_UNROLLED (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
+        prefetch_box(launch.codes, stage * 128, weight_row(args, task.work, channel),
+                     map_matrix(args.codes, task.work));
+  FOR_ROLLED (int channel = lane; channel < CHANNELS; channel += 32)
+    prefetch_line(scale_source(args, task.work, channel) +
+                  scale_column<SWIZZLED>(task.first * STAGE_SCALES));
 }
 
 DEVICE void load_weights(const Launch& launch) {
@@ -40,18 +47,25 @@ DEVICE void load_weights(const Launch& launch) {
   WeightRing ring;
   post_each_task(args, [&](const Task& task) {
     const Work& work = task.work;
-    if (!has_waited) prefetch_weights(launch, task), wait_for_previous_kernel(), has_waited = true;
+    if (!has_waited) {
+      prefetch_weights(launch, task);
+      wait_for_previous_kernel();
+      has_waited = true;
+    }
     const u8* scale_rows[CHANNELS / 32];
-    UNROLL for (int i = 0; i < CHANNELS / 32; ++i) scale_rows[i] = scale_source(args, work, 32 * i + lane);
-    ROLLED for (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
+    FOR_UNROLLED (int i = 0; i < CHANNELS / 32; ++i)
+      scale_rows[i] = scale_source(args, work, 32 * i + lane);
+    FOR_ROLLED (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
       ring.wait_until_empty();
       if (lane == 0) {
         arrive_expecting(ring.full(), CODE_BYTES);
-        UNROLL for (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
-          copy_box(shared_address(ring.stage * CODE_BYTES + channel * 128), launch.codes, stage * 128,
-                   weight_row(args, work, channel), map_matrix(args.codes, work), ring.full());
+        FOR_UNROLLED (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
+          copy_box(shared_address(ring.stage * CODE_BYTES + channel * 128), launch.codes,
+                   stage * 128, weight_row(args, work, channel), map_matrix(args.codes, work),
+                   ring.full());
       }
-      copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + lane * SCALE_PITCH), scale_rows, stage, args.k / BLOCK);
+      copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + lane * SCALE_PITCH),
+                  scale_rows, stage, args.k / BLOCK);
       arrive_after_copies(ring.full());
     }
   });
@@ -65,15 +79,20 @@ DEVICE void load_tokens(const Launch& launch) {
   TokenRing ring;
   for_each_task([&](const Task task) {
     const Work& work = task.work;
-    ROLLED for (int k = task.first * STAGE_K; k < task.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
+    FOR_ROLLED (int k = task.first * STAGE_K; k < task.last * STAGE_K;
+                k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
       if (threadIdx.x % 32 == 0) {
         arrive_expecting(ring.full(), TOKEN_STEPS * task.width * 128);
-        ROLLED for (int column = MULTICAST > 1 ? cluster_rank() * BOX : 0; column < task.width; column += BOX * MULTICAST)
-          UNROLL for (int step = 0; step < TOKEN_STEPS; ++step) {
-            const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + step * STEP_BYTES + column * 128);
+        FOR_ROLLED (int column = MULTICAST > 1 ? cluster_rank() * BOX : 0; column < task.width;
+                    column += BOX * MULTICAST)
+          FOR_UNROLLED (int step = 0; step < TOKEN_STEPS; ++step) {
+            const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + step * STEP_BYTES +
+                                          column * 128);
             const int row = work.token * PLANES + column, matrix = map_matrix(args.tokens, work);
-            if constexpr (MULTICAST > 1) multicast_box(to, launch.tokens, k + step * STEP_K, row, matrix, ring.full(), (1 << MULTICAST) - 1);
+            if constexpr (MULTICAST > 1)
+              multicast_box(to, launch.tokens, k + step * STEP_K, row, matrix, ring.full(),
+                            (1 << MULTICAST) - 1);
             else copy_box(to, launch.tokens, k + step * STEP_K, row, matrix, ring.full());
           }
       }
@@ -91,19 +110,26 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
     const Work& work = task.work;
     if (!work.live) return;
     u32 rows[LOOKUPS];
-    UNROLL for (int i = 0; i < LOOKUPS; ++i) rows[i] = column_row(args, work, i * GATHER_THREADS + thread - lane + 4 * chunk + lane / 8);
-    ROLLED for (int k = task.first * STAGE_K; k < task.last * STAGE_K; k += TOKEN_STEPS * STEP_K, ring.advance()) {
+    FOR_UNROLLED (int i = 0; i < LOOKUPS; ++i)
+      rows[i] = column_row(args, work, i * GATHER_THREADS + thread - lane + 4 * chunk + lane / 8);
+    FOR_ROLLED (int k = task.first * STAGE_K; k < task.last * STAGE_K;
+                k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
       const int own_column = thread - lane + lane / 8, at = k + chunk * 8;
-      const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + own_column * 128 + (chunk ^ lane / 8) * 16);
-      UNROLL for (int i = 0; i < LOOKUPS; ++i)
-        UNROLL for (int four = 0; four < 32; four += 4) {
-          if (four % WIDTH_STEP == 0 && i * GATHER_THREADS + thread - lane + four >= task.width) break;
-          const u8* const row = args.tokens.base + u64(__shfl_sync(WHOLE_WARP, rows[i], four / 4, 8)) * u32(args.tokens.row_stride);
-          UNROLL for (int step = 0; step < TOKEN_STEPS; ++step) {
+      const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + own_column * 128 +
+                                    (chunk ^ lane / 8) * 16);
+      FOR_UNROLLED (int i = 0; i < LOOKUPS; ++i)
+        FOR_UNROLLED (int four = 0; four < 32; four += 4) {
+          if (four % WIDTH_STEP == 0 && i * GATHER_THREADS + thread - lane + four >= task.width)
+            break;
+          const u8* const row =
+              args.tokens.base +
+              u64(__shfl_sync(WHOLE_WARP, rows[i], four / 4, 8)) * u32(args.tokens.row_stride);
+          FOR_UNROLLED (int step = 0; step < TOKEN_STEPS; ++step) {
             const bool inside = at + step * STEP_K < args.k;
-            copy_async<16>((to ^ four % 8 * 16) + (i * GATHER_THREADS + four) * 128 + step * STEP_BYTES,
-                           row + (inside ? 2u * (at + step * STEP_K) : 0), inside ? 16 : 0);
+            copy_async<16>(
+                (to ^ four % 8 * 16) + (i * GATHER_THREADS + four) * 128 + step * STEP_BYTES,
+                row + (inside ? 2u * (at + step * STEP_K) : 0), inside ? 16 : 0);
           }
         }
       arrive_after_copies(ring.full());
@@ -117,14 +143,15 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
 DEVICE void permute_tokens(int thread) {
   TokenRing ring;
   for_each_task([&](const Task task) {
-    ROLLED for (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
+    FOR_ROLLED (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
       wait(ring.full(), ring.phase);
-      ROLLED for (int chunk = thread; chunk < task.width * 8; chunk += PERMUTE_THREADS) {
+      FOR_ROLLED (int chunk = thread; chunk < task.width * 8; chunk += PERMUTE_THREADS) {
         uint4* const at = (uint4*)(shared + TOKENS_AT + ring.stage * TOKEN_BYTES) + chunk;
         constexpr int STEP = STEP_BYTES / sizeof(uint4);
         uint4 v[4];
-        UNROLL for (int q = 0; q < 4; ++q) v[q] = pair_like_weights(at[q * STEP]);
-        UNROLL for (int p = 0; p < 4; ++p) at[p * STEP] = {(&v[0].x)[p], (&v[1].x)[p], (&v[2].x)[p], (&v[3].x)[p]};
+        FOR_UNROLLED (int q = 0; q < 4; ++q) v[q] = pair_like_weights(at[q * STEP]);
+        FOR_UNROLLED (int p = 0; p < 4; ++p)
+          at[p * STEP] = {(&v[0].x)[p], (&v[1].x)[p], (&v[2].x)[p], (&v[3].x)[p]};
       }
       fence_for_async_reads();
       arrive(ring.permuted());

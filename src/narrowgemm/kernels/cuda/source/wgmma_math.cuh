@@ -1,20 +1,20 @@
 // The role of the wgmma kernel's math warpgroups: decode, multiply, finish.
 #pragma once
-#include "wgmma_pipeline.cuh"
+#include "wgmma_finish.cuh"
 #include "wgmma_widths.cuh"
 
-// A thread feeds two channels, eight apart. Its quad's lane q holds the scales of step q.
+// Lane q of a quad holds the scales of step q.
 constexpr int SCALE_PAIRS = STEP_K / BLOCK / 2;
 using Fragments = u32[4][4];  // a step: four instructions of four registers
 
-DEVICE int own_channel(int lower) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * lower; }
-
 DEVICE void read_scales(u32 (&pairs)[SCALE_PAIRS], int stage, int channel, int skew) {
-  const u8* const own = shared + SCALES_AT + stage * SCALE_BYTES + channel * SCALE_PITCH + skew + threadIdx.x % 4 * 2 * SCALE_PAIRS;
+  const u8* const own = shared + SCALES_AT + stage * SCALE_BYTES + channel * SCALE_PITCH + skew +
+                        threadIdx.x % 4 * 2 * SCALE_PAIRS;
   u32 bytes = 0;
-  if constexpr (SKEWED) UNROLL for (int i = 0; i < 2 * SCALE_PAIRS; ++i) bytes |= own[i] << 8 * i;
+  if constexpr (SKEWED)
+    FOR_UNROLLED (int i = 0; i < 2 * SCALE_PAIRS; ++i) bytes |= own[i] << 8 * i;
   else bytes = SCALE_PAIRS == 2 ? *(const u32*)own : *(const u16*)own;
-  UNROLL for (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i);
+  FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i);
 }
 
 // With the stage inside the XOR, the compiler cannot keep each chunk's offset in a register.
@@ -24,26 +24,31 @@ DEVICE uint4 read_codes(int stage, int lower, int chunk) {
 }
 
 // Tokens are permuted: the thread owns a quarter of the row, and each step takes 16 of its weights.
-DEVICE void decode_own_quarter(Fragments& fragments, int lower, uint4 run, int step, const u32 (&scales)[SCALE_PAIRS]) {
+DEVICE void decode_own_quarter(Fragments& fragments, int lower, uint4 run, int step,
+                               const u32 (&scales)[SCALE_PAIRS]) {
   const int block = 16 * step / BLOCK;
-  UNROLL for (int word = 0; word < 2; ++word) {
+  FOR_UNROLLED (int word = 0; word < 2; ++word) {
     u32 pairs[4];
     decode_word((&run.x)[step % 2 * 2 + word], pairs);
-    UNROLL for (int i = 0; i < 4; ++i) fragments[i][lower + 2 * word] = apply_scale(pairs[i], scales[block / 2], block % 2);
+    FOR_UNROLLED (int i = 0; i < 4; ++i)
+      fragments[i][lower + 2 * word] = apply_scale(pairs[i], scales[block / 2], block % 2);
   }
 }
 
 // Tokens are as they came: the thread owns one byte of every word. That is dearer to decode, but
 // hides behind a wide instruction.
-DEVICE void decode_own_bytes(Fragments& fragments, int lower, int stage, int step, const u32 (&own_scales)[SCALE_PAIRS]) {
+DEVICE void decode_own_bytes(Fragments& fragments, int lower, int stage, int step,
+                             const u32 (&own_scales)[SCALE_PAIRS]) {
   u32 scales[SCALE_PAIRS];
-  UNROLL for (int i = 0; i < SCALE_PAIRS; ++i) scales[i] = __shfl_sync(WHOLE_WARP, own_scales[i], step, 4);
-  UNROLL for (int half = 0; half < 2; ++half) {
+  FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i)
+    scales[i] = __shfl_sync(WHOLE_WARP, own_scales[i], step, 4);
+  FOR_UNROLLED (int half = 0; half < 2; ++half) {
     u32 pairs[4];
     decode_word(gather_bytes(read_codes(stage, lower, 2 * step + half), threadIdx.x % 4), pairs);
-    UNROLL for (int i = 0; i < 4; ++i) {
+    FOR_UNROLLED (int i = 0; i < 4; ++i) {
       const int block = (32 * half + 8 * i) / BLOCK;
-      fragments[2 * half + i / 2][lower + i % 2 * 2] = apply_scale(pairs[i], scales[block / 2], block % 2);
+      fragments[2 * half + i / 2][lower + i % 2 * 2] =
+          apply_scale(pairs[i], scales[block / 2], block % 2);
     }
   }
 }
@@ -58,30 +63,36 @@ DEVICE void release_tokens(u32 barrier) {
 
 // One step is decoded while the tensor cores work on the one before.
 template <int WIDTH>
-DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, int stages, const int (&skews)[2]) {
-  if (stages <= 0) return;  // a path around the loop but into the last wait would serialise every wgmma
+DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens,
+                            int stages, const int (&skews)[2]) {
+  // A path around the loop but into the last wait would serialise every wgmma.
+  if (stages <= 0) return;
   Fragments fragments[2];
   u32 spent = 0;  // the token stage that the instructions in flight read last
-  ROLLED for (; stages > 0; --stages, weights.advance()) {
+  FOR_ROLLED (; stages > 0; --stages, weights.advance()) {
     wait(weights.full(), weights.phase);
     u32 scales[2][SCALE_PAIRS];
     uint4 runs[2];
-    UNROLL for (int lower = 0; lower < 2; ++lower) read_scales(scales[lower], weights.stage, own_channel(lower), skews[lower]);
-    UNROLL for (int step = 0; step < 4; ++step) {
+    FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
+      read_scales(scales[lower], weights.stage, own_channel(lower), skews[lower]);
+    FOR_UNROLLED (int step = 0; step < 4; ++step) {
       Fragments& fresh = fragments[step % 2];
-      UNROLL for (int lower = 0; lower < 2; ++lower) {
-        if (PERMUTED && step % 2 == 0) runs[lower] = read_codes(weights.stage, lower, threadIdx.x % 4 * 2 + step / 2);
+      FOR_UNROLLED (int lower = 0; lower < 2; ++lower) {
+        if (PERMUTED && step % 2 == 0)
+          runs[lower] = read_codes(weights.stage, lower, threadIdx.x % 4 * 2 + step / 2);
         if constexpr (PERMUTED) decode_own_quarter(fresh, lower, runs[lower], step, scales[lower]);
         else decode_own_bytes(fresh, lower, weights.stage, step, scales[lower]);
       }
-      UNROLL for (int i = 0; i < 16; ++i) pin(fresh[i / 4][i % 4]);
+      FOR_UNROLLED (int i = 0; i < 16; ++i) pin(fresh[i / 4][i % 4]);
       if (step % TOKEN_STEPS == 0) {
         wait(PERMUTED ? tokens.permuted() : tokens.full(), tokens.phase);
         if constexpr (GATHERS && !PERMUTED) fence_for_async_reads();
       }
-      const u64 descriptor = wgmma_descriptor(shared_address(TOKENS_AT + tokens.stage * TOKEN_BYTES));
+      const u64 descriptor =
+          wgmma_descriptor(shared_address(TOKENS_AT + tokens.stage * TOKEN_BYTES));
       wgmma_fence();
-      wgmma_four<WIDTH>(sums, fresh, descriptor + (PERMUTED ? step * 32 : 0) / 16, (PERMUTED ? STEP_BYTES : 32) / 16);
+      wgmma_four<WIDTH>(sums, fresh, descriptor + (PERMUTED ? step * 32 : 0) / 16,
+                        (PERMUTED ? STEP_BYTES : 32) / 16);
       wgmma_commit();
       if (step == 3 && threadIdx.x % 32 == 0) arrive(weights.empty());
       wgmma_wait<1>();
@@ -90,55 +101,18 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
     }
   }
   wgmma_wait<0>();
-  UNROLL for (int i = 0; i < WIDTH / 2; ++i) pin(sums[i]);
+  FOR_UNROLLED (int i = 0; i < WIDTH / 2; ++i) pin(sums[i]);
   release_tokens(spent);
 }
 
 // Each width has a whole loop of its own. A branch inside the loop costs a tenth of its speed.
 template <int WIDTH>
-DEVICE void multiply_task(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens, const Task& task, const int (&skews)[2]) {
+DEVICE void multiply_task(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens,
+                          const Task& task, const int (&skews)[2]) {
   if constexpr (WIDTH > NARROWEST)
-    if (__shfl_sync(WHOLE_WARP, task.width, 0) < WIDTH) return multiply_task<WIDTH - WIDTH_STEP>(sums, weights, tokens, task, skews);
+    if (uniform(task.width) < WIDTH)
+      return multiply_task<WIDTH - WIDTH_STEP>(sums, weights, tokens, task, skews);
   multiply_stages<WIDTH>(sums, weights, tokens, task.last - task.first, skews);
-}
-
-// Where a channel's sum lies in its token's row. Finishing threads read eight channels in two halves,
-// and with the halves apart, neighbours' reads are adjacent.
-__host__ __device__ constexpr int sum_place(u32 channel) { return channel / 8 * 4 + channel % 4 + channel % 8 / 4 * (CHANNELS / 2 + 4); }
-
-DEVICE int sum_offset(int column, int channel) { return SUMS_AT + 4 * (column * SUM_PITCH + sum_place(channel)); }
-
-// Registers take only constant indices, so each chunk has its own stores.
-DEVICE void stage_sums(const float (&sums)[COLUMNS / 2], int first_column) {
-  float* const own = (float*)(shared + sum_offset(threadIdx.x % 4 * 2, own_channel(0)));
-  UNROLL for (int chunk = 0; chunk < COLUMNS; chunk += CHUNK)
-    if (chunk == first_column)
-      UNROLL for (int i = 0; i < CHUNK / 2; ++i) own[(i / 4 * 8 + i % 2) * SUM_PITCH + i / 2 % 2 * sum_place(8)] = sums[chunk / 2 + i];
-}
-
-DEVICE void finish_tile(const Arguments& args, const Work& work, const Epilogue& epilogue, const float (&sums)[COLUMNS / 2]) {
-  #pragma unroll(LIGHT_EPILOGUE ? COLUMNS / CHUNK : 1)
-  for (int first = 0; first < COLUMNS; first += CHUNK) {
-    if (first >= work.tokens * PLANES) break;
-    sync_threads<MATH_THREADS>();  // the chunk before has been read
-    stage_sums(sums, first);
-    sync_threads<MATH_THREADS>();
-    epilogue.finish<CHUNK / PLANES, MATH_THREADS>(args, work, first / PLANES, min(work.tokens, (first + CHUNK) / PLANES), threadIdx.x,
-                    [&](int column, int channel) { return *(const float4*)(shared + sum_offset(column - first, channel)); });
-  }
-}
-
-// The cluster's partial sums meet in its shared memory, in fp32 and in a fixed order.
-DEVICE void finish_split_tile(const Arguments& args, const Work& work, const Epilogue& epilogue, const float (&sums)[COLUMNS / 2]) {
-  sync_threads<MATH_THREADS>();  // every warp has left the rings, which the sums overwrite
-  stage_sums(sums, 0);
-  sync_cluster();
-  epilogue.finish<TILE_TOKENS, SPLIT * MATH_THREADS>(args, work, 0, work.tokens, cluster_rank() * MATH_THREADS + threadIdx.x, [&](int column, int channel) {
-    const u32 address = shared_address(sum_offset(column, channel));
-    float4 total = load_from_block(address, 0);
-    UNROLL for (int rank = 1; rank < SPLIT; ++rank) total = total + load_from_block(address, rank);
-    return total;
-  });
 }
 
 DEVICE void multiply_tiles(const Arguments& args) {
@@ -146,7 +120,8 @@ DEVICE void multiply_tiles(const Arguments& args) {
   TokenRing tokens;
   for_each_task([&](const Task& task) {
     const Epilogue epilogue(args, task.work);
-    const int skews[2] = {skew_of(scale_source(args, task.work, own_channel(0))), skew_of(scale_source(args, task.work, own_channel(1)))};
+    const int skews[2] = {skew_of(scale_source(args, task.work, own_channel(0))),
+                          skew_of(scale_source(args, task.work, own_channel(1)))};
     float sums[COLUMNS / 2] = {};
     multiply_task<COLUMNS>(sums, weights, tokens, task, skews);
     const Work work = task.work;

@@ -1,6 +1,6 @@
 // The shared memory of the wgmma kernel, and the rings through which its warps hand stages on.
 //
-//   | codes x WEIGHT_STAGES | tokens x TOKEN_STAGES | scales x WEIGHT_STAGES | sums | tasks | barriers |
+//   | stages of codes | stages of tokens | stages of scales | sums | tasks | barriers |
 //
 // A weight stage is 256 of K, in four steps of 64. A token stage is one step, or all four when it
 // is permuted. Rows of codes and of tokens are 128 bytes, swizzled: the 16-byte chunk c of row r
@@ -17,7 +17,8 @@ struct Launch {
 
 constexpr int MATH_THREADS = 2 * CHANNELS;  // a warpgroup for every 64 channels
 constexpr bool SPLITS_K = SPLIT > 1;
-constexpr int NARROWEST = WIDTH_STEP < COLUMNS ? COLUMNS / 2 : COLUMNS;  // of the instruction's widths
+// A tile's instruction is NARROWEST to COLUMNS wide, in steps of WIDTH_STEP.
+constexpr int NARROWEST = WIDTH_STEP < COLUMNS ? COLUMNS / 2 : COLUMNS;
 constexpr int STAGE_K = 256, STEP_K = 64;
 constexpr int TOKEN_STEPS = PERMUTED ? 4 : 1;
 constexpr int PERMUTE_THREADS = 64, GATHER_THREADS = PERMUTED ? 32 : 64;
@@ -87,7 +88,8 @@ DEVICE void init_barriers() {
   } else if (threadIdx.x >= 64 && threadIdx.x < 64 + TASK_STAGES) {
     const TaskRing ring{int(threadIdx.x) - 64};
     init_barrier(ring.full(), 1);
-    init_barrier(ring.empty(), MATH_WARPS + (GATHERS ? GATHER_THREADS / 32 : 1) + (PERMUTED ? PERMUTE_THREADS / 32 : 0));
+    init_barrier(ring.empty(), MATH_WARPS + (GATHERS ? GATHER_THREADS / 32 : 1) +
+                                   (PERMUTED ? PERMUTE_THREADS / 32 : 0));
   }
 }
 
@@ -106,10 +108,11 @@ DEVICE void post_each_task(const Arguments& args, Visit visit) {
   const int rank = cluster_rank(), stages = ceil_div(args.k, STAGE_K);
   Scheduler scheduler;
   TaskRing ring;
-  ROLLED for (int tile = blockIdx.x / CLUSTER;; tile += gridDim.x / CLUSTER, ring.advance()) {
+  FOR_ROLLED (int tile = blockIdx.x / CLUSTER;; tile += gridDim.x / CLUSTER, ring.advance()) {
     Task task{{}, 0, stages, 0};
     if (scheduler.find(args, tile, SPLITS_K ? 0 : rank, task.work)) {
-      if constexpr (SPLITS_K) task.first = stages * rank / CLUSTER, task.last = stages * (rank + 1) / CLUSTER;
+      if constexpr (SPLITS_K)
+        task.first = stages * rank / CLUSTER, task.last = stages * (rank + 1) / CLUSTER;
       if (!task.work.live) task.last = task.first;
       task.width = max(NARROWEST, ceil_div(task.work.live * PLANES, WIDTH_STEP) * WIDTH_STEP);
     }
@@ -127,7 +130,7 @@ DEVICE void post_each_task(const Arguments& args, Visit visit) {
 // The task stays in shared memory throughout `visit`, so a role need not keep it in registers.
 template <class Visit>
 DEVICE void for_each_task(Visit visit) {
-  ROLLED for (TaskRing ring;; ring.advance()) {
+  FOR_ROLLED (TaskRing ring;; ring.advance()) {
     wait(ring.full(), ring.phase);
     const Task& task = ((const Task*)(shared + TASKS_AT))[ring.stage];
     if (!task.width) return;
@@ -139,7 +142,13 @@ DEVICE void for_each_task(Visit visit) {
 }
 
 DEVICE const u8* scale_source(const Arguments& args, const Work& work, int channel) {
-  return scale_row<SWIZZLED>(args.scales, work.group, min(weight_row(args, work, channel), args.n - 1));
+  return scale_row<SWIZZLED>(args.scales, work.group,
+                             min(weight_row(args, work, channel), args.n - 1));
 }
 
 DEVICE int skew_of(const u8* scales) { return SKEWED ? u64(scales) % 4 : 0; }
+
+// A math thread feeds two channels, eight apart.
+DEVICE int own_channel(int lower) {
+  return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * lower;
+}

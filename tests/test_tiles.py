@@ -1,0 +1,70 @@
+"""Each kind of tile that the CUDA backend can choose, forced onto shapes that fit none evenly."""
+
+import pytest
+import torch
+from support import BF16, FP32, MMA, WGMMA, Guarded, assert_same, integers
+
+import narrowgemm as ng
+from narrowgemm.backends import cuda
+from narrowgemm.kernels.cuda.mma import MmaTile
+from narrowgemm.kernels.cuda.wgmma import WgmmaTile
+from narrowgemm.ops import execution
+
+
+def wgmma(columns, channels, **options):
+    """On four multiprocessors, so that every block walks through many tiles."""
+    return WgmmaTile(columns, channels, 4, permuted=columns <= 64, **options)
+
+
+TILES = [
+    MmaTile(8, 32, 4, 4, overlaps=False),
+    MmaTile(8, 32, 16, overlaps=False),
+    MmaTile(16, 64, 8, overlaps=False),
+    wgmma(8, 64, resident=2),
+    wgmma(16, 192, split=2),
+    wgmma(32, 64, split=4, resident=2),
+    wgmma(32, 256),
+    wgmma(64, 256, adapts=True),
+    wgmma(128, 192),
+    wgmma(128, 64, split=4),
+    wgmma(256, 64, adapts=True),
+    wgmma(256, 128, multicast=2),
+    wgmma(256, 128, multicast=2, adapts=True),
+    wgmma(256, 128, split=2, adapts=True),
+]
+
+
+def cases():
+    for tile in TILES:
+        site = MMA if isinstance(tile, MmaTile) else WGMMA
+        name = "-".join(str(int(value)) for value in vars(tile).values())
+        yield pytest.param(*site.values, tile, marks=site.marks, id=f"{site.id}-{name}")
+
+
+@pytest.fixture
+def forced(tile, monkeypatch):
+    for kernel in cuda.KERNELS:
+        monkeypatch.setattr(kernel, "tile", lambda problem, target: tile)
+    monkeypatch.setattr(execution, "_plans", {})
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("site", "tile"), cases())
+class TestEachTile:
+    def test_plain(self, site, tile):
+        b = site.put(integers("nvfp4", 2, 648, 1312))
+        for m in (1, 130, 583):
+            a, guarded = site.put(integers(BF16, 2, m, 1312)), Guarded((2, m, 648), FP32, "cuda")
+            assert_same(site.gemm(a, b, out=guarded.out), ng.reference.gemm(a, b))
+            guarded.assert_intact()
+
+    def test_fused(self, site, tile):
+        a, b = site.put(integers(BF16, 300, 1024)), site.put(integers("mxfp4", 778, 1024))
+        format, gated = ng.Format("e2m1", 16, "e8m0"), ng.Gated("relu", limit=64.0)
+        options = {"bias": torch.arange(778.0, device="cuda")}
+        values = ng.reference.gemm(a, b, epilogue=ng.Epilogue(activation=gated), **options)
+        result = site.gemm(
+            a, b, epilogue=ng.Epilogue(activation=gated, out_format=format), **options
+        )
+        expected = ng.quantize(values.float(), format, scale_rule="rceil")
+        assert_same(result.dequantize(), expected.dequantize())
