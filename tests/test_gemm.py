@@ -100,6 +100,8 @@ def test_large_tiles_are_exact_on_small_integers(site, first, second):
         (FP16, "mxfp4", 192),
         ("nvfp4", ng.Format("e2m1", 32, "fp32"), 192),
         ("fp8_row", "fp8_row", 512),
+        (BF16, "fp8_128x128", 512),
+        (BF16, "mxfp8", 512),
     ],
     ids=str,
 )

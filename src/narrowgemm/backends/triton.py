@@ -71,13 +71,15 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
         block_k //= 2
     block_k = min(block_k, _step(problem.a), _step(problem.b))
 
-    row_bytes = (block_m + block_n) * _DOT_BYTES[dot]
-    while block_k > 32 and 3 * row_bytes * block_k > shared_memory(target):
+    # Shared memory holds the stages as they are stored, and at most one of them decoded.
+    decoded_bytes = (block_m + block_n) * _DOT_BYTES[dot]
+    while block_k > 32 and 3 * decoded_bytes * block_k > shared_memory(target):
         block_k //= 2
-    stages = min(
-        8 if dot == "fp8" and block_m <= 32 else 4,
-        shared_memory(target) // (row_bytes * block_k) - 1,
-    )
+    stage_bytes = (
+        block_m * problem.a.data.dtype.itemsize + block_n * problem.b.data.dtype.itemsize
+    ) * block_k
+    room = shared_memory(target) - decoded_bytes * block_k
+    stages = min(8 if dot == "fp8" and block_m <= 32 else 4, room // stage_bytes)
     stages = max(1, stages if capability(target) >= 80 else min(stages, 2))
     # Promotion keeps two sets of sums.
     warps = 8 if block_m * block_n * (2 if promotes else 1) > 128 * 128 else 4
