@@ -49,7 +49,7 @@ def forced(tile, monkeypatch):
 
 
 @pytest.mark.usefixtures("forced")
-@pytest.mark.parametrize(("site", "tile"), cases())
+@pytest.mark.parametrize(("site", "tile"), list(cases()))
 class TestEachTile:
     def test_plain(self, site, tile):
         b = site.put(integers("nvfp4", 2, 648, 1312))
