@@ -53,6 +53,10 @@ class Portable(Kernel):
 
 def choose_tiling(problem: Problem, target: Target) -> Tiling:
     """The largest tile that the registers hold and that still gives most multiprocessors one."""
+    longest_step = min(_step(problem.a), _step(problem.b))
+    if not is_gpu(target):  # the interpreter pays by the step, and has no sound 16-bit product
+        block_n = max(64, problem.narrowest_tile)
+        return Tiling(64, block_n, min(128, longest_step), 4, 1, "ieee", False)
     dot = _dot_type(problem, target)
     in_fp32 = dot in ("tf32", "ieee")
     block_m = min(max(problem.typical_rows, 16), 64 if in_fp32 else 128)
@@ -69,7 +73,7 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
     block_k = 32 if in_fp32 else 128 if promotes else 256 if block_m <= 32 else 64
     while block_k > 64 and problem.k % block_k and problem.k % 64 == 0:
         block_k //= 2
-    block_k = min(block_k, _step(problem.a), _step(problem.b))
+    block_k = min(block_k, longest_step)
 
     # Shared memory holds the stages as they are stored, and at most one of them decoded.
     decoded_bytes = (block_m + block_n) * _DOT_BYTES[dot]
@@ -88,7 +92,7 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
 
 def _dot_type(problem: Problem, target: Target) -> str:
     """The fastest multiplier that takes both operands unchanged."""
-    if not is_gpu(target) or 0 < capability(target) < 80:
+    if 0 < capability(target) < 80:
         return "ieee"
     operands = (problem.a, problem.b)
     bare_fp8 = all(spec.is_bare_fp8 for spec in operands)
