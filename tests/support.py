@@ -105,6 +105,10 @@ def integers(kind, *shape):
     return from_values(values, scales, format, global_scale=0.5 if format.scale == "e4m3" else None)
 
 
+def ints(*values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype)
+
+
 def from_values(elements, scales, format, **options):
     format = as_format(format)
     scales = torch.as_tensor(scales).float().expand(linear_scale_shape(format, elements.shape))
