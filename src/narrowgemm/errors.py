@@ -1,5 +1,6 @@
 """The exceptions that are this library's own, and the wording of the common ones."""
 
+import difflib
 from collections.abc import Collection
 
 
@@ -11,12 +12,24 @@ class CompileError(RuntimeError):
     """A compiler refused one of our kernels. The message holds its log."""
 
 
-def require_one_of(argument: str, value: object, choices: Collection[object]) -> None:
+def require_one_of(
+    argument: str, value: object, choices: Collection[object], expected: str | None = None
+) -> None:
+    """`expected` describes the choices, where they are too many to list."""
     for choice in choices:
         if value == choice:
             return
-    listed = ", ".join(repr(choice) for choice in choices)
-    raise ValueError(f"{argument} is {value!r}; expected one of {listed}")
+    expected = expected or "one of " + ", ".join(repr(choice) for choice in choices)
+    raise ValueError(f"{argument} is {value!r}; expected {expected}{_suggestion(value, choices)}")
+
+
+def _suggestion(value: object, choices: Collection[object]) -> str:
+    """The names that are spelt much like `value`, or else those that contain it."""
+    if not isinstance(value, str) or not value:
+        return ""
+    typed, names = value.lower(), [choice for choice in choices if isinstance(choice, str)]
+    near = difflib.get_close_matches(typed, names) or [name for name in names if typed in name]
+    return f". Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
 def wrong_type(argument: str, value: object, expected: str) -> TypeError:

@@ -13,10 +13,22 @@ import torch as pytorch
 from packaging.version import InvalidVersion, Version
 
 from narrowgemm.errors import require_one_of, wrong_type
+from narrowgemm.hardware import build
 
 COMPILERS = ("cc", "nvrtc", "triton")
+# The fields of a target that hold versions, and how their owners spell them.
+LIBRARIES = {"cuda": "CUDA", "cublas": "cuBLAS", "rocm": "ROCm", "torch": "torch"}
 # The most shared memory that one block may ask for, in KiB, where a target does not say.
-_SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227}
+_SHARED_KIB = {
+    "sm_75": 64,
+    "sm_80": 163,
+    "sm_87": 163,
+    "sm_90": 227,
+    "sm_100": 227,
+    "sm_103": 227,
+    "sm_110": 227,
+    "gfx950": 160,
+}
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Target:
         shared_memory: the most bytes of shared memory that one block may use.
         compilers: those present, of "cc", "nvrtc" and "triton".
         avx2: whether a CPU has AVX2, FMA and F16C.
+        mslk: whether torch was built with USE_MSLK, which some of its products need.
     """
 
     arch: str
@@ -42,6 +55,7 @@ class Target:
     shared_memory: int | None = None
     compilers: Collection[str] | None = None
     avx2: bool | None = None
+    mslk: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.arch, str):
@@ -51,7 +65,7 @@ class Target:
         if not named:
             raise ValueError(f"arch is {self.arch!r}; expected one like 'cpu', 'sm_90' or 'gfx950'")
         object.__setattr__(self, "arch", named[1] or named[2] or named[3])
-        for name in ("cuda", "cublas", "rocm", "torch"):
+        for name in LIBRARIES:
             if getattr(self, name) is not None:
                 _release(name, getattr(self, name))
         if self.compilers is not None:
@@ -66,6 +80,11 @@ class Target:
         if device.type == "cuda" and device.index is None:
             device = pytorch.device("cuda", pytorch.cuda.current_device())
         return _read(device)
+
+
+def default_target() -> Target:
+    """This machine's current GPU, or its CPU."""
+    return Target.of("cuda" if pytorch.cuda.is_available() else "cpu")
 
 
 def capability(target: Target) -> int:
@@ -108,11 +127,6 @@ def triton_interprets() -> bool:
 def runs_triton(device: pytorch.device) -> bool:
     """Whether a pass on this device should be a Triton kernel."""
     return device.type == "cuda" and triton_refusal(Target.of(device)) is None
-
-
-def converts_fp8(target: Target) -> bool:
-    """Whether E4M3 and E5M2 are native types."""
-    return capability(target) >= 89
 
 
 def older_than(version: str | None, needed: str) -> bool:
@@ -158,9 +172,11 @@ def _read(device: pytorch.device) -> Target:
     return Target(
         card.gcnArchName if pytorch.version.hip else f"sm_{card.major}{card.minor}",
         cuda=pytorch.version.cuda,
-        rocm=pytorch.version.rocm,
+        cublas=build.cublas_version(),
+        rocm=build.rocm_version(),
         torch=version,
         multiprocessors=card.multi_processor_count,
         shared_memory=getattr(card, "shared_memory_per_block_optin", None),
         compilers=compilers,
+        mslk=build.has_mslk(),
     )
