@@ -1,0 +1,53 @@
+"""`patch_torch`."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from narrowgemm.compat import functional, v1, v2
+
+_REPLACEMENTS = (
+    (torch, "_scaled_mm", v1.scaled_mm),
+    (torch, "_scaled_grouped_mm", v1.scaled_grouped_mm),
+    (F, "scaled_mm", functional.scaled_mm),
+    (F, "scaled_grouped_mm", functional.scaled_grouped_mm),
+    # F's own functions look these up at each call, which catches those imported by name earlier.
+    (torch, "_scaled_mm_v2", v2.scaled_mm_v2),
+    (torch, "_scaled_grouped_mm_v2", v2.scaled_grouped_mm_v2),
+)
+
+# What each open patch found. The last to close restores the first one's, whichever thread it is on.
+_found: list[list[Any]] = []
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def patch_torch() -> Iterator[None]:
+    """Puts our scaled products in the place of torch's, for the whole process, until exit.
+
+    It replaces `torch._scaled_mm`, `torch._scaled_grouped_mm`, and `scaled_mm` and
+    `scaled_grouped_mm` in `torch.nn.functional`. It nests, and also serves as a decorator.
+    """
+    with _lock:
+        _let_compilers_find_the_originals()
+        _found.append([getattr(owner, name) for owner, name, _ in _REPLACEMENTS])
+        for owner, name, ours in _REPLACEMENTS:
+            setattr(owner, name, ours)
+    try:
+        yield
+    finally:
+        with _lock:
+            for (owner, name, _), found in zip(_REPLACEMENTS, _found.pop(), strict=True):
+                setattr(owner, name, found)
+
+
+def _let_compilers_find_the_originals() -> None:
+    """Dynamo and Inductor look torch's functions up once, and would keep ours after the patch."""
+    import torch._inductor.kernel.mm
+    import torch._inductor.kernel.mm_grouped
+
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
