@@ -97,12 +97,7 @@ def gaussian(kind, *shape, **options):
 
 def integers(kind, *shape):
     """Small integers under power-of-two scales: products are exact, in any order of summing."""
-    values = torch.randint(-3, 4, shape).float()
-    if isinstance(kind, torch.dtype):
-        return values.to(kind)
-    format = as_format(kind)
-    scales = 2.0 ** torch.randint(-1, 2, linear_scale_shape(format, shape))
-    return from_values(values, scales, format, global_scale=0.5 if format.scale == "e4m3" else None)
+    return ng.testing.integer_operand(kind, shape)
 
 
 def ints(*values, dtype=torch.int32):
@@ -154,21 +149,13 @@ def assert_same_bytes(actual, expected):
         assert_same(mine, theirs)
 
 
-def magnitudes(operand):
-    return ng.reference.dequantize(operand).abs()
-
-
 def assert_within_contract(actual, a, b, *, fp8_cores=False):
     """Both figures of the contract, for a bare dense product."""
-    expected = ng.reference.gemm(a, b)
-    miss = (actual.to(expected.device).double() - expected).abs()
-    factor = (a.shape[-1] + 16) * 2.0**-23 + (2.0**-6 if fp8_cores else 0)
-    bound = factor * (magnitudes(a) @ magnitudes(b).mT)
-    info = torch.finfo(actual.dtype)
-    bound += (expected.abs() + bound).clamp(min=info.tiny) * info.eps / 2
-    assert actual.shape == expected.shape
-    assert (miss <= bound).all(), f"worst element is {(miss / bound).max():.3g} times its bound"
-    if actual.dtype == FP32 and expected.numel() >= 64:
+    ng.testing.assert_gemm_close(actual, a, b, fp8_cores=fp8_cores)
+    assert actual.double().isfinite().all()
+    if actual.dtype == FP32 and actual.numel() >= 64:
+        expected = ng.reference.gemm(a, b)
+        miss = actual.to(expected.device).double() - expected
         assert miss.norm() <= (1e-3 if fp8_cores else 2e-5) * expected.norm()
 
 

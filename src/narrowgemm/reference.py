@@ -42,11 +42,11 @@ def gemm(
 ) -> Tensor:
     """`narrowgemm.gemm` in float64, on the operands' device.
 
-    With `out_dtype` the result is rounded, and FP8 saturates. An `out_format` is not applied: the
-    result is what it would quantise.
+    Plain operands may be float64 too. With `out_dtype` the result is rounded, and FP8 saturates.
+    An `out_format` is not applied: the result is what it would quantise.
     """
     call = Call(a, b, bias=bias, epilogue=as_epilogue(epilogue))
-    check(call)
+    check(_checkable(call))
     return _rounded(_dense(call), out_dtype)
 
 
@@ -64,21 +64,32 @@ def grouped_gemm(
     call = Call(a, b, groups, gather, bias, as_epilogue(epilogue))  # type: ignore[arg-type]
     if groups is None:
         calls = calls_of_lists(call)
-        check_list(calls)
+        check_list([_checkable(each) for each in calls])
         return [_rounded(_dense(each), out_dtype) for each in calls]
-    shape = check(call).shape
+    shape = check(_checkable(call)).shape
     return _rounded(_grouped(call, groups, shape), out_dtype)
 
 
 def dequantize(operand: Operand) -> Tensor:
     """The exact values of a plain or scaled operand."""
-    check_operand("operand", operand)
+    check_operand("operand", _stand_in(operand))
     if isinstance(operand, ScaledTensor):
         values = _elements(operand.data, element_of(operand.format), operand.shape[-1])
         return values * _scale_of_each(operand)
     if operand.dtype in FLOAT8_ELEMENTS:
         return _elements(operand, FLOAT8_ELEMENTS[operand.dtype], operand.shape[-1])
     return operand.double()
+
+
+def _checkable(call: Call) -> Call:
+    return call._replace(a=_stand_in(call.a), b=_stand_in(call.b))
+
+
+def _stand_in(operand: Operand) -> Operand:
+    """The products' checks refuse float64, so they see fp32 of the same shape."""
+    if isinstance(operand, Tensor) and operand.dtype == torch.float64:
+        return operand.new_empty((), dtype=torch.float32).expand(operand.shape)
+    return operand
 
 
 def _code_value(code: int, element: Element) -> float:
@@ -140,7 +151,7 @@ def _dense(call: Call) -> Tensor:
     if b.ndim == 2:
         return _finish(a @ b.T, call, c, 0)
     each = [_finish(a[i] @ b[i].T, call, None if c is None else c[i], i) for i in range(len(b))]
-    return torch.stack(each) if each else a.new_zeros(check(call).shape)
+    return torch.stack(each) if each else a.new_zeros(check(_checkable(call)).shape)
 
 
 def _grouped(call: Call, groups: Groups, shape: tuple[int, ...]) -> Tensor:

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from narrowgemm import reference
+from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
-from narrowgemm.problem import operand_spec
+from narrowgemm.testing.bounds import expectation
+from narrowgemm.testing.closeness import mismatch
 
 _ROWS_AT_ONCE = 2048
 
@@ -44,20 +44,11 @@ def check_product(
     error: RelativeError, result: Tensor, a: Operand, b: ScaledTensor, kernel: str
 ) -> None:
     """Every element of a @ b.T must be within the contract's bound."""
-    factor = (a.shape[-1] + 16) * 2.0**-23
-    if operand_spec(a).is_bare_fp8 and operand_spec(b).is_bare_fp8:
-        factor += 2.0**-6
-    tokens, rounding = reference.dequantize(a), torch.finfo(result.dtype)
     for first in range(0, len(b), _ROWS_AT_ONCE):
         columns = slice(first, first + _ROWS_AT_ONCE)
-        weights = reference.dequantize(b[columns])
-        expected, bound = tokens @ weights.T, factor * (tokens.abs() @ weights.abs().T)
-        bound += (expected.abs() + bound).clamp(min=rounding.tiny) * rounding.eps / 2
-        wrong = ~((result[:, columns] - expected).abs() <= bound)
-        if wrong.any():
-            row, column = wrong.nonzero()[0].tolist()
-            raise WrongResultError(
-                f"{kernel} gave {result[row, first + column].item()} at [{row}, {first + column}] "
-                f"of a {b.format} product, where float64 gives {expected[row, column].item()}"
-            )
-        error.add(result[:, columns], expected)
+        expected = expectation(Call(a, b[columns]), result.dtype)
+        if fault := mismatch(result[:, columns], expected, first):
+            raise WrongResultError(f"{kernel}, in a {b.format} product: {fault}")
+        if not result[:, columns].isfinite().all():
+            raise WrongResultError(f"{kernel} gave NaN or Inf, so its error cannot be measured")
+        error.add(result[:, columns], expected.values)

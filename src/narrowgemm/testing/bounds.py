@@ -1,0 +1,110 @@
+"""The precision contract: what each element of a result should be, and how far it may stray."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgemm import reference
+from narrowgemm.formats.codec import encode
+from narrowgemm.formats.elements import E4M3, FLOAT8_ELEMENTS
+from narrowgemm.operands.call import Call, c_of
+from narrowgemm.operands.epilogue import Epilogue
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
+from narrowgemm.problem import operand_spec
+
+_FP32_EPS = 2.0**-23
+_FP8_CORES_EPS = 2.0**-6
+_LEAST_BF16 = 2.0**-133
+
+
+class Expectation(NamedTuple):
+    """Each is shaped like the result, and the numbers are float64."""
+
+    values: Tensor
+    bounds: Tensor
+    may_overflow: Tensor
+
+
+@torch.no_grad()
+def expectation(call: Call, dtype: torch.dtype, fp8_cores: bool | None = None) -> Expectation:
+    """For a result of `dtype`. Any activation must be relu, which brings no two numbers apart."""
+    values = _reference(call)
+    a, b = reference.dequantize(call.a).abs(), reference.dequantize(call.b).abs()
+    alpha, beta, c = _magnitude(call.epilogue.alpha), _magnitude(call.epilogue.beta), c_of(call)
+    bare = call._replace(a=a, b=b, bias=None, epilogue=Epilogue(alpha))
+    if fp8_cores is None:
+        fp8_cores = _may_use_fp8_cores(call)
+    bounds = ((a.shape[-1] + 16) * _FP32_EPS + fp8_cores * _FP8_CORES_EPS) * _reference(bare)
+
+    if call.precision == "fast":
+        a_loss, b_loss = _underflow(call.a, a), _underflow(call.b, b)
+        bounds += _reference(bare._replace(a=a_loss, b=b + b_loss))
+        bounds += _reference(bare._replace(b=b_loss))
+    if call.bias is not None or c is not None or isinstance(alpha, Tensor) or alpha != 1:
+        # No term meets more than four roundings: its factor's, a product's and two sums'.
+        terms = bare._replace(
+            bias=None if call.bias is None else call.bias.abs(),
+            epilogue=Epilogue(alpha, beta, None if c is None else c.abs()),
+        )
+        bounds += 3 * _FP32_EPS * _reference(terms)
+    return _with_rounding(values, bounds, dtype)
+
+
+def _reference(call: Call) -> Tensor:
+    if call.groups is None:
+        return reference.gemm(call.a, call.b, bias=call.bias, epilogue=call.epilogue)
+    return reference.grouped_gemm(
+        call.a, call.b, call.groups, gather=call.gather, bias=call.bias, epilogue=call.epilogue
+    )
+
+
+def _magnitude(factor: Tensor | float) -> Tensor | float:
+    return factor.abs() if isinstance(factor, Tensor) else abs(factor)
+
+
+def _may_use_fp8_cores(call: Call) -> bool:
+    def fits(operand: Operand) -> bool:
+        rebased = call.precision == "fast" and _is_mx(operand)
+        return rebased or operand_spec(operand).is_bare_fp8
+
+    return call.precision != "exact" and fits(call.a) and fits(call.b)
+
+
+def _is_mx(operand: Operand) -> bool:
+    return isinstance(operand, ScaledTensor) and operand.format.scale == "e8m0"
+
+
+def _underflow(operand: Operand, magnitudes: Tensor) -> Tensor:
+    """The most that each element loses as E4M3 under its row's largest scale, or as bf16."""
+    if not _is_mx(operand) or not magnitudes.numel():
+        return torch.zeros_like(magnitudes)
+    assert isinstance(operand, ScaledTensor)
+    ones = encode(torch.ones(operand.shape, device=operand.device), operand.format.element)
+    unit = ScaledTensor(
+        ones,
+        operand.scale,
+        operand.format,
+        global_scale=operand.global_scale,
+        scale_layout=operand.scale_layout,
+        shape=operand.shape,
+    )
+    largest = reference.dequantize(unit).abs().nan_to_num(0).amax(-1, keepdim=True)
+    step = (largest * E4M3.smallest).clamp(min=_LEAST_BF16)
+    return magnitudes.minimum(step).where(magnitudes % step != 0, 0)
+
+
+def _with_rounding(values: Tensor, bounds: Tensor, dtype: torch.dtype) -> Expectation:
+    # Where an infinite term took part, only the very value will do.
+    bounds = bounds.where(bounds < math.inf, 0)
+    if element := FLOAT8_ELEMENTS.get(dtype):
+        values = values.clamp(-element.max, element.max)
+        may_overflow = torch.zeros_like(values, dtype=torch.bool)
+        # torch.finfo is wrong about the eps of e5m2fnuz.
+        eps, tiny = 2.0**-element.mantissa_bits, 2.0 ** (1 - element.bias)
+    else:
+        may_overflow = (values.abs() + bounds).to(dtype).isinf()
+        eps, tiny = torch.finfo(dtype).eps, torch.finfo(dtype).tiny
+    bounds = bounds + (values.abs() + bounds).clamp(min=tiny) * eps / 2
+    return Expectation(values, bounds.where(values.isfinite(), 0), may_overflow)
