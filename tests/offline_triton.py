@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for a GPU that is not here. Run it without the interpreter."""
 
+import re
 import sys
 
 import torch
@@ -20,7 +21,10 @@ from narrowgemm.problem import operand_spec
 
 def compile_instead_of_launching(arch):
     """Returns the list that collects each compiled kernel."""
-    gpu = GPUTarget("cuda", int(arch[3:]), 32)
+    if arch.startswith("gfx"):
+        gpu = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    else:
+        gpu = GPUTarget("cuda", int(arch[3:]), 32)
 
     class Driver:
         get_current_device = get_current_stream = staticmethod(lambda device=None: 0)
@@ -41,9 +45,9 @@ def products():
             gaussian(first, m, k), gaussian(second, n, k), backend="triton", **options
         )
 
-    def grouped(a_shape, b_shape, groups, **options):
+    def grouped(a_shape, b_shape, groups, first=BF16, **options):
         return lambda: ng.grouped_gemm(
-            gaussian(BF16, *a_shape),
+            gaussian(first, *a_shape),
             gaussian("mxfp4", *b_shape),
             groups,
             backend="triton",
@@ -54,13 +58,25 @@ def products():
         torch.tensor([3, 4]),
         ng.Epilogue(activation=ng.Gated(), out_format="nvfp4", out_global_scale=1.0),
     )
+    long_blocks = ng.Epilogue(activation=ng.Gated(), out_format="fp8_1x128")
     return {
         "bf16": gemm(BF16, "nvfp4", bias=torch.ones(64), epilogue=ng.Epilogue(activation="gelu")),
         "fp16": gemm(FP16, "nvfp4", k=141, out_dtype=E4M3),
         "tf32": gemm(FP16, "mxfp6_e2m3"),
         "ieee": gemm(FP32, UNNAMED[5]),
         "fp8": gemm("fp8_1x128", "fp8_128x128", m=128, n=8192),
+        "fnuz": gemm(UNNAMED[5], UNNAMED[5], m=128, n=8192),
+        "large": gemm(BF16, "nvfp4", m=256, n=8192),
+        "long blocks": gemm(BF16, "mxfp4", m=256, epilogue=long_blocks),
         "mixed": gemm("mxfp8_e5m2", "mxfp4"),
+        "mxfp8": gemm("mxfp8", "mxfp8", m=256),
+        "mxfp6": gemm("mxfp6_e2m3", "mxfp6_e3m2", m=256),
+        "mixed long blocks": gemm("mxfp8", "mxfp6_e3m2", m=256, epilogue=long_blocks),
+        "mxfp4": gemm("mxfp4", "mxfp4", k=141),
+        "nvfp4": gemm("nvfp4", "nvfp4", m=256),
+        "mixed rows": grouped(
+            (300, 256), (2, 128, 256), ng.Groups.from_sizes(sizes), "mxfp8_e5m2", epilogue=gated
+        ),
         "rows": grouped(
             (9, 64),
             (2, 64, 64),
@@ -98,18 +114,21 @@ def passes():
     }
 
 
-def main(arch):
+def matrix_instructions(kernel):
+    code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+    return sorted(set(re.findall(r"\b(?:mma\.|wgmma\.mma|tcgen05\.mma|v_mfma|v_wmma)\S+", code)))
+
+
+def main(arch, *names):
     """Prints each case's name, shared memory and matrix instructions."""
-    compiled = compile_instead_of_launching(arch)
-    for name, case in (products() | passes()).items():
+    compiled, cases = compile_instead_of_launching(arch), products() | passes()
+    for name in names or cases:
         compiled.clear()
-        case()
+        cases[name]()
         (kernel,) = compiled
-        instructions = {
-            word for word in kernel.asm["ptx"].split() if word.startswith(("mma.", "wgmma.mma"))
-        }
-        print(name, kernel.metadata.shared, " ".join(sorted(instructions)), sep=",", flush=True)
+        instructions = " ".join(matrix_instructions(kernel))
+        print(name, kernel.metadata.shared, instructions, sep=",", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

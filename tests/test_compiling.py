@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from offline_triton import passes
 from support import BF16, E4M3, FP16, run_python
 from test_dispatch import meta
 
@@ -19,6 +20,13 @@ from narrowgemm.ops.planning import forms_of
 
 MMA, WGMMA = cuda.KERNELS
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+SHARED_KIB = {
+    **dict.fromkeys(("sm_75", "gfx942", "gfx1201"), 64),
+    **dict.fromkeys(("sm_89", "sm_120", "sm_121"), 99),
+    **dict.fromkeys(("sm_90", "sm_100", "sm_103"), 227),
+    "sm_80": 163,
+    "gfx950": 160,
+}
 SWIGLU = ng.Epilogue(activation=ng.Gated())
 EVERYTHING = ng.Epilogue(
     alpha=2.0,
@@ -88,6 +96,7 @@ HOPPER = {
     "128 wide": dense(128, n=18944, k=3584),
     "1024 fp16": dense(1024, dtype=FP16),
     "fused": dense(4096, epilogue=EVERYTHING),
+    "long blocks": dense(4096, epilogue=ng.Epilogue(activation=ng.Gated(), out_format="fp8_1x128")),
     "few rows": ragged(64, "mxfp4"),
     "some rows": ragged(1024, experts=8),
     "many rows": ragged(32768, "mxfp4"),
@@ -106,7 +115,7 @@ def test_mma(case, arch, tmp_path):
         assert code.index("ACQBULK") < code.index("LDG")
 
 
-@pytest.mark.parametrize("arch", ["sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_89", "sm_100", "sm_103", "sm_120", "sm_121"])
 def test_mma_on_other_cards(arch):
     assert build(MMA, FEW_TOKENS["1"], arch).image.startswith(b"\x7fELF")
 
@@ -133,15 +142,41 @@ def test_split_fp16():
     assert "0 bytes spill stores" in compiler.build(split_fp16.variant("sm_80")).log
 
 
-@pytest.mark.parametrize(("arch", "shared_kib"), [("sm_80", 163), ("sm_90", 227)])
-def test_triton(arch, shared_kib):
-    lines = run_python(f"import offline_triton; offline_triton.main({arch!r})").splitlines()
-    kernels = {
-        name: (int(shared), code) for name, shared, code in (line.split(",") for line in lines)
-    }
-    assert all(shared <= shared_kib * 1024 for shared, _ in kernels.values())
-    for name in ("bf16", "mixed", "rows", "masked", "depth", "lists"):
-        assert ".bf16" in kernels[name][1]
-    assert ".f16" in kernels["fp16"][1] and ".tf32" in kernels["tf32"][1] and not kernels["ieee"][1]
-    assert (".e4m3" if arch == "sm_90" else ".bf16") in kernels["fp8"][1]
+def compiled_by_triton(arch, *names):
+    """The matrix instructions of each case, all of which fit the card's shared memory."""
+    lines = run_python(f"import offline_triton; offline_triton.main({arch!r}, *{names})")
+    kernels = [line.split(",") for line in lines.splitlines()]
+    assert all(int(shared) <= SHARED_KIB[arch] * 1024 for _, shared, _ in kernels), kernels
+    return {name: instructions for name, _, instructions in kernels}
+
+
+def test_triton_on_hopper():
+    in_bf16 = ("bf16", "mixed", "rows", "masked", "depth", "lists")
+    kernels = compiled_by_triton("sm_90", *in_bf16, "fp16", "tf32", "ieee", "fp8", *passes())
+    for name in in_bf16:
+        assert ".bf16" in kernels[name]
+    assert ".f16" in kernels["fp16"] and ".tf32" in kernels["tf32"] and not kernels["ieee"]
+    assert ".e4m3" in kernels["fp8"]
     assert {"quantize nvfp4", "widen", "finish", "route", "combine"} < set(kernels)
+
+
+MX, NVFP4 = "kind::mxf8f6f4.block_scale", "kind::mxf4nvf4.block_scale"
+INSTRUCTIONS = {
+    "sm_75": {"large": "", "quantize tiles": ""},
+    "sm_80": {"large": ".bf16", "fp8": ".bf16"},
+    "sm_89": {"large": ".bf16", "fp8": ".e4m3"},
+    "sm_100": {"mixed rows": MX, "nvfp4": NVFP4, "fp8": "kind::f8f6f4"},
+    "sm_103": {"mxfp4": "kind::mxf4.block_scale", "mxfp6": MX},
+    "sm_120": {"mixed rows": MX, "mxfp8": MX, "nvfp4": NVFP4},
+    "sm_121": {"mixed": ".bf16"},
+    "gfx942": {"fnuz": "_fp8_fp8", "rows": "_bf16", "quantize tiles": ""},
+    "gfx950": {"mixed rows": "v_mfma_scale", "mxfp4": "v_mfma_scale", "nvfp4": "_bf16"},
+    "gfx1201": {"fp8": "_fp8_fp8", "long blocks": "v_wmma"},
+}
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_triton_on_other_cards(arch):
+    kernels = compiled_by_triton(arch, *INSTRUCTIONS[arch])
+    for name, instruction in INSTRUCTIONS[arch].items():
+        assert instruction in kernels[name] and bool(kernels[name]) == bool(instruction)

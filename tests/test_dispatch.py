@@ -46,7 +46,7 @@ def plan(first, second, m, target=HOPPER, n=4096, k=4096, **options):
         ("sm_80", BF16, "nvfp4", 200, "triton.portable"),
         ("sm_80", BF16, "nvfp4", 4096, "vendor.widen"),
         ("sm_75", FP16, "nvfp4", 1, "triton.portable"),
-        ("sm_90", "fp8_row", "fp8_row", 64, "vendor.fp8"),
+        ("sm_90", "fp8_row", "fp8_row", 4096, "vendor.fp8"),
         ("sm_90", "fp8_1x128", "fp8_128x128", 4096, "vendor.fp8_blocks"),
         ("sm_100", "fp8_1x128", "fp8_128x128", 4096, "triton.portable"),
         ("sm_90", E5M2, E5M2, 64, "triton.portable"),
@@ -115,6 +115,16 @@ def test_groups_and_a_second_pass_show_in_the_plan():
     ]
     assert fused.kernel == unfused.kernel == "cuda.wgmma"
     assert "pass" in unfused.details and "pass" not in fused.details
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("activation", [None, ng.Gated()], ids=["plain", "gated"])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "fp8_1x128"])
+def test_every_named_block_along_rows_is_fused(format, activation, arch):
+    epilogue = ng.Epilogue(activation=activation, out_format=format)
+    for m in (1, 16, 200):
+        chosen = plan(BF16, "nvfp4", m, ng.Target(arch), epilogue=epilogue)
+        assert chosen.backend in ("cuda", "triton") and "pass" not in chosen.details
 
 
 @pytest.mark.parametrize(

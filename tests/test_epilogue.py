@@ -132,6 +132,10 @@ OUTPUTS = [
     ("nvfp4", None, "linear", None),
     (ng.Format("e4m3fnuz", 16, "fp32"), None, "linear", None),
     ("fp8_1x128", None, "linear", ng.Gated("relu")),
+    ("fp8_1x128", None, "linear", None),
+    (ng.Format("e2m1", 64, "e4m3"), 0.05, "swizzled", None),
+    (ng.Format("e5m2", 256, "fp32"), None, "linear", None),
+    (ng.Format("e4m3", 512, "fp32"), None, "linear", None),
     ("fp8_row", None, "linear", None),
 ]
 

@@ -171,15 +171,19 @@ def test_every_edge_of_the_cpus_tiles(site, format):
     ids=str,
 )
 def test_vendor_fp8(site, first, second, out_dtype, m):
-    check(site, gaussian(first, m, 128), gaussian(second, 48, 128), out_dtype=out_dtype)
+    a, b = gaussian(first, m, 128), gaussian(second, 48, 128)
+    for precision in ("high", "fast"):
+        check(site, a, b, out_dtype=out_dtype, precision=precision)
 
 
 @on([FP8_BLOCKS])
 @pytest.mark.parametrize("k", [128, 640, 2048, 2944])
 @pytest.mark.parametrize("weights", ["fp8_128x128", "fp8_1x128"])
-def test_vendor_fp8_blocks_whatever_their_count(site, weights, k):
-    check(site, gaussian("fp8_1x128", 36, k), gaussian(weights, 384, k))
-    check(site, gaussian("fp8_1x128", 37, k), gaussian(weights, 128, k), out_dtype=BF16)
+@pytest.mark.parametrize("precision", ["high", "fast"])
+def test_vendor_fp8_blocks_whatever_their_count(site, weights, k, precision):
+    check(site, gaussian("fp8_1x128", 36, k), gaussian(weights, 384, k), precision=precision)
+    a, b = gaussian("fp8_1x128", 37, k), gaussian(weights, 128, k)
+    check(site, a, b, out_dtype=BF16, precision=precision)
     check(
         site,
         replaced(gaussian("fp8_1x128", 3, k), global_scale=3.0),

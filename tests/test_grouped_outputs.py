@@ -101,3 +101,15 @@ def test_each_group_of_a_scaled_result_has_its_own_global_scale(site, global_sca
     assert_same(
         site.grouped_gemm(a, b, groups, epilogue=epilogue).dequantize(), expected.dequantize()
     )
+
+
+@on(FP4)
+@pytest.mark.parametrize("rows", [40, 600])
+@pytest.mark.parametrize("activation", [None, ng.Gated("relu")], ids=["plain", "gated"])
+def test_blocks_of_128(site, activation, rows):
+    a, b = integers(BF16, rows, 64), integers("mxfp4", 3, 640, 64)
+    groups = ng.Groups.from_sizes(ints(rows // 2, 1, rows // 3))
+    values = ng.reference.grouped_gemm(a, b, groups, epilogue=ng.Epilogue(activation=activation))
+    epilogue = ng.Epilogue(activation=activation, out_format="fp8_1x128")
+    result = site.grouped_gemm(a, b, groups, epilogue=epilogue)
+    assert_same(result.dequantize(), ng.quantize(values.float(), "fp8_1x128").dequantize())

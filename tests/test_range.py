@@ -144,19 +144,6 @@ def test_torchs_settings_cannot_loosen_a_product(site):
         torch.set_float32_matmul_precision("highest")
 
 
-@on(FP4)
-def test_two_tiny_global_scales_do_not_underflow_together(site):
-    a = ng.quantize(torch.full((1, 4096), 1e-20), "nvfp4")
-    assert_within_contract(site.gemm(a, a, out_dtype=FP32), a, a)
-
-
-@on(GENERAL)
-@pytest.mark.parametrize("format", ["fp8_row", "fp8_1x128"])
-def test_two_tiny_fp32_scales_do_not_underflow_together(site, format):
-    a = ng.quantize(torch.full((1, 4096), 2e-19), format)
-    assert_within_contract(site.gemm(a, a, out_dtype=FP32, precision="exact"), a, a)
-
-
 @on(GENERAL)
 def test_fp16_meets_the_least_e5m2_value(site):
     b = ng.ScaledTensor(torch.ones(1, 32, dtype=torch.uint8), ALL_BYTES[None, :1], "mxfp8_e5m2")

@@ -7,15 +7,16 @@ from typing import NamedTuple
 from narrowgemm.backends import cpu, cuda, eager, triton, vendor
 from narrowgemm.backends.base import Kernel, largest
 from narrowgemm.errors import UnsupportedError, require_one_of
-from narrowgemm.formats.format import block_sides
 from narrowgemm.hardware.target import Target
 from narrowgemm.problem import Problem
 
 # Fastest first, wherever several can serve a problem and none has a drawback.
 KERNELS: tuple[Kernel, ...] = (
     *cuda.KERNELS,
-    *vendor.KERNELS,
-    *triton.KERNELS,
+    *vendor.NATIVE,
+    triton.BLOCK_SCALED,
+    vendor.WIDEN,
+    triton.PORTABLE,
     *cpu.KERNELS,
     *eager.KERNELS,
 )
@@ -55,11 +56,14 @@ class Forms(NamedTuple):
     plain: Problem
     fused: Problem | None = None
 
+    @property
+    def asked(self) -> Problem:
+        return self.fused or self.plain
+
     def for_kernel(self, kernel: Kernel) -> Problem:
-        if self.fused is None or self.fused.out.format is None:
+        if self.fused is None:
             return self.plain
-        fits = block_sides(self.fused.out.format)[1] <= kernel.widest_output_block
-        return self.fused if fits else self.plain
+        return self.fused if self.fused.narrowest_tile <= kernel.widest_tile else self.plain
 
 
 class Choice(NamedTuple):
@@ -77,7 +81,9 @@ def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Choic
         problems = [each.for_kernel(kernel) for each in forms]
         if refusal := next(filter(None, (kernel.refusal(each, target) for each in problems)), None):
             refusals[kernel.name] = refusal
-        elif problems and (drawback := kernel.drawback(largest(problems), target)):
+        elif forms and (
+            drawback := kernel.drawback(largest([each.asked for each in forms]), target)
+        ):
             drawbacks[kernel.name] = drawback
 
     able = [kernel for kernel in asked if kernel.name not in refusals]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgemm.formats import layouts
+from narrowgemm.formats import layouts, lifting
 from narrowgemm.formats.elements import FLOAT8_ELEMENTS, Element, ceil_div
 from narrowgemm.formats.format import Format, block_sides, element_of
 from narrowgemm.operands.call import Call, c_of, layout_of
@@ -46,6 +46,7 @@ class OperandSpec(NamedTuple):
     swizzled: bool = False
     global_scale: View | None = None
     global_per_row: bool = False
+    least_lift: int = 0  # see formats/lifting.py
 
     @property
     def element(self) -> Element | None:
@@ -66,10 +67,24 @@ class OperandSpec(NamedTuple):
         return "outer" if isinstance(self.format.block, str) else "stepped"
 
     @property
+    def has_late_scale(self) -> bool:
+        """Whether any scale is left for the sums."""
+        return self.scaling in ("outer", "stepped") or self.global_scale is not None
+
+    @property
     def is_bare_fp8(self) -> bool:
         """Whether FP8 tensor cores can take its codes as they are."""
-        element = self.element
-        return element is not None and element.name in ("e4m3", "e5m2") and self.scaling != "folded"
+        return self.element is not None and self.element.bits == 8 and self.scaling != "folded"
+
+    @property
+    def instruction_scale(self) -> str | None:
+        """The type of its scales, if block-scaled instructions can take them and its elements."""
+        if self.format is None or element_of(self.format).specials == "fnuz":
+            return None
+        element, scale, length = self.format.element, self.format.scale, block_sides(self.format)[1]
+        # Their sums take no lift, so a global scale on top of E8M0 could leave the range.
+        is_mx = (scale, length) == ("e8m0", 32) and self.global_scale is None
+        return scale if is_mx or (element, scale, length) == ("e2m1", "e4m3", 16) else None
 
     @property
     def holders(self) -> tuple[torch.dtype, ...]:
@@ -141,6 +156,12 @@ class Problem(NamedTuple):
         return next((dtype for dtype in self.a.holders if dtype in self.b.holders), None)
 
     @property
+    def instruction_scale(self) -> str | None:
+        """The type of scale under which one block-scaled instruction takes both operands."""
+        scale = self.a.instruction_scale
+        return scale if scale == self.b.instruction_scale else None
+
+    @property
     def is_bare(self) -> bool:
         """Whether the epilogue only rounds."""
         return self.unit_alpha and not (self.bias or self.c or self.activation or self.out.format)
@@ -204,6 +225,7 @@ def operand_spec(operand: Operand) -> OperandSpec:
         operand.scale_layout == "swizzled",
         None if global_scale is None else view_of(broadcastable(global_scale, operand.ndim)),
         global_scale is not None and global_scale.ndim == operand.ndim - 1,
+        lifting.least_lift(operand.format),
     )
 
 

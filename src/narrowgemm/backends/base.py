@@ -17,8 +17,8 @@ class Kernel(ABC):
     """Everything but `prepare` works from data alone, without a device or a compiler."""
 
     name: str
-    # The longest block of an `out_format` that the epilogue writes. Others take a second pass.
-    widest_output_block = 0
+    # The most rows of b in a tile. A block of an `out_format` that needs more takes a second pass.
+    widest_tile = 0
 
     @property
     def backend(self) -> str:
@@ -29,7 +29,7 @@ class Kernel(ABC):
         """Why it cannot serve the problem."""
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
-        """Why a kernel further down the list should be faster."""
+        """Why a kernel further down the list should be faster. It may be unable to fuse."""
         return None
 
     def tile(self, problem: Problem, target: Target) -> object:

@@ -1,6 +1,5 @@
 """Our tuned NVIDIA kernels: NVFP4 and MXFP4 weights, in checkpoint layout, times 16-bit tokens."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -11,9 +10,10 @@ from torch import Tensor
 from narrowgemm.backends import cuda_tiles
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
 from narrowgemm.formats.format import MXFP4, NVFP4
+from narrowgemm.hardware.instructions import block_scale_types
 from narrowgemm.hardware.target import Target, capability, has_compiler
 from narrowgemm.kernels.cuda import family, split_fp16
-from narrowgemm.kernels.cuda.arguments import planes_of
+from narrowgemm.kernels.cuda.arguments import planes_of, scale_alignment
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, assemble
 from narrowgemm.passes.widen import widen, widening_refusal
@@ -21,8 +21,6 @@ from narrowgemm.problem import ALIGNMENT, OperandSpec, Problem, View
 
 
 class Family(Kernel):
-    widest_output_block = 32
-
     @abstractmethod
     def tile(self, problem: Problem, target: Target) -> family.Tile: ...
 
@@ -54,7 +52,9 @@ class Family(Kernel):
             self.tile(problem, target), staged_problem(problem), target.arch, device
         )
         stage = _stager(problem, target, device)
-        return lambda call: run(self._readable(call), stage(call.a))
+        if not self._overreads(problem):
+            return lambda call: run(call, stage(call.a))
+        return lambda call: run(_with_whole_words(call), stage(call.a))
 
     def prepare_list(
         self, problems: Sequence[Problem], target: Target, device: torch.device
@@ -65,19 +65,22 @@ class Family(Kernel):
         )
         run = family.prepare_list(tile, staged, target.arch, device)
         stages = [_stager(each, target, device) for each in problems]
+        overreads = any(map(self._overreads, problems))
 
         def launch(calls: Sequence[Call]) -> None:
             tokens = [stage(call.a) for stage, call in zip(stages, calls, strict=True)]
-            run([self._readable(call) for call in calls], tokens)
+            run([*map(_with_whole_words, calls)] if overreads else calls, tokens)
 
         return launch
 
-    def _readable(self, call: Call) -> Call:
-        return call
+    def _overreads(self, problem: Problem) -> bool:
+        """Whether it may read past the last scale, to the end of its word."""
+        return False
 
 
 class Mma(Family):
     name = "cuda.mma"
+    widest_tile = 64
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if capability(target) < 80:
@@ -85,6 +88,10 @@ class Mma(Family):
         return super().refusal(problem, target)
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
+        if problem.instruction_scale in block_scale_types(target):
+            return "would widen operands that block-scaled instructions take as they are"
+        if self.widest_tile < problem.narrowest_tile:
+            return "would quantise blocks this long in a second pass"
         return cuda_tiles.mma_drawback(staged_problem(problem), target)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
@@ -93,6 +100,7 @@ class Mma(Family):
 
 class Wgmma(Family):
     name = "cuda.wgmma"
+    widest_tile = 256
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if target.arch != "sm_90":
@@ -104,17 +112,21 @@ class Wgmma(Family):
     def tile(self, problem: Problem, target: Target) -> family.Tile:
         return cuda_tiles.choose_wgmma(staged_problem(problem), target)
 
-    def _readable(self, call: Call) -> Call:
-        """Scales are copied in whole words, so a storage that ends inside one must grow."""
-        b = call.b
-        assert isinstance(b, ScaledTensor)
-        size = b.scale.untyped_storage().nbytes()
-        if size % 4 == 0:
-            return call
-        scale = b.scale.view(torch.uint8)
-        grown = F.pad(scale.as_strided((size,), (1,), 0), (0, -size % 4))
-        scale = grown.as_strided(scale.shape, scale.stride(), scale.storage_offset())
-        return call._replace(b=assemble(b.data, scale, b.format, b.global_scale, b.scale_layout, 0))
+    def _overreads(self, problem: Problem) -> bool:
+        return scale_alignment(problem) < 4
+
+
+def _with_whole_words(call: Call) -> Call:
+    """Grows a storage of scales that ends inside a word."""
+    b = call.b
+    assert isinstance(b, ScaledTensor)
+    size = b.scale.untyped_storage().nbytes()
+    if size % 4 == 0:
+        return call
+    scale = b.scale.view(torch.uint8)
+    grown = F.pad(scale.as_strided((size,), (1,), 0), (0, -size % 4))
+    scale = grown.as_strided(scale.shape, scale.stride(), scale.storage_offset())
+    return call._replace(b=assemble(b.data, scale, b.format, b.global_scale, b.scale_layout, 0))
 
 
 def staged_problem(problem: Problem) -> Problem:
@@ -125,7 +137,9 @@ def staged_problem(problem: Problem) -> Problem:
     dtype = torch.bfloat16 if a.element else a.data.dtype
     matrix_stride = planes * problem.a_rows * problem.k if _matrices(problem) > 1 else 0
     data = View(dtype, matrix_stride, problem.k, 1, ALIGNMENT)
-    return problem._replace(a=OperandSpec(data, global_scale=a.global_scale))
+    return problem._replace(
+        a=OperandSpec(data, global_scale=a.global_scale, least_lift=a.least_lift)
+    )
 
 
 def _is_ready(problem: Problem) -> bool:
@@ -141,7 +155,7 @@ def _matrices(problem: Problem) -> int:
 def _stager(problem: Problem, target: Target, device: torch.device) -> Callable[[Operand], Tensor]:
     """Tokens are small beside weights, so those that the kernel cannot read take a pass first."""
     planes, ready = planes_of(problem), _is_ready(problem)
-    rows = math.prod((_matrices(problem), problem.a_rows))
+    rows = _matrices(problem) * problem.a_rows
     split = split_fp16.prepare(rows, problem.k, target.arch, device) if planes == 2 else None
 
     def stage(a: Operand) -> Tensor:

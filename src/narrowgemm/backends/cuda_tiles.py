@@ -62,29 +62,31 @@ def choose_mma(problem: Problem, target: Target) -> MmaTile:
 def choose_wgmma(problem: Problem, target: Target) -> WgmmaTile:
     sizes = (problem.matrices, _columns(problem), problem.n, problem.k)
     choose = _choose_dense if problem.layout == "dense" else _choose_grouped
-    return choose(*sizes, multiprocessors(target))
+    return choose(*sizes, multiprocessors(target), problem.narrowest_tile)
 
 
 def _columns(problem: Problem) -> int:
     return problem.typical_rows * planes_of(problem)
 
 
-def _choose_grouped(count: int, typical: int, n: int, k: int, sms: int) -> WgmmaTile:
+def _choose_grouped(
+    count: int, typical: int, n: int, k: int, sms: int, narrowest: int
+) -> WgmmaTile:
     """Sizes are unknown here, so a tile fits twice the typical group, and narrows as it goes."""
-    columns = min(256, max(32, 2 * typical))
-    if columns == 32:
+    columns = min(256 if narrowest <= 128 else 64, max(32, 2 * typical))
+    if columns == 32 and narrowest <= 64:
         return WgmmaTile(32, 64, sms, resident=2, permuted=True, adapts=True)
     # Four warpgroups leave too few registers to decode during their own wgmma, but they overlap
     # each other, and win where there are tiles enough.
     plenty = columns == 64 and count * ceil_div(n, 256) >= 3 * sms
-    return WgmmaTile(columns, 256 if plenty else 128, sms, permuted=columns == 64, adapts=True)
+    channels = max(narrowest, 256 if plenty else 128)
+    return WgmmaTile(columns, channels, sms, permuted=columns <= 64, adapts=True)
 
 
 @functools.lru_cache(maxsize=1024)
-def _choose_dense(count: int, rows: int, n: int, k: int, sms: int) -> WgmmaTile:
-    return min(
-        _candidates(count, rows, n, k, sms), key=lambda tile: _nanoseconds(tile, count, rows, n, k)
-    )
+def _choose_dense(count: int, rows: int, n: int, k: int, sms: int, narrowest: int) -> WgmmaTile:
+    tiles = [tile for tile in _candidates(count, rows, n, k, sms) if tile.channels % narrowest == 0]
+    return min(tiles, key=lambda tile: _nanoseconds(tile, count, rows, n, k))
 
 
 def _blocks(tile: WgmmaTile, count: int, rows: int, n: int) -> int:

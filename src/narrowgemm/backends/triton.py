@@ -1,4 +1,4 @@
-"""The portable GPU kernel: every pair of formats, every shape and every stride."""
+"""The Triton product: for any operands on any GPU, and on block-scaled instructions."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,16 @@ import torch
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import block_sides
+from narrowgemm.hardware.instructions import (
+    block_scale_types,
+    block_scaled_homes,
+    converts_fp8,
+    fp8_elements,
+    mixes_fp4_with_fp8,
+)
 from narrowgemm.hardware.target import (
     Target,
     capability,
-    converts_fp8,
     is_gpu,
     multiprocessors,
     shared_memory,
@@ -24,7 +30,7 @@ _DOT_BYTES = {"fp8": 1, "bf16": 2, "fp16": 2, "tf32": 4, "ieee": 4}
 
 class Portable(Kernel):
     name = "triton.portable"
-    widest_output_block = 128
+    widest_tile = 256
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return triton_refusal(target)
@@ -51,6 +57,37 @@ class Portable(Kernel):
         return product.prepare_list(problems, self.tile(largest(problems), target), device)
 
 
+class BlockScaled(Portable):
+    name = "triton.block_scaled"
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        scale = problem.instruction_scale
+        if scale is None:
+            return (
+                "needs nvfp4 on both sides, or MX formats without global scales, "
+                f"and they are {problem.a.name} and {problem.b.name}"
+            )
+        if scale not in block_scale_types(target):
+            return (
+                f"needs block-scaled instructions, which Triton reaches on "
+                f"{block_scaled_homes(scale)}, and this is {target.arch}"
+            )
+        return triton_refusal(target)
+
+    def tile(self, problem: Problem, target: Target) -> Tiling:
+        """Triton emulates the instruction for fewer than 128 rows of b."""
+        bits = [spec.element.bits for spec in (problem.a, problem.b) if spec.element]
+        keeps_fp4 = bits == [4, 4] or mixes_fp4_with_fp8(target)
+        block_n = max(128, problem.narrowest_tile)
+        block_m = min(max(problem.typical_rows, 32), 128 * 128 // block_n)
+        # A row of a stage is at most 128 bytes. One stage's room is left for scales, and for codes
+        # that change their width.
+        block_k = 256 if bits == [4, 4] and problem.k % 256 == 0 else 128
+        stages = min(4, shared_memory(target) // ((block_m + block_n) * 128) - 1)
+        dot, warps = "scaled" if keeps_fp4 else "scaled8", 8 if block_m >= 64 else 4
+        return Tiling(block_m, block_n, block_k, warps, max(1, stages), dot, converts_fp8(target))
+
+
 def choose_tiling(problem: Problem, target: Target) -> Tiling:
     """The largest tile that the registers hold and that still gives most multiprocessors one."""
     longest_step = min(_step(problem.a), _step(problem.b))
@@ -67,6 +104,8 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
     ):
         block_n //= 2
     block_n = max(block_n, problem.narrowest_tile)
+    while 4 * block_m * block_n > shared_memory(target):  # the epilogue may pass through it whole
+        block_m //= 2
 
     # A step along K lies within one fp32 scale, and FP8 sums are promoted after at most 128.
     promotes = dot == "fp8" or "stepped" in (problem.a.scaling, problem.b.scaling)
@@ -95,8 +134,9 @@ def _dot_type(problem: Problem, target: Target) -> str:
     if 0 < capability(target) < 80:
         return "ieee"
     operands = (problem.a, problem.b)
-    bare_fp8 = all(spec.is_bare_fp8 for spec in operands)
-    if bare_fp8 and converts_fp8(target) and problem.precision != "exact":
+    native = fp8_elements(target)
+    is_fp8 = all(x.is_bare_fp8 and x.element and x.element.name in native for x in operands)
+    if is_fp8 and problem.precision != "exact":
         return "fp8"
     if problem.common_holder is not None:
         return "bf16" if problem.common_holder == torch.bfloat16 else "fp16"
@@ -109,4 +149,4 @@ def _step(spec: OperandSpec) -> int:
     return block_sides(spec.format)[1] if spec.format and spec.scaling == "stepped" else 512
 
 
-KERNELS = (Portable(),)
+BLOCK_SCALED, PORTABLE = BlockScaled(), Portable()

@@ -115,6 +115,8 @@ def triton_refusal(target: Target) -> str | None:
         return f"needs an NVIDIA or AMD GPU, and this is {target.arch}"
     if not has_compiler(target, "triton"):
         return "needs Triton, which is not installed"
+    if target.arch == "sm_110" and older_than(target.torch, "2.12.1"):
+        return f"needs the Triton of torch 2.12.1 or later on sm_110, and this is {target.torch}"
     if not has_compiler(target, "cc"):
         return "needs a C compiler, with which Triton builds its launchers"
     return None

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from narrowgemm.formats.codec import saturating_cast
+from narrowgemm.formats.lifting import SPARE_BINADES, power_of_two
 from narrowgemm.kernels.tiling import Tiling
 from narrowgemm.operands.call import Call, c_of
 from narrowgemm.operands.epilogue import Gated
 from narrowgemm.problem import OperandSpec, describe, view_of
 
 _FINISH_TILING = Tiling(
-    block_m=16, block_n=256, block_k=16, warps=4, stages=1, dot="ieee", native_fp8=False
+    block_m=16, block_n=256, block_k=16, warps=4, stages=1, dot="none", native_fp8=False
 )
 
 
@@ -28,11 +29,8 @@ def finish(sums: Tensor, pending: Pending, call: Call) -> None:
     """Writes `call.out` from the sums of one dense matrix, which it may overwrite."""
     epilogue, c, out = call.epilogue, c_of(call), call.out
     assert isinstance(out, Tensor)
-    # One scale after the other, since their product may underflow where the result does not.
-    if pending.a is not None:
-        sums *= pending.a
-    if pending.b is not None:
-        sums *= pending.b.T
+    for factor in _in_safe_order(pending):
+        sums *= factor
     if call.gather is not None:
         sums.masked_fill_(((call.gather < 0) | (call.gather >= call.a.shape[0]))[:, None], 0)
     if isinstance(epilogue.alpha, Tensor) or epilogue.alpha != 1:
@@ -60,6 +58,15 @@ def finish_fused(sums: Tensor, pending: Pending, call: Call) -> None:
     ]
     problem = describe(call._replace(a=sums, b=sums.T))._replace(a=scales[0], b=scales[1], k=1)
     finish_sums(problem, _FINISH_TILING, call, sums, *pending)
+
+
+def _in_safe_order(pending: Pending) -> list[Tensor]:
+    """The scales never meet each other: their product may leave the range where no result does."""
+    a, b = pending.a, None if pending.b is None else pending.b.T
+    if a is None or b is None:
+        return [scale for scale in (a, b) if scale is not None]
+    power = power_of_two(a, -SPARE_BINADES, SPARE_BINADES)
+    return [power, b, a / power]
 
 
 def _gate(y: Tensor, gated: Gated) -> Tensor:

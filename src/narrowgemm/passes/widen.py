@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from narrowgemm.formats.codec import unit_scale
-from narrowgemm.hardware.target import Target, converts_fp8, runs_triton
+from narrowgemm.formats.lifting import lift_of
+from narrowgemm.hardware.instructions import converts_fp8
+from narrowgemm.hardware.target import Target, runs_triton
 from narrowgemm.operands.scaled_tensor import (
     Operand,
     assemble,
@@ -24,7 +26,7 @@ def widening_refusal(spec: OperandSpec, dtype: torch.dtype, precision: str) -> s
 
 
 def widen(operand: Operand, dtype: torch.dtype) -> Tensor:
-    """A matrix or a stack, without its `outer_scale`. Check `widening_refusal` first."""
+    """A matrix or a stack, without its `pending_scale`. Check `widening_refusal` first."""
     if isinstance(operand, Tensor) and operand.dtype == dtype:
         return operand
     if runs_triton(operand.device):
@@ -36,10 +38,26 @@ def widen(operand: Operand, dtype: torch.dtype) -> Tensor:
     if isinstance(operand, Tensor):
         return operand.to(dtype, memory_format=torch.contiguous_format)
     scale = unit_scale("fp32", operand.scale) if operand.format.scale == "fp32" else operand.scale
+    lift = _lift(operand, dtype)
+    if lift is not None:
+        lift = lift[..., 0].expand(operand.shape[:-1])
     inner = assemble(
-        operand.data, scale, operand.format, None, operand.scale_layout, operand._padding
+        operand.data, scale, operand.format, lift, operand.scale_layout, operand._padding
     )
     return inner.dequantize(dtype).contiguous()
+
+
+def pending_scale(operand: Operand, dtype: torch.dtype) -> Tensor | None:
+    """What `widen` leaves for the sums."""
+    scale, lift = outer_scale(operand), _lift(operand, dtype)
+    return scale if scale is None or lift is None else scale / lift
+
+
+def _lift(operand: Operand, dtype: torch.dtype) -> Tensor | None:
+    scale = outer_scale(operand)
+    if scale is None or isinstance(operand, Tensor) or dtype != torch.bfloat16:
+        return None
+    return lift_of(scale, operand.format)
 
 
 def outer_scale(operand: Operand) -> Tensor | None:

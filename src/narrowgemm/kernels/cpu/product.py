@@ -18,7 +18,7 @@ from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec
 
 # `Weights` of weights.h, then the rest of `Product` of product.c.
-_PRODUCT = struct.Struct("=2Q4q3Q4Q3q4q")
+_PRODUCT = struct.Struct("=2Q4qQq3Q3Q2q4q")
 _STRIP_TOKENS, _RUN = 16, 32
 _WHOLE_AXIS_SHIFT = 62
 _AVX2_OPTIONS = ("-mavx2", "-mfma", "-mf16c")
@@ -67,10 +67,10 @@ def prepare(spec: OperandSpec, avx2: bool) -> Product:
                 base + matrix * step for base, step in zip(bases, matrix_bytes, strict=True)
             ]
             product = _PRODUCT.pack(
-                *(data, scales, *strides, *tables),
-                *(tokens.data_ptr() + 4 * start * token_stride, global_scale),
+                *(data, scales, *strides, global_scale, global_stride, *tables),
+                tokens.data_ptr() + 4 * start * token_stride,
                 *(packed.data_ptr(), sums.data_ptr() + 4 * start * sum_stride),
-                *(token_stride, global_stride, sum_stride),
+                *(token_stride, sum_stride),
                 *(end - start, n, depth.start, depth.stop),
             )
             if function(product, parallel_for):
@@ -94,6 +94,8 @@ def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
         "IS_BF16": int(spec.data.dtype == torch.bfloat16),
         "SCALE_BYTES": spec.scale.dtype.itemsize if spec.scale else 0,
         "SCALE_IS_BF16": int(spec.scale is not None and spec.scale.dtype == torch.bfloat16),
+        "SCALE_IS_E8M0": int(spec.format is not None and spec.format.scale == "e8m0"),
+        "HAS_GLOBAL_SCALE": int(spec.global_scale is not None),
         "ROW_SHIFT": row_shift,
         "COLUMN_SHIFT": column_shift,
         "SWIZZLED": int(spec.swizzled),

@@ -61,12 +61,14 @@ def config_for(problems: Sequence[Problem], is_list: bool, **tile: Constant) -> 
         "MATH_TYPE": f"Type::{math_type(problem)}",
         "PLANES": planes_of(problem),
         "SCALE_TYPE": f"Type::{b.format.scale}",
-        "SCALE_ALIGNMENT": min(map(_scale_alignment, problems)),
+        "SCALE_ALIGNMENT": min(map(scale_alignment, problems)),
         "WHOLE_PIECES": all(map(_has_whole_pieces, problems)),
         "SWIZZLED": b.swizzled,
         "HAS_TOKEN_SCALE": a.global_scale is not None,
         "HAS_CHANNEL_SCALE": b.global_scale is not None,
         "SCALE_PER_CHANNEL": b.global_per_row,
+        "LEAST_TOKEN_LIFT": a.least_lift,
+        "LEAST_WEIGHT_LIFT": b.least_lift,
         "HAS_ALPHAS": problem.alpha is not None,
         "HAS_BETAS": problem.beta is not None,
         "BIAS_TYPE": _type(problem.bias),
@@ -115,7 +117,7 @@ def byte_strides(view: View | None) -> tuple[int, int]:
     return view.matrix_stride * view.dtype.itemsize, view.row_stride * view.dtype.itemsize
 
 
-def _scale_alignment(problem: Problem) -> int:
+def scale_alignment(problem: Problem) -> int:
     """Of both ends of every row of scales. Swizzled ones are padded."""
     b = problem.b
     assert b.format is not None and b.scale is not None

@@ -26,7 +26,11 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def as_fp8(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return codes.to(tl.float8e4nv if BITS.specials == "fn" else tl.float8e5, bitcast=True)
+    if BITS.specials == "fnuz":
+        dtype: tl.constexpr = tl.float8e4b8 if BITS.mantissa == 3 else tl.float8e5b16
+    else:
+        dtype: tl.constexpr = tl.float8e4nv if BITS.mantissa == 3 else tl.float8e5  # type: ignore[no-redef]
+    return codes.to(dtype, bitcast=True)
 
 
 @triton.jit

@@ -30,8 +30,10 @@ from narrowgemm.kernels.triton.arguments import (
     launching_on,
     strided,
 )
+from narrowgemm.kernels.triton.block_scaled import multiply_scaled
 from narrowgemm.kernels.triton.epilogue import Addends, Numbers, finish, weight_rows
-from narrowgemm.kernels.triton.mainloop import multiply, outer_scale
+from narrowgemm.kernels.triton.lifting import outer_scale, scale_sums
+from narrowgemm.kernels.triton.mainloop import Side, multiply
 from narrowgemm.kernels.triton.scheduler import Edges, Work, find_work
 from narrowgemm.kernels.triton.tiles import address
 from narrowgemm.operands.call import Call
@@ -61,6 +63,8 @@ class Plan(Constants):
     whole_k: bool
     dot: str
     promotes: bool
+    stepped: bool  # whether each step along K takes its scales
+    lifts: bool
     # For each view of a list, what all its groups are aligned to; 0 where columns are apart.
     list_alignments: tuple[int, ...]
 
@@ -86,6 +90,8 @@ def _run_tile(
     if gather is not None:
         wanted = tl.load(gather.base + a_rows).to(tl.int64)
         a_rows = tl.minimum(tl.maximum(wanted, 0), a_height - 1)
+    tokens = Side(a, a_rows, outer_scale(a, work.group, a_rows, PLAN.a))
+    weights = Side(b, b_rows, outer_scale(b, work.group, b_rows, PLAN.b))
     if sums is not None:
         product = tl.load(address(sums, work.group, a_rows, tl.trans(b_rows)))
     else:
@@ -93,10 +99,13 @@ def _run_tile(
         live = Work(
             work.group, work.row, work.end, work.live_end, work.column_tile, work.k_begin, k_end
         )
-        product = multiply(a, b, a_rows, b_rows, live, k, PLAN)
-    # One scale after the other, since their product may underflow where the result does not.
-    product *= outer_scale(a, a_rows, work, PLAN.a)
-    product *= tl.trans(outer_scale(b, b_rows, work, PLAN.b))
+        if PLAN.dot == "scaled" or PLAN.dot == "scaled8":
+            product = multiply_scaled(tokens, weights, live, k, PLAN)
+        else:
+            product = multiply(tokens, weights, live, k, PLAN)
+    if not PLAN.stepped:
+        product, factor = scale_sums(product, tokens.outer, tl.trans(weights.outer), PLAN)
+        product *= factor
     product = tl.where(work.k_begin < work.k_end, product, 0.0)  # even under a NaN scale
     if gather is not None:
         product = tl.where(wanted == a_rows, product, 0.0)
@@ -279,6 +288,8 @@ def _plan(problems: Sequence[Problem], tiling: Tiling, list_alignments: tuple[in
         whole_k=all(each.k % tiling.block_k == 0 for each in problems),
         dot=tiling.dot,
         promotes=stepped or tiling.dot in ("fp8", "tf32"),
+        stepped=stepped,
+        lifts=tiling.dot in ("bf16", "tf32", "ieee"),
         list_alignments=list_alignments,
     )
 

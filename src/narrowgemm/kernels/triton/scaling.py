@@ -24,6 +24,7 @@ from narrowgemm.kernels.triton.tiles import scale_address, store_codes, times_bl
 FLOAT_MAX = tl.constexpr(rules.FLOAT_MAX)
 ERROR_UNITS = tl.constexpr(rules.ERROR_UNITS)
 FP32_STEP = tl.constexpr(rules.FP32_STEP)
+SEARCH_STEPS = tl.constexpr(rules.SEARCH_STEPS)
 
 
 @triton.jit
@@ -121,7 +122,7 @@ def _search(
                 demand * 1.5 if RULE.four_over_six else demand,
                 global_encode,
                 global_decode,
-                None if RULE.four_over_six else _search_step(trial),
+                None if RULE.four_over_six else _search_step(trial, RULE),
                 ENCODING,
                 RULE,
             )
@@ -134,9 +135,11 @@ def _search(
 
 
 @triton.jit
-def _search_step(trial: tl.tensor) -> tl.tensor:
-    """rules.SEARCH_STEPS: -1, 1, -2, 2, and then upwards."""
-    return tl.where(trial < 4, (trial // 2 + 1) * (trial % 2 * 2 - 1), trial - 1)
+def _search_step(trial: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    step = 0
+    for i in tl.static_range(RULE.trials):
+        step = tl.where(trial == i, SEARCH_STEPS[i], step)
+    return step
 
 
 @triton.jit

@@ -47,6 +47,21 @@ def _load(pointers: tl.tensor, inside: tl.tensor, WHOLE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def load_packed(
+    data: Strided,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tl.tensor:
+    """The bytes of WIDTH codes of FP4."""
+    at = tl.multiple_of(first // 2, WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
+    return _load(address(data, matrix, rows, at), 2 * at < length, WHOLE)
+
+
+@triton.jit
 def _load_triples(
     data: Strided,
     matrix: tl.tensor,
@@ -89,8 +104,7 @@ def load_codes(
     WHOLE promises that they lie within `length`. Past it are zeros, or a row's padding.
     """
     if ENCODING.narrow and ENCODING.element.width == 4:
-        at = tl.multiple_of(first // 2, WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
-        packed = _load(address(data, matrix, rows, at), 2 * at < length, WHOLE)
+        packed = load_packed(data, matrix, rows, first, length, WIDTH, WHOLE)
         codes = tl.interleave(packed & 15, packed >> 4)
     elif ENCODING.narrow and ENCODING.element.width == 6:
         word = _load_triples(data, matrix, rows, first, length, WIDTH, WHOLE, ENCODING.in_words)
@@ -152,13 +166,14 @@ def load_values(
     begin: tl.tensor,
     end: tl.tensor,
     length: tl.tensor,
+    lift: tl.tensor,
     ENCODING: tl.constexpr,
     WIDTH: tl.constexpr,
     WHOLE: tl.constexpr,
     TRIM: tl.constexpr,
     RAW: tl.constexpr,
 ) -> tl.tensor:
-    """Elements times any folded scales, exactly; or with RAW, the codes.
+    """Elements times any folded scales and `lift`, exactly; or with RAW, the codes.
 
     TRIM makes zeros of the columns outside [begin, end).
     """
@@ -172,7 +187,10 @@ def load_values(
             stored = load_scales(
                 operand.scale, matrix, rows, first, begin, end, ENCODING, WIDTH, WHOLE and not TRIM
             )
-            values = times_blocks(values, decode_scale(stored, ENCODING))
+            factors = decode_scale(stored, ENCODING)
+            values = times_blocks(values, factors if lift is None else factors * lift)
+        elif lift is not None:
+            values *= lift
     return values
 
 

@@ -13,6 +13,7 @@ from narrowgemm.kernels.triton.arguments import (
     parts,
     strided,
 )
+from narrowgemm.kernels.triton.lifting import lift_of, outer_scale
 from narrowgemm.kernels.triton.tiles import address, load_values, own_tile
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec
@@ -33,8 +34,23 @@ def widen_kernel(
 ) -> None:
     matrix, wanted_rows, first = own_tile(height, length, ROWS, COLUMNS)
     rows = tl.minimum(wanted_rows, height - 1)
+    lift = None
+    if ENCODING.has_late_scale and out.base.dtype.element_ty == tl.bfloat16:
+        lift = lift_of(outer_scale(operand, matrix, rows, ENCODING), ENCODING)
     values = load_values(
-        operand, matrix, rows, first, 0, length, length, ENCODING, COLUMNS, WHOLE, False, False
+        operand,
+        matrix,
+        rows,
+        first,
+        0,
+        length,
+        length,
+        lift,
+        ENCODING,
+        COLUMNS,
+        WHOLE,
+        False,
+        False,
     )
     columns = first + tl.arange(0, COLUMNS)[None, :]
     inside = (wanted_rows < height) & (columns < length)

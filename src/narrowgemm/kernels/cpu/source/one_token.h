@@ -6,9 +6,9 @@
 
 enum { SPAN = 64, STREAMS = 4, CHUNK_SPANS = 64 };
 
-// Elements arrive times 2^25 and scales times 2^-8, and the sums need room for that.
+// Elements arrive times 2^25 and scales times 2^-8, with no lift, and the sums need room for that.
 #define LARGEST_TOKEN 0x1p60f
-#define SUM_FACTOR 0x1p-17f
+#define SUM_FACTOR 0x1p-17
 
 static int suits_one_token(const Product* p) {
   if (p->m != 1 || p->k_begin != 0 || p->k_end % SPAN) return 0;
@@ -95,6 +95,6 @@ static void multiply_one(int64_t begin, int64_t end, void* context) {
     }
     FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
       if (begin + s * length + step < end)
-        store_sum(p, 0, begin + s * length + step, add_lanes(sums[s]) * SUM_FACTOR);
+        store_sum(p, 0, begin + s * length + step, add_lanes(sums[s]) * SUM_FACTOR * rows[s].lift);
   }
 }

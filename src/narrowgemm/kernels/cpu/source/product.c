@@ -16,9 +16,9 @@ typedef int32_t ParallelFor(int64_t begin, int64_t end, int64_t grain, Task* tas
 // Strides here are in floats. `packed` has room for the tokens, padded to whole strips and runs.
 typedef struct {
   Weights weights;
-  const float *tokens, *row_scales;
+  const float* tokens;
   float *packed, *sums;
-  int64_t token_stride, row_scale_stride, sum_stride;
+  int64_t token_stride, sum_stride;
   int64_t m, n, k_begin, k_end;
 } Product;
 
@@ -32,11 +32,11 @@ INLINE float add_lanes(vector s) {
   return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
 }
 
+// `sum` is of weights that were decoded times their lift.
 INLINE void store_sum(const Product* p, int64_t token, int64_t row, float sum) {
   // An empty sum is zero even under a NaN scale.
-  const int is_scaled = p->row_scales && p->k_begin < p->k_end;
-  p->sums[token * p->sum_stride + row] =
-      is_scaled ? sum * p->row_scales[row * p->row_scale_stride] : sum;
+  const float scale = p->k_begin < p->k_end ? global_scale(&p->weights, row) : 1.f;
+  p->sums[token * p->sum_stride + row] = sum * (scale / lift_of(scale));
 }
 
 // Puts a run of one token in the weights' order, `step` floats apart, padded with zeros.

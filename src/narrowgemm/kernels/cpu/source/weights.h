@@ -1,7 +1,8 @@
 // Decodes weights to fp32, 32 at a time. The format is fixed by macros:
 //
 // - BITS; for 8 of them MANTISSA_BITS, BIAS and SPECIALS; for 16, IS_BF16.
-// - SCALE_BYTES, which is 0 without scales; SCALE_IS_BF16; SWIZZLED.
+// - SCALE_BYTES, which is 0 without scales; SCALE_IS_BF16; SCALE_IS_E8M0; SWIZZLED.
+// - HAS_GLOBAL_SCALE.
 // - ROW_SHIFT and COLUMN_SHIFT, the logarithms of the block's sides.
 // - ADJACENT, where the columns of data and of scales are; USE_AVX2, for such FP4 or FP8.
 #include <stdint.h>
@@ -19,6 +20,8 @@ typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef struct {
   const uint8_t *data, *scales;
   int64_t row_stride, column_stride, scale_row_stride, scale_column_stride;
+  const float* global_scales;
+  int64_t global_scale_stride;  // in floats
   const float *code_values, *scale_values;
   // For each scale code, the 16 FP4 values under it as bf16: their low bytes, then their high ones.
   const uint8_t (*fp4_tables)[32];
@@ -26,6 +29,7 @@ typedef struct {
 
 typedef struct {
   const uint8_t *data, *scales;
+  float lift;
 } Row;
 
 INLINE float from_bits(uint32_t bits) {
@@ -43,11 +47,24 @@ INLINE float load_wide(const uint8_t* at, int bytes, int is_bf16) {
                                    : from_bits(sign | magnitude) * 0x1p112f;
 }
 
+INLINE float global_scale(const Weights* w, int64_t row) {
+  return HAS_GLOBAL_SCALE ? w->global_scales[row * w->global_scale_stride] : 1.f;
+}
+
+// See formats/lifting.py. fp32 has subnormals enough to need no higher floor.
+INLINE float lift_of(float scale) {
+  uint32_t bits;
+  memcpy(&bits, &scale, sizeof bits);
+  bits &= 0x7F800000;
+  return from_bits(bits < 0x00800000 ? 0x00800000 : bits > 0x7E800000 ? 0x7E800000 : bits);
+}
+
 INLINE Row row_of(const Weights* w, int64_t row) {
   const int64_t r = row >> ROW_SHIFT;
   const int64_t offset = SWIZZLED ? r / 128 * w->scale_row_stride + r % 32 * 16 + r % 128 / 32 * 4
                                   : r * w->scale_row_stride;
-  return (Row){w->data + row * w->row_stride, SCALE_BYTES ? w->scales + offset : 0};
+  return (Row){w->data + row * w->row_stride, SCALE_BYTES ? w->scales + offset : 0,
+               lift_of(global_scale(w, row))};
 }
 
 // Of the first or the second half of a run.
@@ -61,7 +78,9 @@ INLINE const uint8_t* scale_address(const Weights* w, Row row, uint64_t run, int
 INLINE float scale_at(const Weights* w, Row row, uint64_t run, int half) {
   if (!SCALE_BYTES) return 1.f;
   const uint8_t* const at = scale_address(w, row, run, half);
-  return SCALE_BYTES == 1 ? w->scale_values[*at] : load_wide(at, SCALE_BYTES, SCALE_IS_BF16);
+  const float scale =
+      SCALE_BYTES == 1 ? w->scale_values[*at] : load_wide(at, SCALE_BYTES, SCALE_IS_BF16);
+  return HAS_GLOBAL_SCALE ? scale * row.lift : scale;
 }
 
 INLINE float element_at(const Weights* w, Row row, uint64_t run, int index) {

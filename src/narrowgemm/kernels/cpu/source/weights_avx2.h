@@ -14,6 +14,10 @@ INLINE __m256i as_fp16(__m128i codes, int mantissa_bits, int specials) {
 
 #if BITS == 4
 
+// A table under an E8M0 scale could overflow before a global scale brings it back.
+enum { SCALED_TABLES = SCALE_BYTES == 1 && !(SCALE_IS_E8M0 && HAS_GLOBAL_SCALE) };
+enum { UNIT_TABLE = SCALE_IS_E8M0 ? 127 : 0 };
+
 // Vector v takes the even or odd weights, from eight of each half of the run.
 INLINE int weight_in_slot(int slot) {
   const int v = slot / LANES, lane = slot % LANES;
@@ -21,7 +25,7 @@ INLINE int weight_in_slot(int slot) {
 }
 
 INLINE __m256i load_halves(const uint8_t* low, const uint8_t* high) {
-  if (COLUMN_SHIFT > 4 || SCALE_BYTES != 1)
+  if (COLUMN_SHIFT > 4 || !SCALED_TABLES)
     return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)low));
   return _mm256_loadu2_m128i((const __m128i*)high, (const __m128i*)low);
 }
@@ -29,9 +33,10 @@ INLINE __m256i load_halves(const uint8_t* low, const uint8_t* high) {
 // A byte shuffle looks 16 codes up in each half of a register, and each half can have the table of
 // its own block's scale. So weights come out scaled and exact, NaN and subnormals included.
 INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VECTORS]) {
-  const uint8_t* const first = w->fp4_tables[SCALE_BYTES == 1 ? *scale_address(w, row, run, 0) : 0];
+  const uint8_t* const first =
+      w->fp4_tables[SCALED_TABLES ? *scale_address(w, row, run, 0) : UNIT_TABLE];
   const uint8_t* const second =
-      w->fp4_tables[SCALE_BYTES == 1 ? *scale_address(w, row, run, 1) : 0];
+      w->fp4_tables[SCALED_TABLES ? *scale_address(w, row, run, 1) : UNIT_TABLE];
   const __m256i pairs =
       _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i*)(row.data + run * RUN_BYTES)));
   const __m256i codes = (pairs | _mm256_slli_epi16(pairs, 4)) & _mm256_set1_epi8(15);
@@ -41,9 +46,10 @@ INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VE
   FOR_UNROLLED (int v = 0; v < VECTORS; ++v) {
     values[v] = (vector)(v % 2 ? _mm256_and_si256(bf16[v / 2], _mm256_set1_epi32(0xFFFF0000))
                                : _mm256_slli_epi32(bf16[v / 2], 16));
-    if (SCALE_BYTES > 1)
+    if (!SCALED_TABLES)
       values[v] *= (vector)_mm256_set_m128(_mm_set1_ps(scale_at(w, row, run, 1)),
                                            _mm_set1_ps(scale_at(w, row, run, 0)));
+    else if (HAS_GLOBAL_SCALE) values[v] *= row.lift;
   }
 }
 

@@ -2,7 +2,7 @@
 //
 // An E2M1 code (s ee m) is moved, not converted: its bits go where they read as the same number
 // times a power of two, subnormals included. Multiplying by the scale repays most of that power,
-// and the epilogue repays SUM_FACTOR.
+// and the epilogue the remainder.
 //
 //   bf16   s000000e em000000   value x 2^-126
 //   fp16   s000eem0 00000000   value x 2^-14
@@ -11,7 +11,6 @@
 
 constexpr bool IS_BF16 = MATH_TYPE == Type::bf16;
 constexpr int BLOCK = SCALE_TYPE == Type::e4m3 ? 16 : 32;
-constexpr float SUM_FACTOR = SCALE_TYPE == Type::e8m0 ? 1 : IS_BF16 ? 256 : 128;
 static_assert(IS_BF16 || SCALE_TYPE == Type::e4m3, "fp16 cannot hold the range of E8M0");
 
 DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
@@ -49,12 +48,33 @@ __host__ __device__ constexpr u32 bf16_powers_of_two(int exponent) {
   return (127 + exponent) * 0x00800080u;
 }
 
+// The exponent of a global scale's lift: see formats/lifting.py.
+DEVICE int lift_exponent(float scale, int least, int most) {
+  return min(max((__float_as_int(scale) >> 23 & 255) - 127, least), most);
+}
+
+DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
+
+// Weights are decoded times 2^exponent, as near to their global scale as the math type allows.
+struct Lift {
+  // An E4M3 scale carries what its code lacks too, and 448 leaves room for all but seven binades.
+  static constexpr int MOST = SCALE_TYPE == Type::e4m3 ? -7 : 126;
+  int exponent;
+
+  DEVICE explicit Lift(float global_scale)
+      : exponent(IS_BF16 ? lift_exponent(global_scale, LEAST_WEIGHT_LIFT, MOST) : MOST) {}
+  DEVICE u32 for_scales() const {
+    return bf16_powers_of_two(exponent + (SCALE_TYPE == Type::e4m3 ? 126 : 0));
+  }
+};
+
 // The two scale bytes in half `half` of `bytes`, as the pair that `apply_scale` takes halves of.
-DEVICE u32 widen_scales(u32 bytes, int half) {
+DEVICE u32 widen_scales(u32 bytes, int half, u32 lift) {
   if constexpr (SCALE_TYPE == Type::e8m0) {
     u32 pair = __byte_perm(bytes, 0, half ? 0x4342 : 0x4140) << 7;
     asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x00400040));  // code 0 is a subnormal, 2^-127
-    return multiply_add(pair, 0, pair);                            // code 255: Inf x 0 is NaN
+    pair = multiply_add(pair, 0, pair);                            // code 255: Inf x 0 is NaN
+    return HAS_CHANNEL_SCALE ? multiply(pair, lift) : pair;
   } else {
     constexpr u32 MAGNITUDE = IS_BF16 ? 0x07F007F0 : 0x3F803F80;
     u32 extended, nan_mask;
@@ -63,9 +83,9 @@ DEVICE u32 widen_scales(u32 bytes, int half) {
     asm("{.reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2;}"
         : "=r"(nan_mask)
         : "r"(moved), "r"(MAGNITUDE));
-    // `moved` is the scale times 2^-120 or 2^-8. It becomes as large as 448 leaves room for.
+    // `moved` is the scale times 2^-120 or 2^-8.
     if constexpr (IS_BF16)
-      return multiply(multiply(moved, bf16_powers_of_two(120)), bf16_powers_of_two(118)) | nan_mask;
+      return multiply(multiply(moved, bf16_powers_of_two(120)), lift) | nan_mask;
     else return multiply(moved, 0x78007800) | nan_mask;
   }
 }

@@ -45,6 +45,11 @@ class Epilogue {
       weight_scale = args.channel_scale.number(work.group, 0);
   }
 
+  // What `widen_scales` takes for one of the tile's channels.
+  DEVICE u32 lift(const Arguments& args, const Work& work, int channel) const {
+    return Lift(global_scale(args, work, weight_row(args, work, channel))).for_scales();
+  }
+
   // Finishes tokens [first, last) of the tile, at most MOST_TOKENS, as thread `thread` of THREADS.
   // `sums_at(column, channel)` gives four channels' sums.
   template <int MOST_TOKENS, int THREADS, class Sums>
@@ -76,6 +81,11 @@ class Epilogue {
 
   float alpha = 0.f, beta = 0.f, weight_scale = 1.f;
 
+  DEVICE float global_scale(const Arguments& args, const Work& work, int row) const {
+    return SCALE_PER_CHANNEL ? args.channel_scale.number(work.group, min(row, args.n - 1))
+                             : weight_scale;
+  }
+
   DEVICE static int side_channel(int output, int side) {
     return HALVES ? output + side * TILE_OUTPUTS : SIDES * output + side * PIECE;
   }
@@ -94,17 +104,20 @@ class Epilogue {
                             float (&values)[PIECE]) const {
     const int source = source_row(args, work.token + token),
               first_row = weight_row(args, work, channel);
-    const float factor = alpha * weight_scale * SUM_FACTOR;
-    const float token_scale =
-        HAS_TOKEN_SCALE ? args.token_scale.number(work.group, max(source, 0)) : 1.f;
+    float token_scale = HAS_TOKEN_SCALE ? args.token_scale.number(work.group, max(source, 0)) : 1.f;
+    token_scale *= power_of_two(-lift_exponent(token_scale, LEAST_TOKEN_LIFT, 126));
     // Zero even under a NaN scale.
     const bool is_empty =
         (GATHERS && source < 0) || (LAYOUT == Layout::depth && work.k_begin >= work.k_end);
     FOR_UNROLLED (int i = 0; i < PIECE; ++i) {
       const int row = min(first_row + i, args.n - 1);
-      // One scale after the other, since their product may underflow where the result does not.
+      // One factor after the other, since their product may leave the range where the result does
+      // not. A large scale leaves alpha to repay a lift that fell short of it.
+      const float scale = global_scale(args, work, row);
+      const int deferred = fabsf(scale) >= 1.f ? max(-Lift::MOST, 0) : 0;
+      values[i] *= scale * power_of_two(-Lift(scale).exponent - deferred);
       if constexpr (HAS_TOKEN_SCALE) values[i] *= token_scale;
-      values[i] *= SCALE_PER_CHANNEL ? factor * args.channel_scale.number(work.group, row) : factor;
+      values[i] *= alpha * power_of_two(deferred);
       if (is_empty) values[i] = 0.f;
       if constexpr (C_TYPE != Type::none)
         values[i] += beta * load_float<C_TYPE>(args.c.at(work.group, work.token + token), row);

@@ -17,6 +17,12 @@ struct Run {
   u32 scales[ROWS];
 };
 
+// A thread's sums, and the lifts of its rows.
+struct Tally {
+  float sums[ROWS / 2][OCTETS][4];
+  u32 lifts[ROWS];
+};
+
 // Where a thread reads its rows and tokens, at one run.
 struct Sources {
   const uint4* codes[ROWS];
@@ -101,11 +107,11 @@ DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 
 // With TRIM, the run may lie partly or wholly outside the work's K.
 template <bool TRIM>
-DEVICE void multiply_run(float (&sums)[ROWS / 2][OCTETS][4], Run run, const Sources& from,
-                         const Work& work, int index) {
+DEVICE void multiply_run(Tally& tally, Run run, const Sources& from, const Work& work, int index) {
   if constexpr (TRIM) trim_weights(run, work, index * RUN);
   u32 scales[ROWS];
-  FOR_UNROLLED (int r = 0; r < ROWS; ++r) scales[r] = widen_scales(run.scales[r], 0);
+  FOR_UNROLLED (int r = 0; r < ROWS; ++r)
+    scales[r] = widen_scales(run.scales[r], 0, tally.lifts[r]);
   FOR_UNROLLED (int word = 0; word < 4; ++word) {
     uint4 tokens[OCTETS];
     FOR_UNROLLED (int o = 0; o < OCTETS; ++o) {
@@ -126,31 +132,30 @@ DEVICE void multiply_run(float (&sums)[ROWS / 2][OCTETS][4], Run run, const Sour
           pair = apply_scale(pair, scales[2 * t + lower], 8 * word / BLOCK);
       }
       FOR_UNROLLED (int o = 0; o < OCTETS; ++o) {
-        mma(sums[t][o], pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], tokens[o].x,
+        mma(tally.sums[t][o], pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], tokens[o].x,
             tokens[o].y);
-        mma(sums[t][o], pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3], tokens[o].z,
+        mma(tally.sums[t][o], pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3], tokens[o].z,
             tokens[o].w);
       }
     }
   }
 }
 
-DEVICE void multiply_trimmed_turn(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args,
-                                  const Work& work, int first_run) {
+DEVICE void multiply_trimmed_turn(Tally& tally, const Arguments& args, const Work& work,
+                                  int first_run) {
   const int index = first_run + threadIdx.x % 4;
   const Sources from(args, work, index);
   Run run = {};
   if (index * RUN < work.k_end) load_run(run, from);
-  multiply_run<true>(sums, run, from, work, index);
+  multiply_run<true>(tally, run, from, work, index);
 }
 
 // A warp's turn is four runs of each row. It loads the next before it multiplies this one.
-DEVICE void multiply_tile(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& args,
-                          const Work& work) {
+DEVICE void multiply_tile(Tally& tally, const Arguments& args, const Work& work) {
   const int warp = uniform(threadIdx.x / 32);
   if constexpr (LAYOUT == Layout::depth) {
     for (int run = work.k_begin / RUN + 4 * warp; run * RUN < work.k_end; run += STRIDE)
-      multiply_trimmed_turn(sums, args, work, run);
+      multiply_trimmed_turn(tally, args, work, run);
     return;
   }
   const u32 whole_turns = args.k / (4 * RUN);
@@ -160,12 +165,12 @@ DEVICE void multiply_tile(float (&sums)[ROWS / 2][OCTETS][4], const Arguments& a
   if (turns > 0) load_run(runs[0], from);
   // What is left of K goes to the warp with the fewest turns, while its first loads are under way.
   if (args.k % (4 * RUN) && warp == WARPS - 1)
-    multiply_trimmed_turn(sums, args, work, 4 * whole_turns);
+    multiply_trimmed_turn(tally, args, work, 4 * whole_turns);
   FOR_ROLLED (; turns > 0; turns -= 2, from = from.after(2 * STRIDE))
     FOR_UNROLLED (int i = 0; i < 2; ++i) {
       if (i >= turns) break;
       if (i + 1 < turns) load_run(runs[1 - i], from.after((i + 1) * STRIDE));
-      multiply_run<false>(sums, runs[i], from.after(i * STRIDE), work, 0);
+      multiply_run<false>(tally, runs[i], from.after(i * STRIDE), work, 0);
     }
 }
 
@@ -178,15 +183,17 @@ DEVICE void run_block(const Arguments& args) {
   if constexpr (OVERLAPS && LAYOUT == Layout::dense) wait_for_previous_kernel();
   const Epilogue epilogue(args, work);
   if (work.live) {
-    float sums[ROWS / 2][OCTETS][4] = {};
-    multiply_tile(sums, args, work);
-    if constexpr (OVERLAPS) release_next_kernel();
     const int warp = threadIdx.x / 32, quad_index = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
+    Tally tally = {};
+    FOR_UNROLLED (int r = 0; r < ROWS; ++r)
+      tally.lifts[r] = epilogue.lift(args, work, 8 * r + quad_index);
+    multiply_tile(tally, args, work);
+    if constexpr (OVERLAPS) release_next_kernel();
     FOR_UNROLLED (int t = 0; t < ROWS / 2; ++t)
       FOR_UNROLLED (int o = 0; o < OCTETS; ++o)
         FOR_UNROLLED (int i = 0; i < 4; ++i)
           partials[warp][8 * o + 2 * in_quad + i % 2][16 * t + 8 * (i / 2) + quad_index] =
-              sums[t][o][i];
+              tally.sums[t][o][i];
     __syncthreads();
   }
   epilogue.finish<TILE_TOKENS, 32 * WARPS>(

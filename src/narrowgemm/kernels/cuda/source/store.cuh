@@ -30,7 +30,7 @@ DEVICE float store_scale(const Arguments& args, int group, int token, int output
   u32 amax_bits = 0;  // as integers, NaN compares largest
   FOR_UNROLLED (const float value : values)
     amax_bits = max(amax_bits, __float_as_uint(value) & 0x7FFFFFFF);
-  const u32 lanes = ((1u << LANES) - 1) << (threadIdx.x % 32 / LANES * LANES);
+  const u32 lanes = WHOLE_WARP >> (32 - LANES) << (threadIdx.x % 32 / LANES * LANES);
   FOR_UNROLLED (int distance = 1; distance < LANES; distance *= 2)
     amax_bits = max(amax_bits, __shfl_xor_sync(lanes, amax_bits, distance));
 

@@ -7,14 +7,20 @@
 constexpr int SCALE_PAIRS = STEP_K / BLOCK / 2;
 using Fragments = u32[4][4];  // a step: four instructions of four registers
 
-DEVICE void read_scales(u32 (&pairs)[SCALE_PAIRS], int stage, int channel, int skew) {
-  const u8* const own = shared + SCALES_AT + stage * SCALE_BYTES + channel * SCALE_PITCH + skew +
-                        threadIdx.x % 4 * 2 * SCALE_PAIRS;
+// How a thread reads the scales of one of its channels.
+struct ScaleRow {
+  int skew;
+  u32 lift;
+};
+
+DEVICE void read_scales(u32 (&pairs)[SCALE_PAIRS], int stage, int channel, ScaleRow row) {
+  const u8* const own = shared + SCALES_AT + stage * SCALE_BYTES + channel * SCALE_PITCH +
+                        row.skew + threadIdx.x % 4 * 2 * SCALE_PAIRS;
   u32 bytes = 0;
   if constexpr (SKEWED)
     FOR_UNROLLED (int i = 0; i < 2 * SCALE_PAIRS; ++i) bytes |= own[i] << 8 * i;
   else bytes = SCALE_PAIRS == 2 ? *(const u32*)own : *(const u16*)own;
-  FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i);
+  FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i, row.lift);
 }
 
 // With the stage inside the XOR, the compiler cannot keep each chunk's offset in a register.
@@ -64,7 +70,7 @@ DEVICE void release_tokens(u32 barrier) {
 // One step is decoded while the tensor cores work on the one before.
 template <int WIDTH>
 DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens,
-                            int stages, const int (&skews)[2]) {
+                            int stages, const ScaleRow (&rows)[2]) {
   // A path around the loop but into the last wait would serialise every wgmma.
   if (stages <= 0) return;
   Fragments fragments[2];
@@ -74,7 +80,7 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
     u32 scales[2][SCALE_PAIRS];
     uint4 runs[2];
     FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
-      read_scales(scales[lower], weights.stage, own_channel(lower), skews[lower]);
+      read_scales(scales[lower], weights.stage, own_channel(lower), rows[lower]);
     FOR_UNROLLED (int step = 0; step < 4; ++step) {
       Fragments& fresh = fragments[step % 2];
       FOR_UNROLLED (int lower = 0; lower < 2; ++lower) {
@@ -108,11 +114,11 @@ DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], WeightRing& weights, Tok
 // Each width has a whole loop of its own. A branch inside the loop costs a tenth of its speed.
 template <int WIDTH>
 DEVICE void multiply_task(float (&sums)[COLUMNS / 2], WeightRing& weights, TokenRing& tokens,
-                          const Task& task, const int (&skews)[2]) {
+                          const Task& task, const ScaleRow (&rows)[2]) {
   if constexpr (WIDTH > NARROWEST)
     if (uniform(task.width) < WIDTH)
-      return multiply_task<WIDTH - WIDTH_STEP>(sums, weights, tokens, task, skews);
-  multiply_stages<WIDTH>(sums, weights, tokens, task.last - task.first, skews);
+      return multiply_task<WIDTH - WIDTH_STEP>(sums, weights, tokens, task, rows);
+  multiply_stages<WIDTH>(sums, weights, tokens, task.last - task.first, rows);
 }
 
 DEVICE void multiply_tiles(const Arguments& args) {
@@ -120,10 +126,12 @@ DEVICE void multiply_tiles(const Arguments& args) {
   TokenRing tokens;
   for_each_task([&](const Task& task) {
     const Epilogue epilogue(args, task.work);
-    const int skews[2] = {skew_of(scale_source(args, task.work, own_channel(0))),
-                          skew_of(scale_source(args, task.work, own_channel(1)))};
+    ScaleRow rows[2];
+    FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
+      rows[lower] = {skew_of(scale_source(args, task.work, own_channel(lower))),
+                     epilogue.lift(args, task.work, own_channel(lower))};
     float sums[COLUMNS / 2] = {};
-    multiply_task<COLUMNS>(sums, weights, tokens, task, skews);
+    multiply_task<COLUMNS>(sums, weights, tokens, task, rows);
     const Work work = task.work;
     if constexpr (SPLITS_K) finish_split_tile(args, work, epilogue, sums);
     else finish_tile(args, work, epilogue, sums);

@@ -1,0 +1,300 @@
+"""Cards that are not here: what they would run, and as much of running it as can be done."""
+
+import dataclasses
+import itertools
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    BF16,
+    E4M3,
+    FP16,
+    FP32,
+    INTERPRETED,
+    NAMES,
+    Site,
+    assert_same,
+    assert_within_contract,
+    gaussian,
+    integers,
+    ints,
+    replaced,
+)
+from test_dispatch import meta, plan
+
+import narrowgemm as ng
+from narrowgemm.backends import vendor
+from narrowgemm.kernels.cuda import compiler, driver
+from narrowgemm.operands.call import Call, check
+from narrowgemm.ops import execution
+from narrowgemm.ops.planning import forms_of
+
+FNUZ_ROW = ng.Format("e4m3fnuz", "row", "fp32")
+BLACKWELL = ["sm_100", "sm_103", "sm_120", "sm_121"]
+
+
+@pytest.fixture
+def pose_as(monkeypatch):
+    def pose(arch, device="cpu"):
+        here = ng.Target.of(device)
+        target = dataclasses.replace(here, arch=arch, shared_memory=None, mslk=True)
+        monkeypatch.setattr(ng.Target, "of", staticmethod(lambda device: target))
+        monkeypatch.setattr(execution, "_plans", {})
+
+    return pose
+
+
+@pytest.mark.parametrize(
+    ("arch", "first", "second", "m", "kernel"),
+    [
+        *[(arch, "nvfp4", "nvfp4", 4096, "vendor.block_scaled") for arch in BLACKWELL],
+        *[(arch, "mxfp8", "mxfp8", 4096, "vendor.block_scaled") for arch in [*BLACKWELL, "gfx950"]],
+        ("sm_100", "mxfp4", "mxfp4", 4096, "vendor.block_scaled"),
+        ("sm_120", "mxfp4", "mxfp4", 4096, "triton.block_scaled"),
+        ("sm_121", "mxfp4", "mxfp4", 4096, "vendor.widen"),
+        ("sm_100", "nvfp4", "nvfp4", 16, "triton.block_scaled"),
+        ("sm_100", BF16, "nvfp4", 16, "cuda.mma"),
+        ("sm_120", "mxfp8", "mxfp4", 4096, "triton.block_scaled"),
+        ("sm_121", "mxfp8", "mxfp4", 4096, "triton.portable"),
+        ("sm_103", "mxfp6_e2m3", "mxfp4", 4096, "triton.block_scaled"),
+        ("sm_103", "mxfp8", "nvfp4", 4096, "triton.portable"),
+        ("gfx950", "mxfp8", "mxfp4", 16, "triton.block_scaled"),
+        ("gfx950", "nvfp4", "nvfp4", 4096, "vendor.widen"),
+        ("gfx942", FNUZ_ROW, FNUZ_ROW, 4096, "vendor.fp8"),
+        ("gfx942", "fp8_row", "fp8_row", 4096, "vendor.widen"),
+        ("gfx950", FNUZ_ROW, FNUZ_ROW, 4096, "vendor.widen"),
+        ("gfx1201", "fp8_tensor", "fp8_tensor", 4096, "vendor.fp8"),
+        ("gfx9500", "mxfp8", "mxfp8", 4096, "triton.portable"),
+        ("sm_130", "mxfp8", "mxfp8", 4096, "triton.portable"),
+        ("sm_130", "fp8_tensor", "fp8_tensor", 4096, "vendor.widen"),
+    ],
+    ids=str,
+)
+def test_choices(arch, first, second, m, kernel):
+    assert plan(first, second, m, ng.Target(arch)).kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "kernel", "reason"),
+    [
+        (ng.Target("sm_100", cublas="12.6"), "nvfp4", "vendor.block_scaled", "12.8"),
+        (ng.Target("sm_100", mslk=False), "mxfp4", "vendor.block_scaled", "USE_MSLK"),
+        (ng.Target("gfx950", rocm="6.4"), "mxfp8", "vendor.block_scaled", "ROCm 7.0"),
+        (ng.Target("gfx950", rocm="7.14"), "mxfp8", "vendor.block_scaled", "swizzle"),
+        (ng.Target("sm_90"), "mxfp8", "triton.block_scaled", "sm_100, sm_103, sm_120, gfx950"),
+        (ng.Target("gfx942"), "fp8_row", "vendor.fp8", "e4m3fnuz"),
+        (ng.Target("sm_110", torch="2.11.0"), "mxfp8", "triton.portable", "2.12.1"),
+    ],
+)
+def test_reasons(target, format, kernel, reason):
+    assert reason in plan(format, format, 4096, target).rejected[kernel]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *map(ng.Target, ["sm_75", "sm_80", "sm_89", "sm_90", *BLACKWELL, "gfx942", "gfx1201"]),
+        ng.Target("sm_90", cuda="12.8", cublas="12.8"),
+        ng.Target("sm_100", cuda="12.6", mslk=False),
+        ng.Target("gfx950", rocm="7.0"),
+        ng.Target("gfx950", rocm="6.4"),
+    ],
+    ids=lambda target: target.arch,
+)
+def test_no_kernel_leads_into_a_refused_path(target):
+    taken = set()
+    for format, precision in itertools.product([*NAMES, FNUZ_ROW], ("high", "fast")):
+        first = "fp8_1x128" if format == "fp8_128x128" else format
+        call = Call(meta(first, 512, 512), meta(format, 512, 512), precision=precision)
+        problem = forms_of(call, check(call)).plain
+        able = [kernel for kernel in vendor.NATIVE if not kernel.refusal(problem, target)]
+        taken |= {kernel.feature(problem, target) for kernel in able}
+    assert all(ng.supports(feature, target) for feature in taken)
+    assert bool(taken) == bool(ng.supports("torch.scaled_mm.fp8_tensor", target))
+
+
+def documented_scaled_mm(swizzled):
+    """torch's block-scaled product, from its documented layouts, behind torch's own checks."""
+
+    def values(elements, scale, recipe, swizzle):
+        assert scale.is_contiguous() and scale.data_ptr() % 16 == 0
+        assert F.SwizzleType(swizzle).name == ("SWIZZLE_32_4_4" if swizzled else "NO_SWIZZLE")
+        block = {"BlockWise1x16": 16, "BlockWise1x32": 32}[F.ScalingType(recipe).name]
+        is_fp4 = elements.dtype == torch.float4_e2m1fn_x2
+        x = (ng.decode(elements.view(torch.uint8), "e2m1") if is_fp4 else elements).double()
+        rows, columns, scale = len(x), x.shape[1] // block, scale.float()
+        if swizzled:
+            tiles = scale.view(-1, columns // 4, 32, 4, 4).permute(0, 3, 2, 1, 4)
+            return x * tiles.reshape(-1, columns)[:rows].repeat_interleave(block, 1)
+        assert rows % 32 == 0
+        return x * scale.view(rows, columns).repeat_interleave(block, 1)
+
+    def product(a, b, *arguments):
+        # For MXFP4, the meta function counts bytes where the kernel counts elements.
+        is_mxfp4 = (a.dtype, arguments[0][0].dtype) == (
+            torch.float4_e2m1fn_x2,
+            torch.float8_e8m0fnu,
+        )
+        if swizzled and not is_mxfp4:
+            on_meta = torch.utils._pytree.tree_map_only(
+                torch.Tensor, lambda tensor: tensor.to("meta"), (a, b, *arguments)
+            )
+            checked(*on_meta)
+        *scales, bias, dtype = [x[0] if isinstance(x, list) else x for x in arguments]
+        assert bias is None
+        return (values(a, *scales[:3]) @ values(b.T, *scales[3:]).T).to(dtype)
+
+    checked = torch.ops.aten._scaled_mm_v2.default
+    return types.SimpleNamespace(
+        default=product, out=lambda *given, out: out.copy_(product(*given))
+    )
+
+
+@pytest.mark.parametrize("layout", ["linear", "swizzled"])
+@pytest.mark.parametrize(
+    ("arch", "first", "second"),
+    [
+        ("sm_100", "nvfp4", "nvfp4"),
+        ("sm_100", "mxfp4", "mxfp4"),
+        ("sm_120", "mxfp8_e5m2", "mxfp8"),
+        ("gfx950", "mxfp8", "mxfp8"),
+        ("gfx950", "mxfp4", "mxfp4"),
+    ],
+)
+def test_torch_is_given_block_scales_as_it_documents(
+    arch, first, second, layout, pose_as, monkeypatch
+):
+    pose_as(arch)
+    monkeypatch.setattr(torch.ops.aten, "_scaled_mm_v2", documented_scaled_mm(arch != "gfx950"))
+    site, b = Site("vendor.block_scaled", "cpu"), gaussian(second, 160, 256, scale_layout=layout)
+    for m in (1, 32, 131):
+        a = gaussian(first, m, 256, scale_layout=layout)
+        assert_within_contract(site.gemm(a, b), a, b)
+    options = {"bias": torch.ones(160), "epilogue": ng.Epilogue(activation="relu")}
+    if second == "mxfp4" or arch == "gfx950":
+        with pytest.raises(ng.UnsupportedError, match="no epilogue"):
+            site.gemm(a, b, **options)
+    else:
+        torch.testing.assert_close(
+            site.gemm(a, b, **options), ng.reference.gemm(a, b, **options, out_dtype=BF16)
+        )
+
+
+@pytest.mark.parametrize("precision", ["high", "fast"])
+@pytest.mark.skipif(
+    not ng.supports("torch.scaled_mm.fp8_row", ng.Target.of("cpu")).confirmed,
+    reason="needs torch's FP8 product on a CPU",
+)
+def test_torch_is_given_fnuz_on_gfx942(precision, pose_as):
+    pose_as("gfx942")
+    a, b = integers(FNUZ_ROW, 19, 64), integers(FNUZ_ROW, 48, 64)
+    result = ng.gemm(a, b, backend="vendor.fp8", precision=precision)
+    assert_same(result, ng.reference.gemm(a, b, out_dtype=BF16))
+
+
+def interpreted_dot_scaled(builder, a, a_scale, a_type, b, b_scale, b_type, _, __, ___, sums):
+    """The interpreter lacks the instruction."""
+
+    def values(codes, scale, element):
+        codes, stored = torch.from_numpy(codes.copy()), torch.from_numpy(scale.data.copy())
+        x = ng.decode(codes, element.name.lower()).double()
+        scales = stored.view(E4M3 if scale.dtype.is_fp8() else torch.float8_e8m0fnu).float()
+        return x * scales.repeat_interleave(x.shape[1] // scales.shape[1], 1)
+
+    product = values(a.data, a_scale, a_type) @ values(b.data.T, b_scale, b_type).T
+    return type(sums)(sums.data + product.float().numpy(), sums.dtype)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cuda", marks=pytest.mark.hopper),
+        *["cpu"] * INTERPRETED,
+    ]
+)
+def block_scaled(request, monkeypatch):
+    """Hopper runs the same source through Triton's emulation of the instruction."""
+    if request.param == "cpu":
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        monkeypatch.setattr(InterpreterBuilder, "create_dot_scaled", interpreted_dot_scaled, False)
+    return Site("triton.block_scaled", request.param)
+
+
+@pytest.mark.parametrize(
+    ("arch", "first", "second"),
+    [
+        ("sm_100", "mxfp8_e5m2", "mxfp4"),
+        ("sm_120", "mxfp8_e5m2", "mxfp4"),
+        ("sm_120", "mxfp4", "mxfp4"),
+        ("sm_120", "mxfp6_e2m3", "mxfp6_e3m2"),
+    ],
+)
+def test_mx_on_block_scaled_instructions(block_scaled, arch, first, second, pose_as):
+    pose_as(arch, block_scaled.device)
+    for k in (256, 141):
+        a, b = gaussian(first, 40, k, scale_layout="swizzled"), gaussian(second, 130, k)
+        assert_within_contract(block_scaled.gemm(a, b, out_dtype=FP32), a, b)
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_120"])
+def test_mixed_groups_on_block_scaled_instructions(block_scaled, arch, pose_as):
+    pose_as(arch, block_scaled.device)
+    a, b = integers("mxfp8_e5m2", 90, 128), integers("mxfp4", 3, 96, 128)
+    groups, c = ng.Groups.from_sizes(ints(17, 0, 70)), integers(FP16, 90, 96)
+    values = ng.reference.grouped_gemm(a, b, groups, epilogue=ng.Epilogue(1.0, 0.5, c))
+    result = block_scaled.grouped_gemm(
+        a, b, groups, epilogue=ng.Epilogue(1.0, 0.5, c, out_format="mxfp4")
+    )
+    expected = ng.quantize(values.float(), "mxfp4", scale_rule="rceil")
+    assert_same(result.dequantize(), expected.dequantize())
+    along_k = ng.Groups.from_sizes(ints(33, 0, 70), "k")
+    assert_same(
+        block_scaled.grouped_gemm(a, b[0], along_k, out_dtype=FP32),
+        ng.reference.grouped_gemm(a, b[0], along_k),
+    )
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="Triton emulates NVFP4's instruction on no GPU")
+def test_nvfp4_on_block_scaled_instructions(pose_as, monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot_scaled", interpreted_dot_scaled, False)
+    pose_as("sm_100")
+    a, b = gaussian("nvfp4", 20, 77), gaussian(ng.Format("e2m1", (16, 16), "e4m3"), 50, 77)
+    a, b = replaced(a, global_scale=2.0**110), replaced(b, global_scale=2.0**-120)
+    a.data[:, -1] |= 0x70  # the padding of an odd row
+    assert_within_contract(ng.gemm(a, b, out_dtype=FP32, backend="triton.block_scaled"), a, b)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("arch", "kernel", "first", "second", "m"),
+    [
+        ("sm_80", "cuda.mma", BF16, "nvfp4", 1),
+        ("sm_80", "cuda.mma", FP16, "nvfp4", 40),
+        ("sm_80", "cuda.mma", FP16, "mxfp4", 7),
+        ("sm_80", "triton.portable", BF16, "nvfp4", 200),
+        ("sm_80", "triton.portable", "fp8_1x128", "fp8_128x128", 200),
+        ("sm_80", "triton.portable", "mxfp8", "mxfp4", 16),
+        ("sm_80", "vendor.widen", BF16, "fp8_row", 300),
+        ("sm_89", "triton.portable", "fp8_row", "fp8_row", 200),
+        ("sm_75", "triton.portable", FP16, "nvfp4", 20),
+    ],
+    ids=str,
+)
+def test_older_cards_code_runs_on_hopper(arch, kernel, first, second, m, pose_as, monkeypatch):
+    """Both compilers target the older card, and only the last step assembles for this one."""
+    pose_as(arch, "cuda")
+    monkeypatch.setenv("TRITON_OVERRIDE_ARCH", arch.replace("_", ""))
+    monkeypatch.setattr(driver, "image_of", as_sm_80_ptx)
+    a, b = gaussian(first, m, 1056), gaussian(second, 300, 1056)
+    result = Site(kernel, "cuda").gemm(a, b, out_dtype=FP32)
+    assert_within_contract(result, a, b, fp8_cores=arch == "sm_89")
+
+
+def as_sm_80_ptx(variant):
+    image = compiler.build(variant._replace(arch="sm_990")).image
+    assert b".target sm_80" in image
+    return image
