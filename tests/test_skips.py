@@ -95,8 +95,9 @@ def test_unittest_classes(arch, move_to):
 
 
 @pytest.mark.parametrize(("arch", "outcome"), [("sm_90", "skipped"), ("sm_100", "passed")])
-def test_pytest_skips_before_any_fixture(arch, outcome, pytester, move_to):
+def test_pytest_skips_before_any_fixture(arch, outcome, pytester, move_to, monkeypatch):
     move_to(arch)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     header = f"""
 import unittest, pytest
 from narrowgemm.testing import requires
@@ -122,7 +123,7 @@ class Case(unittest.TestCase):
     def test(self): pass
 """,
     )
-    result = pytester.runpytest_inprocess("-rs", "--disable-plugin-autoload")
+    result = pytester.runpytest_inprocess("-rs")
     result.assert_outcomes(**{outcome: 6})
     assert ("nvfp4 does not run on sm_90" in result.stdout.str()) == (outcome == "skipped")
 

@@ -6,9 +6,13 @@ import typer
 
 from narrowgemm import __version__
 from narrowgemm.cli.bench import bench
+from narrowgemm.cli.check import check
+from narrowgemm.cli.doctor import doctor
+from narrowgemm.cli.explain import explain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(bench)
+for command in (doctor, explain, check, bench):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

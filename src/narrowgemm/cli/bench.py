@@ -1,4 +1,4 @@
-"""`narrowgemm bench`: its options, and its progress bar."""
+"""`narrowgemm bench`: its options, and its jobs."""
 
 import contextlib
 import re
@@ -9,14 +9,14 @@ from typing import Annotated
 
 import torch
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from narrowgemm.bench import dense, grouped
 from narrowgemm.bench.checks import WrongResultError
+from narrowgemm.bench.products import DTYPES
 from narrowgemm.bench.rows import Job, Row, Setup
 from narrowgemm.bench.weights import WeightsError, model_jobs
-from narrowgemm.cli.report import print_json, print_table, printable
+from narrowgemm.cli import options
+from narrowgemm.cli.report import print_json, print_table, printable, progress_bar
 from narrowgemm.dispatch import BACKEND_NAMES
 from narrowgemm.errors import CompileError, UnsupportedError, require_one_of
 from narrowgemm.formats.format import as_format
@@ -33,14 +33,9 @@ class Dtype(StrEnum):
     fp32 = "fp32"
 
 
-_DTYPES = {Dtype.bf16: torch.bfloat16, Dtype.fp16: torch.float16, Dtype.fp32: torch.float32}
-
-
 def bench(
     quick: Annotated[bool, typer.Option("--quick", help="Fewer shapes: under a minute.")] = False,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print JSON in place of the table.")
-    ] = False,
+    as_json: options.Json = False,
     suite: Annotated[
         Suite, typer.Option(help="Dense products, or grouped ones and MoE layers.")
     ] = Suite.dense,
@@ -70,9 +65,7 @@ def bench(
     shapes: Annotated[
         list[str] | None, typer.Option("--shape", help="Weights, as NxK; may repeat.")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
-    ] = None,
+    device: options.Device = None,
     dtype: Annotated[
         Dtype | None,
         typer.Option(
@@ -82,13 +75,13 @@ def bench(
     backend: Annotated[str | None, typer.Option(help="Force a backend or a kernel.")] = None,
 ) -> None:
     """Quantise weights, check their products against float64, and time them beside torch's."""
-    try:
-        place = _device(device)
+    with options.parsing():
+        place = options.as_device(device)
         if backend is not None:
             require_one_of("--backend", backend, BACKEND_NAMES)
         setup = Setup(
             place,
-            _DTYPES[dtype or (Dtype.fp32 if place.type == "cpu" else Dtype.bf16)],
+            DTYPES[dtype or (Dtype.fp32 if place.type == "cpu" else Dtype.bf16)],
             [as_format(name, "--format") for name in formats or ("nvfp4", "mxfp4")],
             None if activations is None else as_format(activations, "--activations"),
             backend,
@@ -103,8 +96,6 @@ def bench(
             tokens or [],
             [_shape(each) for each in shapes or ()],
         )
-    except ValueError as error:
-        raise _failure(error, status=2) from None
     rows: list[Row] = []
     try:
         _run(jobs, setup, rows)
@@ -115,22 +106,10 @@ def bench(
         CompileError,
         torch.OutOfMemoryError,
     ) as error:
-        raise _failure(error, status=1) from None
+        raise options.failure(error, status=1) from None
     finally:
         if rows:
             (print_json if as_json else print_table)(setup, rows)
-
-
-def _failure(error: Exception, status: int) -> typer.Exit:
-    typer.echo("error: " + "\n".join(map(printable, str(error).splitlines())), err=True)
-    return typer.Exit(status)
-
-
-def _device(name: str | None) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = name or ("cuda" if gpus else "cpu")
-    require_one_of("--device", name, ["cpu", *["cuda"] * bool(gpus), *gpus])
-    return torch.device(name)
 
 
 def _shape(text: str) -> dense.Shape:
@@ -166,21 +145,7 @@ def _jobs(
 
 def _run(jobs: Sequence[Job], setup: Setup, rows: list[Row]) -> None:
     """Appends to `rows`, so that an interruption keeps what was measured."""
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    # Refreshed by hand, since a thread that redraws would disturb the timing.
-    console = Console(stderr=True)
-    progress = Progress(
-        *columns,
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    )
+    progress = progress_bar()
     torch.manual_seed(0)
     with (
         progress,

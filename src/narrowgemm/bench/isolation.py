@@ -1,0 +1,103 @@
+"""Runs trials and goes on after any failure: here, or in processes that a kernel may bring down."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+
+from narrowgemm.bench.trials import Trial
+
+# A process takes as long to start as a few compilations do.
+_TRIALS_PER_PROCESS = 9
+_PATIENCE_SECONDS = 120
+
+
+class Outcome(NamedTuple):
+    """`status` is right, wrong, or failed where there was no result."""
+
+    trial: Trial
+    status: str
+    message: str = ""
+
+
+def run_trials(
+    trials: Sequence[Trial], device: torch.device, processes: int, tell: Callable[[Outcome], None]
+) -> None:
+    """With no `processes`, in this one. With several, `tell` is called from other threads."""
+    if not processes:
+        for trial in trials:
+            tell(_attempt(trial, device))
+        return
+
+    ended = threading.Event()
+
+    def run_share(share: Sequence[Trial]) -> None:
+        while share and not ended.is_set():
+            for outcome in _in_a_process(share, device):
+                tell(outcome)
+                share = share[1:]
+
+    # Dealt out in turn, so that a kernel that is slow to compile is spread over all the shares.
+    count = min(processes, -(-len(trials) // _TRIALS_PER_PROCESS))
+    with ThreadPoolExecutor(processes) as threads:
+        try:
+            list(threads.map(run_share, [trials[first::count] for first in range(count)]))
+        finally:
+            ended.set()  # an interruption kills the processes, and none must take their place
+
+
+def _attempt(trial: Trial, device: torch.device) -> Outcome:
+    try:
+        fault = trial.fault(device)
+    except Exception as error:
+        return Outcome(trial, "failed", f"{type(error).__name__}: {error}")
+    return Outcome(trial, "wrong", fault) if fault else Outcome(trial, "right")
+
+
+def _in_a_process(trials: Sequence[Trial], device: torch.device) -> Iterator[Outcome]:
+    """The outcomes of the first trials, up to one that leaves the process of no further use."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_serve, args=(trials, device, sender), daemon=True)
+    child.start()
+    sender.close()
+    try:
+        for trial in trials:
+            if not receiver.poll(_PATIENCE_SECONDS):
+                yield Outcome(trial, "failed", f"It had not ended after {_PATIENCE_SECONDS} s.")
+                return
+            try:
+                outcome, usable = receiver.recv()
+            except EOFError:
+                child.join()
+                yield Outcome(trial, "failed", f"Its process died, with status {child.exitcode}.")
+                return
+            yield outcome
+            if not usable:
+                return
+    finally:
+        child.kill()
+        child.join()
+        receiver.close()
+
+
+def _serve(trials: Sequence[Trial], device: torch.device, sender: Connection) -> None:
+    os.dup2(2, 1)  # what a trapping kernel prints must stay out of the report
+    torch.set_num_threads(2)
+    for trial in trials:
+        outcome = _attempt(trial, device)
+        sender.send((outcome, _is_usable(device)))
+
+
+def _is_usable(device: torch.device) -> bool:
+    """After a trap or a stray address, every later call in a CUDA context fails."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True

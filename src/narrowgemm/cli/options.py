@@ -1,0 +1,55 @@
+"""The options that several commands share, and how a command ends on an error."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Annotated
+
+import torch
+import typer
+
+from narrowgemm.cli.report import printable
+from narrowgemm.errors import require_one_of
+from narrowgemm.hardware.target import Target
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the text.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
+]
+Arch = Annotated[
+    str | None,
+    typer.Option("--target", help="Another machine's architecture, such as sm_120 or gfx950."),
+]
+Cuda = Annotated[str | None, typer.Option("--cuda", help="Suppose this version of CUDA.")]
+Cublas = Annotated[str | None, typer.Option("--cublas", help="Suppose this version of cuBLAS.")]
+Rocm = Annotated[str | None, typer.Option("--rocm", help="Suppose this version of ROCm.")]
+Torch = Annotated[str | None, typer.Option("--torch", help="Suppose this version of torch.")]
+
+
+def failure(error: Exception, status: int) -> typer.Exit:
+    typer.echo("error: " + "\n".join(map(printable, str(error).splitlines())), err=True)
+    return typer.Exit(status)
+
+
+@contextlib.contextmanager
+def parsing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise failure(error, status=2) from None
+
+
+def as_device(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    name = name or ("cuda" if gpus else "cpu")
+    require_one_of("--device", name, ["cpu", *["cuda"] * bool(gpus), *gpus])
+    return torch.device(name)
+
+
+def as_target(arch: str | None, device: str | None, **versions: str | None) -> Target:
+    """Another machine's target takes nothing from this one."""
+    if arch is not None and device is not None:
+        raise ValueError("--target and --device each name the hardware; give one")
+    target = Target.of(as_device(device)) if arch is None else Target(arch)
+    given = {name: version for name, version in versions.items() if version is not None}
+    return dataclasses.replace(target, **given)  # type: ignore[arg-type]

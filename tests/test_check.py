@@ -1,0 +1,159 @@
+"""`narrowgemm check`: what it covers, and that it catches a broken kernel and goes on."""
+
+import json
+import os
+import re
+import time
+
+import pytest
+import torch
+from support import NAMES, replaced
+from typer.testing import CliRunner
+
+import narrowgemm as ng
+from narrowgemm import dispatch
+from narrowgemm.backends import eager
+from narrowgemm.bench import coverage, isolation
+from narrowgemm.bench.products import LAYOUTS, Size
+from narrowgemm.bench.trials import ENDINGS
+from narrowgemm.cli.app import app
+from narrowgemm.hardware.table import KNOWN_ARCHS
+from narrowgemm.ops import execution
+
+HOPPER, CPU = ng.Target("sm_90"), torch.device("cpu")
+
+
+def check(*arguments, device="cpu"):
+    return CliRunner().invoke(app, ["check", "--device", device, *arguments])
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setattr(coverage, "_SIZES", (Size(9, 32, 64), Size(5, 22, 45)))
+
+
+def test_a_general_kernel_meets_every_format_layout_size_and_ending():
+    trials = coverage.cover("triton.portable", HOPPER).trials
+    products = [trial.product for trial in trials]
+    assert {str(kind) for each in products for kind in each[:2]} >= set(NAMES)
+    assert {each.layout for each in products} == set(LAYOUTS)
+    assert {each.scale_layout for each in products} == {"linear", "swizzled"}
+    assert {each.size for each in products} == {*coverage._SIZES, coverage._GPU_SIZE}
+    assert {trial.ending for trial in trials} == set(ENDINGS)
+    assert len(trials) <= 20
+
+
+def test_a_particular_kernel_meets_all_that_it_serves():
+    trials = coverage.cover("cuda.wgmma", HOPPER).trials
+    assert {trial.product.layout for trial in trials} == set(LAYOUTS) - {"depth"}
+    assert {trial.ending for trial in trials} == set(ENDINGS)
+    assert {1, 2050} < {trial.product.size.m for trial in trials} and len(trials) <= 10
+
+
+@pytest.mark.parametrize("kernel", dispatch.KERNELS, ids=lambda kernel: kernel.name)
+def test_every_kernel_has_trials_on_some_target(kernel):
+    assert any(coverage.cover(kernel.name, ng.Target(arch)).trials for arch in KNOWN_ARCHS)
+
+
+def test_a_right_kernel_passes(small):
+    done = check("--backend", "eager", "-f", "nvfp4", "--json")
+    report = json.loads(done.stdout)
+    trials = report["kernels"]["eager.tiles"]["trials"]
+    assert (done.exit_code, report["passed"], list(report["kernels"])) == (0, True, ["eager.tiles"])
+    assert len(trials) >= len(ENDINGS)
+    assert all("nvfp4" in each["trial"] and each["status"] == "right" for each in trials)
+
+
+class Broken(eager.Tiles):
+    name = "eager.broken"
+
+    def __init__(self, spoil):
+        self.spoil = spoil
+
+    def prepare(self, problem, target, device):
+        launch = super().prepare(problem, target, device)
+        return lambda call: launch(self.spoil(call))
+
+
+def swapped_nibbles(call):
+    return call._replace(b=replaced(call.b, data=call.b.data << 4 | call.b.data >> 4))
+
+
+def rounded_tokens(call):
+    """Right on small integers."""
+    return call._replace(a=call.a.to(torch.float8_e4m3fn)) if torch.is_tensor(call.a) else call
+
+
+def forgotten_bias(call):
+    return call._replace(bias=None)
+
+
+def no_masks(call):
+    if call.groups is not None and call.groups.kind == "counts":
+        raise ng.CompileError("no \x1b[2Jmasks")
+    return call
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (swapped_nibbles, ["WRONG  eager.broken: bf16 x nvfp4", "On integers", "worst is at ["]),
+        (rounded_tokens, ["On Gaussian values"]),
+        (forgotten_bias, ["FAILS 1 of", "bias, alpha, beta and c"]),
+        (no_masks, ["FAILS 1 of", "FAILED  eager.broken", "CompileError: no \\x1b[2Jmasks"]),
+    ],
+)
+def test_a_broken_kernel_is_reported_and_the_rest_still_run(spoil, words, small, monkeypatch):
+    first, last = dispatch.KERNELS[0], dispatch.KERNELS[-1]
+    monkeypatch.setattr(dispatch, "KERNELS", (first, Broken(spoil), last))
+    monkeypatch.setattr(dispatch, "BACKEND_NAMES", (*dispatch.BACKEND_NAMES, Broken.name))
+    monkeypatch.setattr(execution, "_plans", {})
+    monkeypatch.setattr(coverage, "_ALIGNED", Size(9, 32, 64))
+    done = check("-f", "nvfp4")
+    text = done.stdout
+    assert done.exit_code == 1 and all(word in text for word in words), text
+    assert re.search(f"{first.name} +not run: needs .*\n.*\n{last.name} +right in all", text)
+    assert f"torch {torch.__version__}" in text and "Please report" in text
+
+
+class Stunt:
+    """In the place of a trial."""
+
+    def __init__(self, act):
+        self.act = act
+
+    def fault(self, device):
+        if self.act == "die":
+            os._exit(9)
+        if self.act == "hang":
+            time.sleep(600)
+        if self.act == "trap":
+            print("device-side assert", flush=True)
+            torch.ones = lambda *_, **__: torch.empty(-1)
+            raise RuntimeError("illegal instruction")
+        return None if torch.ones(1).item() == 1 else "a context was used after its loss"
+
+
+def test_a_lost_context_a_hang_and_a_crash_each_cost_one_trial(monkeypatch, capfd):
+    outcomes = []
+
+    def note(outcome):
+        # Impatient only for the hang, once its process has started.
+        outcomes.append(outcome)
+        monkeypatch.setattr(isolation, "_PATIENCE_SECONDS", 0.2 if len(outcomes) == 2 else 120)
+
+    isolation.run_trials([Stunt(act) for act in ("trap", "", "hang", "die")], CPU, 1, note)
+    assert [(each.status, each.message) for each in outcomes] == [
+        ("failed", "RuntimeError: illegal instruction"),
+        ("right", ""),
+        ("failed", "It had not ended after 0.2 s."),
+        ("failed", "Its process died, with status 9."),
+    ]
+    assert "device-side assert" not in capfd.readouterr().out
+
+
+@pytest.mark.gpu
+def test_every_kernel_of_this_gpu_passes():
+    done = check(device="cuda")
+    assert done.exit_code == 0, done.output
+    assert "triton.portable" in done.stdout and done.stdout.count("right in all") >= 2
