@@ -24,6 +24,7 @@ PAIRS = [
 ]
 REFUSED_BY_TORCH = [("row", "tensor"), ("128x128", "128x128"), ("row", "nvfp4")]
 TENSOR = ScalingType.TensorWise
+NEEDS_CPU_ROW_SCALES = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 
 
 def by_column(scale):
@@ -94,7 +95,8 @@ def test_every_float8_dtype(kind, dtype):
 @pytest.mark.parametrize(
     ("device", "kinds"),
     [
-        *[("cpu", kinds) for kinds in PAIRS[:2]],
+        ("cpu", PAIRS[0]),
+        pytest.param("cpu", PAIRS[1], marks=NEEDS_CPU_ROW_SCALES),
         *[pytest.param("cuda", kinds, marks=pytest.mark.hopper) for kinds in PAIRS[:5]],
     ],
     ids=str,

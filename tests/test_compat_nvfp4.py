@@ -84,6 +84,12 @@ def test_quantising_multiplies_by_the_encode_scale():
     assert_same_bits(scale, swizzled(torch.tensor([[4.0, 0], [0, 16]]).to(E4M3), 0).view(128, 4))
 
 
+def test_zeros_stay_zeros_under_the_infinite_encode_scale_of_their_amax():
+    x = torch.zeros(2, 32)
+    for part in ng.compat.nvfp4_quantize(x, 2688 / x.abs().max()):
+        assert not part.view(torch.uint8).any()
+
+
 def quantised_apart(parts, encode):
     packed = [
         ng.quantize(x, "nvfp4", global_scale=1 / g) for x, g in zip(parts, encode, strict=True)

@@ -9,7 +9,7 @@ from narrowgemm.errors import wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES, ceil_div
 from narrowgemm.formats.format import NVFP4
 from narrowgemm.formats.layouts import padded_grid
-from narrowgemm.formats.rules import divide
+from narrowgemm.formats.rules import FLOAT_MAX
 from narrowgemm.operands.call import check_wide
 from narrowgemm.operands.epilogue import Epilogue, check_scale_number
 from narrowgemm.operands.groups import Groups, check_indices, spans
@@ -164,4 +164,5 @@ def _inverse(encode_scale: Tensor | float, device: torch.device) -> Tensor:
     check_wide("encode_scale", encode_scale)
     if encode_scale.device != device:
         raise ValueError(f"encode_scale is on {encode_scale.device}; expected {device}, like x")
-    return divide(1.0, encode_scale.detach().float())
+    # In float64, since the fp32 division that Inductor emits for GPUs is not correctly rounded.
+    return encode_scale.detach().double().reciprocal().float().clamp(max=FLOAT_MAX)
