@@ -66,25 +66,71 @@ def decode_scale(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode(values: tl.tensor, uniform: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Saturating int32 codes: the nearest, or a stochastic choice where `uniform` is given."""
-    raw = magnitude_bits(values)
-    clamped = tl.minimum(raw, bits_of(tl.full((), BITS.max, tl.float32)))
-    lowest: tl.constexpr = 128 - BITS.bias
-    exponent = tl.maximum(clamped >> 23, lowest)
+def _saturate(values: tl.tensor) -> tl.tensor:
+    """NVIDIA's assembler folds this into the instruction that made the values."""
+    return tl.minimum(tl.maximum(values, 0.0), 1.0)
+
+
+@triton.jit
+def _nearest_fp4(magnitudes: tl.tensor) -> tl.tensor:
+    """Codes rise by four up to 2, by two more up to 4, and by one more up to 6.
+
+    Each rise is exact and is rounded by a sum whose last place is 1. None of this needs the
+    integer pipe, which runs at half the rate and bounds the quantiser.
+    """
+    total = tl.full(magnitudes.shape, 2.0**23, tl.float32)
+    for piece in tl.static_range(3):
+        total = tl.fma(_saturate(tl.fma(magnitudes, 0.5, -1.0 * piece)), 4.0 / 2**piece, total)
+    return bits_of(total) - bits_of(tl.full((), 2.0**23, tl.float32))
+
+
+@triton.jit
+def _magnitude_codes(magnitudes: tl.tensor, uniform: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    clamped = tl.minimum(magnitudes, BITS.max)
+    lowest: tl.constexpr = (128 - BITS.bias) << 23  # subnormals are spaced like the lowest binade
+    binade = tl.maximum(bits_of(clamped) & INFINITY_BITS, lowest)
+    shift: tl.constexpr = 23 - BITS.mantissa
     if uniform is None:
-        # Adding a number whose last place is the element's spacing rounds to nearest even.
-        magic = (exponent + (23 - BITS.mantissa)) << 23
-        whole = bits_of(float_of(clamped) + float_of(magic)) - magic
+        # Adding a number whose last place is the element's spacing rounds to nearest even. Its
+        # lowest byte is even, and subtracts the lowest binade's share of the code for nothing.
+        magic: tl.constexpr = (2**23 + (-(lowest >> shift) & 0xFF)) / 2**BITS.mantissa
+        codes = bits_of(tl.fma(float_of(binade), magic, clamped)) + (binade >> shift)
     else:
-        steps = float_of(clamped) * float_of((254 + BITS.mantissa - exponent) << 23)
+        steps = clamped * float_of((254 + BITS.mantissa - (binade >> 23)) << 23)
         whole = steps.to(tl.int32)
         whole += (uniform < steps - whole.to(tl.float32)).to(tl.int32)
-    codes = ((exponent - lowest) << BITS.mantissa) + whole
-    sign = (bits_of(values) >> 31) & (1 << (BITS.width - 1))
+        codes = ((binade - lowest) >> shift) + whole
+    return codes & ((1 << (BITS.width - 1)) - 1)
+
+
+@triton.jit
+def encode_numbers(values: tl.tensor, uniform: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """As `encode`, but NaN gets any code."""
+    if BITS.width == 4 and uniform is None:
+        codes = _nearest_fp4(tl.abs(values))
+    else:
+        codes = _magnitude_codes(tl.abs(values), uniform, BITS)
+    sign = (bits_of(values) >> (32 - BITS.width)) & (1 << (BITS.width - 1))
     if BITS.specials == "fnuz":
         sign = tl.where(codes == 0, 0, sign)
-    return tl.where(raw > INFINITY_BITS, BITS.nan_code, codes | sign)
+    return codes | sign
+
+
+@triton.jit
+def cast_to_fp8(values: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """`encode_numbers` by one instruction, from sm_90 on. On sm_89, Triton would round twice.
+
+    Only store these bytes. Given arithmetic on them, ptxas 12.8 takes every other one from a
+    register that it has not yet written.
+    """
+    dtype: tl.constexpr = tl.float8e4nv if BITS.mantissa == 3 else tl.float8e5
+    return values.to(dtype).to(tl.uint8, bitcast=True)
+
+
+@triton.jit
+def encode(values: tl.tensor, uniform: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Saturating int32 codes: the nearest, or a stochastic choice where `uniform` is given."""
+    return tl.where(values != values, BITS.nan_code, encode_numbers(values, uniform, BITS))
 
 
 @triton.jit

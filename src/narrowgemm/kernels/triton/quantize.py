@@ -7,8 +7,9 @@ from torch import Tensor
 
 from narrowgemm.formats import noise
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.formats.format import block_sides
+from narrowgemm.formats.format import Format, block_sides, element_of
 from narrowgemm.formats.rules import Rule
+from narrowgemm.hardware.target import Target, capability
 from narrowgemm.kernels.triton.arguments import (
     Encoding,
     Parts,
@@ -18,10 +19,12 @@ from narrowgemm.kernels.triton.arguments import (
     parts,
     strided,
 )
-from narrowgemm.kernels.triton.scaling import divide, store_quantized, stretch_to
-from narrowgemm.kernels.triton.tiles import address, own_tile
+from narrowgemm.kernels.triton.codec import cast_to_fp8, encode_numbers
+from narrowgemm.kernels.triton.runs import RUN, load_runs, store_runs
+from narrowgemm.kernels.triton.scaling import divide, store_scales, stretch_to
+from narrowgemm.kernels.triton.tiles import address, own_tile, store_codes
 from narrowgemm.operands.scaled_tensor import ScaledTensor
-from narrowgemm.problem import operand_spec
+from narrowgemm.problem import operand_spec, view_of
 
 MIX_FIRST, MIX_SECOND = tl.constexpr(noise.MIX_FIRST), tl.constexpr(noise.MIX_SECOND)
 _TILE_VALUES, _TILE_COLUMNS = 4096, 256
@@ -56,6 +59,8 @@ def quantize_kernel(
     RULE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    IN_RUNS: tl.constexpr,
+    CASTS: tl.constexpr,
 ) -> None:
     matrix, wanted_rows, first = own_tile(height, length, ROWS, COLUMNS)
     stored_rows, rows = wanted_rows < height, tl.minimum(wanted_rows, height - 1)
@@ -63,7 +68,11 @@ def quantize_kernel(
     if live is not None:
         read_rows &= tl.load(address(live, matrix, rows, 0)) != 0
     columns = first + tl.arange(0, COLUMNS)[None, :]
-    values = tl.load(address(x, matrix, rows, columns), read_rows & (columns < length), other=0.0)
+    if IN_RUNS:
+        values = load_runs(x, matrix, rows, read_rows, first, length, COLUMNS // RUN, RUN)
+    else:
+        inside = read_rows & (columns < length)
+        values = tl.load(address(x, matrix, rows, columns), inside, other=0.0)
 
     if global_amax is not None:
         global_encode = stretch_to(
@@ -79,7 +88,7 @@ def quantize_kernel(
         global_encode = tl.full((ROWS, 1), 1.0, tl.float32)
         global_decode = global_encode
 
-    store_quantized(
+    scaled = store_scales(
         out,
         matrix,
         rows,
@@ -90,12 +99,27 @@ def quantize_kernel(
         None if amax is None else tl.load(address(amax, matrix, rows, 0)),
         global_encode,
         global_decode,
-        None
-        if seed is None
-        else _uniform_noise(seed, matrix.to(tl.int64) * height + rows, columns),
         ENCODING,
         RULE,
     )
+    stack_rows = matrix.to(tl.int64) * height + rows
+    if CASTS:
+        codes = cast_to_fp8(scaled, ENCODING.element)
+    else:
+        uniform = None if seed is None else _uniform_noise(seed, stack_rows, columns)
+        codes = encode_numbers(scaled, uniform, ENCODING.element)
+    if IN_RUNS:
+        width: tl.constexpr = ENCODING.element.width
+        store_runs(out.data.base, stack_rows, stored_rows, first, length, codes, width)
+    else:
+        store_codes(out.data, matrix, rows, stored_rows, first, length, codes, ENCODING.element)
+
+
+def _casts_natively(x: Tensor, format: Format) -> bool:
+    """Only for aligned rows, whose codes go from the cast to whole words. See `cast_to_fp8`."""
+    _, height, length = x.shape
+    aligned = length % 16 == 0 and view_of(x).has_aligned_rows(height, length)
+    return aligned and format.element in ("e4m3", "e5m2") and capability(Target.of(x.device)) >= 90
 
 
 def quantize(
@@ -108,11 +132,12 @@ def quantize(
     live: Tensor | None,
     seed: Tensor | None,
 ) -> None:
-    """See `passes.quantize.Job` for the arguments."""
+    """See `passes.quantize.Job` for the arguments. The data of `out` is contiguous."""
     count, height, length = x.shape
     block_rows, block_columns = block_sides(out.format)
     columns = max(block_columns, min(_TILE_COLUMNS, _TILE_VALUES // max(block_rows, 1)))
     rows = max(block_rows, _TILE_VALUES // columns)
+    in_runs = element_of(out.format).bits < 8 and length % RUN.value == columns % RUN.value == 0
     spec = operand_spec(out)
     with launching_on(x.device):
         quantize_kernel[(count * ceil_div(height, rows) * ceil_div(length, columns),)](
@@ -128,6 +153,8 @@ def quantize(
             ScaleRule.of(rule, out.format),
             rows,
             columns,
+            in_runs,
+            seed is None and _casts_natively(x, out.format),
             num_warps=4 if rows * columns <= _TILE_VALUES else 16,
             enable_fp_fusion=False,
         )

@@ -11,11 +11,13 @@ from narrowgemm.formats import rules
 from narrowgemm.kernels.triton.arguments import Parts
 from narrowgemm.kernels.triton.codec import (
     INFINITY_BITS,
+    INTERPRETED,
     NAN_BITS,
     bits_of,
     decode,
     decode_scale,
     encode,
+    encode_numbers,
     float_of,
     magnitude_bits,
 )
@@ -41,6 +43,18 @@ def divide(numerator: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
 def stretch_to(limit: tl.constexpr, amax: tl.tensor) -> tl.tensor:
     stretch = bits_of(tl.where(amax == 0, 1.0, divide(limit, amax)))
     return float_of(tl.where(magnitude_bits(amax) >= INFINITY_BITS, NAN_BITS, stretch))
+
+
+@triton.jit
+def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _amax_of_runs(values: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """NaN for a run that holds one. The interpreter would call `_larger` once for each value."""
+    runs = tl.reshape(tl.abs(values), (values.shape[0], values.shape[1] // RUN, RUN))
+    return float_of(tl.max(bits_of(runs), 2)) if INTERPRETED else tl.reduce(runs, 2, _larger)
 
 
 @triton.jit
@@ -143,7 +157,7 @@ def _search_step(trial: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_quantized(
+def store_scales(
     out: Parts,
     matrix: tl.tensor,
     rows: tl.tensor,
@@ -154,20 +168,17 @@ def store_quantized(
     amax: tl.tensor,
     global_encode: tl.tensor,
     global_decode: tl.tensor,
-    uniform: tl.tensor,
     ENCODING: tl.constexpr,
     RULE: tl.constexpr,
-) -> None:
-    """Stores a tile of whole blocks, whose values are zero outside the matrix.
+) -> tl.tensor:
+    """Stores a tile's scales, and returns its values under them, ready to encode and free of NaN.
 
-    `amax` is None, but for blocks that span an axis. The global multipliers have one a row.
+    The tile is whole blocks, whose values are zero outside the matrix. `amax` is None, but for
+    blocks that span an axis. The global multipliers have one a row.
     """
     block: tl.constexpr = ENCODING.block_columns
     if block > 0:
-        runs = tl.reshape(
-            magnitude_bits(values), (values.shape[0], values.shape[1] // block, block)
-        )
-        block_amax = float_of(tl.max(runs, 2))
+        block_amax = _amax_of_runs(values, block)
         columns = first // block + tl.arange(0, values.shape[1] // block)[None, :]
         owns_scale = stored_rows & (columns * block < length)
     else:
@@ -196,5 +207,39 @@ def store_quantized(
     scaled = times_blocks(
         values, float_of(tl.where(demand_bits >= INFINITY_BITS, NAN_BITS, bits_of(towards)))
     )
-    codes = tl.where(scaled != scaled, 0, encode(scaled, uniform, ENCODING.element))
+    return tl.where(scaled != scaled, 0.0, scaled)
+
+
+@triton.jit
+def store_quantized(
+    out: Parts,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    stored_rows: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    values: tl.tensor,
+    amax: tl.tensor,
+    global_encode: tl.tensor,
+    global_decode: tl.tensor,
+    uniform: tl.tensor,
+    ENCODING: tl.constexpr,
+    RULE: tl.constexpr,
+) -> None:
+    """Stores the scales and the codes. See `store_scales` for the arguments."""
+    scaled = store_scales(
+        out,
+        matrix,
+        rows,
+        stored_rows,
+        first,
+        length,
+        values,
+        amax,
+        global_encode,
+        global_decode,
+        ENCODING,
+        RULE,
+    )
+    codes = encode_numbers(scaled, uniform, ENCODING.element)
     store_codes(out.data, matrix, rows, stored_rows, first, length, codes, ENCODING.element)
