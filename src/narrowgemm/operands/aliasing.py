@@ -1,6 +1,6 @@
 """Refuses an `out` that would overwrite itself, or what the product still has to read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -15,6 +15,24 @@ def check_aliasing(calls: Sequence[Call]) -> None:
         for call, name, out in neighbours:
             if name == "out":
                 _check_out(call, out, neighbours)
+
+
+def apartness_test(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """For tensors laid out like these: a quick proof that the last one shares no memory."""
+    *others, out = tensors
+    if _overlaps_itself(out):
+        return lambda tensors: False
+    length = _reach(out, _axes(out))
+    reaches = [(i, _reach(tensor, _axes(tensor))) for i, tensor in enumerate(others)]
+
+    def is_apart(tensors: Sequence[Tensor]) -> bool:
+        start = tensors[-1].data_ptr()
+        for i, reach in reaches:  # noqa: SIM110, since a generator takes longer
+            if -length < start - tensors[i].data_ptr() < reach:
+                return False
+        return True
+
+    return is_apart
 
 
 def _sharing_memory(calls: Sequence[Call]) -> list[list[Argument]]:

@@ -1,35 +1,41 @@
 """Runs products. A call like one seen before skips straight to its launch."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch
 from narrowgemm.dispatch import Forms, choose
 from narrowgemm.formats.rules import as_rule, output_rule
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.addresses import addresses_of
-from narrowgemm.operands.aliasing import check_aliasing
+from narrowgemm.operands.aliasing import apartness_test, check_aliasing
 from narrowgemm.operands.call import Call, Result, check, check_list
-from narrowgemm.operands.epilogue import NO_EPILOGUE
-from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.normal_form import normalize
-from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
-from narrowgemm.ops import planning
+from narrowgemm.operands.outline import Fields, take_apart
+from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.ops import planning, tracing
+from narrowgemm.ops.allocation import allocator
 from narrowgemm.passes.quantize import quantize
 from narrowgemm.problem import ALIGNMENT, OperandSpec, Problem, View
 
-MOST_PLANS = 2048
+MOST_PLANS = 4096  # shortcuts included
+_MOST_SHORTCUTS = 8  # for one outline
 
 Cached = TypeVar("Cached")
 _plans: dict[Hashable, Any] = {}
 _plans_lock = threading.Lock()
+_new_tuple = tuple.__new__  # a third of the cost of a NamedTuple's own constructor
 
 
-class Output(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Output:
     """Where a call's kernel writes, and how that becomes the result."""
 
     result: Result
@@ -37,17 +43,18 @@ class Output(NamedTuple):
     in_place: bool
     fused: bool
     is_empty: bool
+    fresh: Callable[[], Tensor]
 
     def allocate(self, call: Call) -> Operand:
         if self.in_place and call.out is not None:
             return call.out
-        if self.fused:
-            return planning.scaled_result(call, self.result, self.device)
-        make = torch.zeros if self.is_empty else torch.empty
-        return make(self.result.shape, dtype=self.result.dtype, device=self.device)
+        return (
+            planning.scaled_result(call, self.result, self.device) if self.fused else self.fresh()
+        )
 
     def deliver(self, call: Call, written: Operand) -> Operand:
-        if isinstance(call.out, Tensor) and isinstance(written, Tensor):
+        if call.out is not None:
+            assert isinstance(call.out, Tensor) and isinstance(written, Tensor)
             torch.autograd.graph.increment_version(call.out)
             return call.out if self.in_place else call.out.copy_(written)
         if call.epilogue.out_format is None or self.fused:
@@ -61,17 +68,70 @@ class Output(NamedTuple):
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """Runs any call with one signature."""
+
+    output: Output
+    launch: Launch
+    out_is_apart: Callable[[Sequence[Tensor]], bool] | None  # None without `out`
+
+    def run(self, fields: Fields, tensors: Sequence[Tensor]) -> Operand:
+        a, b, groups, gather, bias, epilogue, out_dtype, out, precision, backend = fields
+        output = self.output
+        if out is None and epilogue.out_format is None:
+            written: Operand = output.fresh()
+            fields = (a, b, groups, gather, bias, epilogue, out_dtype, written, precision, backend)
+            self.launch(_new_tuple(Call, fields))
+            return written
+        call = _new_tuple(Call, fields)
+        if self.out_is_apart is not None and not self.out_is_apart(tensors):
+            check_aliasing([call])
+        written = output.allocate(call)
+        self.launch(call if written is out else call._replace(out=written))
+        return output.deliver(call, written)
+
+
+class Shortcut(NamedTuple):
+    """Recognises the tensors of a call that needed no operator, faster than a signature can."""
+
+    # Compares types, devices, dtypes, shapes, strides, requires_grad and dispatch keys.
+    fits: Callable[..., bool]
+    misalignments: list[int]
+    prepared: Prepared
+
+
+def run_directly(fields: Fields) -> Operand | None:
+    """Runs a product, unless its tensors need the operator."""
+    outline, tensors = take_apart(fields)
+    key = outline, torch.is_grad_enabled()
+    try:
+        shortcuts = _plans.get(key, ())
+    except TypeError:  # a symbolic size, or an unhashable argument that the checks will name
+        shortcuts = ()
+    prepared: Prepared
+    for fits, misalignments, prepared in shortcuts:
+        if fits(*tensors) and misalignments == [x.data_ptr() % ALIGNMENT for x in tensors]:
+            return prepared.run(fields, tensors)
+    call = Call(*fields)
+    if tracing.product_needs_operator(call):
+        return None
+    prepared = _cached(_signature(outline, tensors), _prepare, call)
+    if _can_guard(tensors):
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        shortcut = Shortcut(guards.check, [x.data_ptr() % ALIGNMENT for x in tensors], prepared)
+        _remember(key, (shortcut, *shortcuts)[:_MOST_SHORTCUTS])
+    return prepared.run(fields, tensors)
+
+
 def run(call: Call) -> Operand:
-    output, launch = _cached(_signature(call), _prepare, call)
-    if call.out is not None:
-        check_aliasing([call])
-    written = output.allocate(call)
-    launch(Call(*call[:7], written, *call[8:]))
-    return output.deliver(call, written)
+    outline, tensors = take_apart(call)
+    return _cached(_signature(outline, tensors), _prepare, call).run(call, tensors)
 
 
 def run_list(calls: Sequence[Call]) -> list[Operand]:
-    outputs, launch = _cached(tuple(map(_signature, calls)), _prepare_list, calls)
+    key = tuple(_signature(*take_apart(call)) for call in calls)
+    outputs, launch = _cached(key, _prepare_list, calls)
     if any(call.out is not None for call in calls):
         check_aliasing(calls)
     written = [output.allocate(call) for output, call in zip(outputs, calls, strict=True)]
@@ -88,51 +148,36 @@ def _cached(key: Hashable, prepare: Callable[[Any], Cached], calls: Any) -> Cach
         plan = None
     if plan is None:
         plan = prepare(calls)
-        with _plans_lock:
-            if len(_plans) >= MOST_PLANS:
-                del _plans[next(iter(_plans))]
-            _plans[key] = plan
+        _remember(key, plan)
     return plan
 
 
-def _signature(call: Call) -> Hashable:
-    """All that the checks and the `Problem` depend on, gathered as cheaply as may be."""
-    key = (_facts(call.a), _facts(call.b), _facts(call.bias), _facts(call.out))
-    options = (call.out_dtype, call.precision, call.backend)
-    epilogue = call.epilogue
-    if epilogue is NO_EPILOGUE and call.groups is None and call.gather is None:
-        return key, options
-    numbers = (epilogue.alpha, epilogue.beta, epilogue.out_global_scale)
-    tensors = tuple(map(_facts, (*numbers, epilogue.c, call.groups, call.gather)))
-    trivial = [
-        isinstance(x, int | float) and x == unit
-        for x, unit in ((epilogue.alpha, 1), (epilogue.beta, 0))
-    ]
-    return (
-        key,
-        options,
-        tensors,
-        *trivial,
-        epilogue.activation,
-        epilogue.out_format,
-        epilogue.out_scale_layout,
+def _remember(key: Hashable, value: object) -> None:
+    with _plans_lock:
+        if key not in _plans and len(_plans) >= MOST_PLANS:
+            del _plans[next(iter(_plans))]
+        _plans[key] = value
+
+
+def _signature(outline: Hashable, tensors: Sequence[Tensor]) -> Hashable:
+    """All that the checks and the `Problem` depend on."""
+    facts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT) for x in tensors]
+    return outline, *facts
+
+
+def _can_guard(tensors: Sequence[Tensor]) -> bool:
+    """Guards refuse a tensor that comes twice, and know a type only by its address."""
+    return len({id(x) for x in tensors if type(x) in tracing.PLAIN_TYPES}) == len(tensors)
+
+
+def _prepare(call: Call) -> Prepared:
+    output, launch = _prepare_launch(call)
+    return Prepared(
+        output, launch, None if call.out is None else apartness_test(take_apart(call)[1])
     )
 
 
-def _facts(value: object) -> Hashable:
-    if value is None:
-        return None
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.data_ptr() % ALIGNMENT
-    if isinstance(value, ScaledTensor):
-        parts = _facts(value.data), _facts(value.scale), _facts(value.global_scale)
-        return parts, value.format._spelling, value.scale_layout, value._padding
-    if isinstance(value, Groups):
-        return value.kind, value.axis, _facts(value.values), _facts(value.total)
-    return type(value).__name__
-
-
-def _prepare(call: Call) -> tuple[Output, Launch]:
+def _prepare_launch(call: Call) -> tuple[Output, Launch]:
     result, device = check(call), call.a.device
     forms, target = planning.forms_of(call, result), Target.of(device)
     kernel = choose([forms], target, call.backend).kernel
@@ -178,7 +223,10 @@ def _output(call: Call, result: Result, forms: Forms, kernel: Kernel) -> Output:
     problem = forms.for_kernel(kernel)
     is_empty = 0 in (problem.matrices, *result.shape)
     in_place = planning.writes_in_place(call) and not is_empty
-    return Output(result, call.a.device, in_place, problem.out.format is not None, is_empty)
+    device = call.a.device
+    zeros = functools.partial(torch.zeros, result.shape, dtype=result.dtype, device=device)
+    fresh = zeros if is_empty else allocator(result.shape, result.dtype, device)
+    return Output(result, device, in_place, problem.out.format is not None, is_empty, fresh)
 
 
 def _kind(value: object) -> Hashable:

@@ -11,8 +11,9 @@ from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import element_of
 from narrowgemm.hardware.target import Target
 from narrowgemm.operands.call import Call, Result, as_epilogue, calls_of_lists, check, check_list
-from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
+from narrowgemm.operands.epilogue import Epilogue
 from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.outline import Fields
 from narrowgemm.operands.scaled_tensor import Operand, from_tensors
 from narrowgemm.ops import execution, planning, tracing
 from narrowgemm.passes import quantize
@@ -48,8 +49,8 @@ def gemm(
     Raises:
         UnsupportedError: `backend` cannot serve this call.
     """
-    call = Call(a, b, None, None, bias, as_epilogue(epilogue), out_dtype, out, precision, backend)
-    return _through_operator([call], False)[0] if _needs_operator(call) else execution.run(call)
+    epilogue = as_epilogue(epilogue)
+    return _product((a, b, None, None, bias, epilogue, out_dtype, out, precision, backend))
 
 
 def grouped_gemm(
@@ -80,15 +81,14 @@ def grouped_gemm(
         gather: for each row of the result, its row of `a`. An index outside `a` picks zeros.
         bias: [N] or [E, N]. With lists, `bias`, `out` and the epilogue's `c` are lists too.
     """
-    call = _loose_call(
-        a, b, groups, gather, bias, as_epilogue(epilogue), out_dtype, out, precision, backend
-    )
-    if groups is not None and not isinstance(a, list | tuple):
-        return _through_operator([call], False)[0] if _needs_operator(call) else execution.run(call)
-    if not isinstance(a, list | tuple):
-        raise ValueError("groups is None; expected Groups, or lists of operands for a and b")
-    calls = calls_of_lists(call)
-    if any(_needs_operator(each) for each in calls):
+    epilogue = as_epilogue(epilogue)
+    fields: Fields = (a, b, groups, gather, bias, epilogue, out_dtype, out, precision, backend)
+    if not isinstance(a, (list, tuple)):
+        if groups is None:
+            raise ValueError("groups is None; expected Groups, or lists of operands for a and b")
+        return _product(fields)
+    calls = calls_of_lists(Call(*fields))
+    if calls and (tracing.is_traced() or any(map(tracing.product_needs_operator, calls))):
         return _through_operator(calls, True)
     return execution.run_list(calls) if calls else []
 
@@ -114,9 +114,9 @@ def explain(
     Args:
         target: by default the operands' device; for meta tensors, this machine's GPU, or its CPU.
     """
-    call = _loose_call(
-        a, b, groups, gather, bias, as_epilogue(epilogue), out_dtype, out, precision, backend
-    )
+    epilogue = as_epilogue(epilogue)
+    fields: Fields = (a, b, groups, gather, bias, epilogue, out_dtype, out, precision, backend)
+    call = Call(*fields)
     calls = calls_of_lists(call) if isinstance(a, list | tuple) else [call]
     if not calls:
         raise ValueError("a is an empty list; expected at least one operand to plan for")
@@ -129,18 +129,9 @@ def explain(
     return planning.explain_calls(calls, results, target)
 
 
-def _loose_call(*arguments: Any) -> Call:
-    """A call whose operands may still be lists."""
-    return Call(*arguments)
-
-
-def _needs_operator(call: Call) -> bool:
-    if tracing.is_traced() or tracing.needs_operator((call.a, call.b, call.bias, call.out)):
-        return True
-    epilogue = call.epilogue
-    return epilogue is not NO_EPILOGUE and tracing.needs_operator(
-        (epilogue.alpha, epilogue.beta, epilogue.c)
-    )
+def _product(fields: Fields) -> Operand:
+    result = None if tracing.is_traced() else execution.run_directly(fields)
+    return _through_operator([Call(*fields)], False)[0] if result is None else result
 
 
 def _through_operator(calls: list[Call], is_list: bool) -> list[Operand]:

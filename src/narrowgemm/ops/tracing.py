@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 
 from narrowgemm.errors import UnsupportedError
 from narrowgemm.formats.format import Format, from_spelling
 from narrowgemm.operands.call import Call
-from narrowgemm.operands.epilogue import Epilogue, Gated
+from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, assemble, tensors_of
 
 _LIBRARY = torch.library.Library("narrowgemm", "DEF")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _EPILOGUE_FIELDS = (
     "alpha",
@@ -53,9 +54,9 @@ def is_traced() -> bool:
     """Whether something is recording or transforming operators, and must see ours."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     )
 
 
@@ -66,13 +67,20 @@ def needs_operator(values: Iterable[object]) -> bool:
             if needs_operator((value.data, value.scale, value.global_scale)):
                 return True
         elif isinstance(value, Tensor) and (
-            type(value) not in _PLAIN_TYPES
+            type(value) not in PLAIN_TYPES
             or value.is_meta
             or value.is_neg()
             or (value.requires_grad and torch.is_grad_enabled())
         ):
             return True
     return False
+
+
+def product_needs_operator(call: Call) -> bool:
+    epilogue = call.epilogue
+    return needs_operator((call.a, call.b, call.bias, call.out)) or (
+        epilogue is not NO_EPILOGUE and needs_operator((epilogue.alpha, epilogue.beta, epilogue.c))
+    )
 
 
 def define(
