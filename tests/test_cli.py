@@ -1,33 +1,16 @@
-import json
-
 import pytest
 import torch
+from bench_support import SMALL, bench, brief, report, results  # noqa: F401
 from safetensors.torch import save_file
 from support import BF16, on_each_device
 from typer.testing import CliRunner
 
 import narrowgemm as ng
-from narrowgemm.bench import checks, dense, timing
+from narrowgemm.bench import checks, dense, quantizing, setup
+from narrowgemm.bench.ceilings import Ceilings
 from narrowgemm.cli.app import app
 
-SMALL = ["--shape", "64x128", "-m", "3"]
-
-
-@pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    monkeypatch.setattr(timing, "_MOST_COPIES", 2)
-    monkeypatch.setattr(timing, "_MOST_ROUNDS", 3)
-    monkeypatch.setattr(timing, "_LEAST_ROUNDS", 1)
-
-
-def bench(*arguments, device="cpu"):
-    return CliRunner().invoke(app, ["bench", "--device", device, *map(str, arguments)])
-
-
-def results(*arguments, **options):
-    done = bench("--json", *arguments, **options)
-    assert done.exit_code == 0, done.output
-    return json.loads(done.stdout)["results"]
+pytestmark = pytest.mark.usefixtures("brief")
 
 
 @pytest.fixture
@@ -68,6 +51,90 @@ def test_the_grouped_suite(device):
     assert all(row["experts"] and 0 < row["product_error"] < 5e-3 for row in rows)
 
 
+def test_one_routing_runs_alone_and_counts_only_the_experts_with_rows(monkeypatch):
+    monkeypatch.setattr(setup, "measure_ceilings", lambda *_: Ceilings(1e6, 1e15))
+    (row,) = results("--suite", "grouped", "--routing", "uniform", "-f", "mxfp4", "-m", 1)
+    n, k = row["n"], row["k"]
+    assert row["name"] == "uniform"
+    assert row["limit_microseconds"] == pytest.approx(n * k * 4.25 / 8 + 4 * (n + k))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "weights", "precision", "rate"),
+    [
+        ("mxfp8", "mxfp4", "high", 1),
+        ("mxfp8", "mxfp4", "fast", 2),
+        ("fp8_row", "fp8_row", "high", 2),
+        ("fp8_row", "fp8_row", "exact", 1),
+    ],
+)
+def test_the_limit_is_of_the_cores_that_precision_allows(
+    monkeypatch, tokens, weights, precision, rate
+):
+    monkeypatch.setattr(setup, "measure_ceilings", lambda *_: Ceilings(1e15, 1e6, 2e6))
+    (row,) = results(*SMALL, "--activations", tokens, "-f", weights, "--precision", precision)
+    assert row["limit_microseconds"] == pytest.approx(2 * 3 * 64 * 128 / rate)
+    assert row["share_of_limit"] == row["limit_microseconds"] / row["microseconds"]
+
+
+def test_precision_reaches_the_product_and_its_check(monkeypatch):
+    asked = set()
+
+    def as_on_fp8_cores(*arguments, **options):
+        asked.add(options["precision"])
+        return ng.gemm(*arguments, **options) + 0.05
+
+    monkeypatch.setattr(dense, "gemm", as_on_fp8_cores)
+    arguments = [*SMALL, "--activations", "mxfp8", "-f", "mxfp4"]
+    assert report(*arguments, "--precision", "fast")["precision"] == "fast"
+    assert asked == {"fast"}
+    assert "elements are wrong" in bench(*arguments).stderr
+
+
+def test_fast_allows_what_e5m2_loses_under_e4m3s_range():
+    x = torch.zeros(1, 32)
+    x[0, :2] = torch.tensor([57344, 0.0625])
+    a, b = ng.quantize(x, "mxfp8_e5m2"), ng.quantize(torch.eye(32)[1:2], "mxfp8")
+    checks.check_product(checks.RelativeError(), torch.zeros(1, 1), a, b, "kernel", "fast")
+    with pytest.raises(checks.WrongResultError):
+        checks.check_product(checks.RelativeError(), torch.zeros(1, 1), a, b, "kernel")
+
+
+def test_the_models_suite(monkeypatch):
+    assert all(n % 256 == k % 128 == 0 for n, k in dense._MODEL_SHAPES.values())
+    monkeypatch.setattr(dense, "_MODEL_SHAPES", {"up": (64, 32), "down": (32, 64)})
+    found = report("--suite", "models", "-f", "nvfp4")
+    cells = [(row["name"], row["m"]) for row in found["results"]]
+    assert cells == [(name, m) for name in ("up", "down") for m in (3, 24, 100)]
+    assert [(each["against"], each["cells"]) for each in found["summary"]] == [("torch", 6)]
+
+
+@on_each_device
+def test_the_quantize_suite(device):
+    rows = results("--suite", "quantize", "--shape", "600x128", "--dtype", "bf16", device=device)
+    moved = {row["format"]: row["bytes_moved"] / (600 * 128) for row in rows}
+    assert len(moved) == 8 and moved["mxfp4"] == 2 + 4.25 / 8
+
+
+def test_wrong_bytes_are_never_timed(monkeypatch):
+    def off_in_the_last_row(x, *arguments, **options):
+        packed = ng.quantize(x, *arguments, **options)
+        packed.data.view(torch.uint8)[-1, 0] ^= len(x) == 600
+        return packed
+
+    monkeypatch.setattr(quantizing, "quantize", off_in_the_last_row)
+    done = bench("--suite", "quantize", "--shape", "600x128")
+    assert (done.exit_code, done.stdout) == (1, "")
+    assert "1 bytes of the codes differ" in done.stderr
+
+
+@on_each_device
+def test_the_host_suite(device):
+    (row,) = results("--suite", "host", "--quick", "-f", "mxfp4", device=device)
+    assert row["kernel"].startswith(device)
+    assert row["microseconds"] / 1e6 < row["cached_call_seconds"] < row["first_call_seconds"]
+
+
 def test_a_models_layers_are_gathered_by_role(model):
     rows = results("--weights", model, "--match", "layers.*", "--quick", "-f", "nvfp4")
     assert [(row["name"], row["n"], row["k"]) for row in rows] == [("layers.*.up (3)", 48, 70)]
@@ -106,6 +173,12 @@ def test_the_check_does_not_pass_nan():
         (["--backend", "fast"], "--backend is 'fast'"),
         (["--match", "x"], "--match picks"),
         ([*SMALL, "--suite", "grouped"], "give one"),
+        (["--suite", "models", "--shape", "8x8"], "give one"),
+        (["--precision", "low"], "--precision is 'low'"),
+        (["--routing", "uniform"], "--routing picks"),
+        (["--suite", "quantize", "-m", 1], "runs no product"),
+        (["--suite", "host", "--peers"], "--suite host takes neither"),
+        (["--peers"], "--peers needs an NVIDIA GPU"),
         ([*SMALL, "--backend", "cuda"], "needs an NVIDIA GPU"),
     ],
 )

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from narrowgemm.operands.call import Call
@@ -25,6 +26,10 @@ class RelativeError:
     total: float = 0.0
 
     def add(self, actual: Tensor, expected: Tensor) -> None:
+        if actual.shape != expected.shape:
+            raise WrongResultError(
+                f"the result has shape {tuple(actual.shape)}; expected {tuple(expected.shape)}"
+            )
         expected = expected.double()
         self.missed += float((actual.double() - expected).square().sum())
         self.total += float(expected.square().sum())
@@ -41,14 +46,22 @@ def add_quantization_error(error: RelativeError, original: Tensor, packed: Scale
 
 
 def check_product(
-    error: RelativeError, result: Tensor, a: Operand, b: ScaledTensor, kernel: str
-) -> None:
-    """Every element of a @ b.T must be within the contract's bound."""
+    error: RelativeError,
+    result: Tensor,
+    a: Operand,
+    b: ScaledTensor,
+    kernel: str,
+    precision: str = "high",
+) -> Tensor:
+    """Every element of a @ b.T must be within the contract's bound. Returns the truth, in fp32."""
+    truth = torch.empty_like(result, dtype=torch.float32)
     for first in range(0, len(b), _ROWS_AT_ONCE):
         columns = slice(first, first + _ROWS_AT_ONCE)
-        expected = expectation(Call(a, b[columns]), result.dtype)
+        expected = expectation(Call(a, b[columns], precision=precision), result.dtype)
         if fault := mismatch(result[:, columns], expected, first):
             raise WrongResultError(f"{kernel}, in a {b.format} product: {fault}")
         if not result[:, columns].isfinite().all():
             raise WrongResultError(f"{kernel} gave NaN or Inf, so its error cannot be measured")
         error.add(result[:, columns], expected.values)
+        truth[:, columns] = expected.values
+    return truth

@@ -1,54 +1,25 @@
-"""What a benchmark is told, and what it reports."""
+"""What each suite reports. The fields are the keys of the JSON."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
-
-import torch
-import torch.utils._pytree as pytree
-from torch import Tensor
-
-from narrowgemm.bench.timing import copies_for
-from narrowgemm.formats.format import Format
-from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.ops.quantization import quantize
-
-Weights = TypeVar("Weights")
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Setup:
-    device: torch.device
-    dtype: torch.dtype  # of the tokens, and of the plain product
-    formats: Sequence[Format]
-    activations: Format | None
-    backend: str | None
-    seconds: float  # of timing, for each row
+class PeerResult:
+    """`status` is timed, wrong, failed, refused or missing. `modes` has the time of each."""
 
-    def randn(self, *shape: int) -> Tensor:
-        return torch.randn(shape, device=self.device, dtype=self.dtype)
-
-    def tokens_from(self, x: Tensor) -> Operand:
-        return x if self.activations is None else quantize(x, self.activations)
+    status: str
+    note: str = ""
+    microseconds: float | None = None
+    product_error: float | None = None
+    mode: str | None = None
+    modes: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Row:
-    """Errors are norm-wise: of the packed weights against the originals, and of the product against
-    float64 on the packed ones. `experts` is None for a dense product."""
-
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
     format: str
-    activations: str
-    experts: int | None
-    m: int
     n: int
     k: int
-    kernel: str
-    bits_per_weight: float
-    quantization_error: float
-    product_error: float
     microseconds: float
     plain_microseconds: float
 
@@ -57,27 +28,53 @@ class Row:
         return self.plain_microseconds / self.microseconds
 
 
-class Job(NamedTuple):
-    """Work that shares its weights. Nothing happens until `run` is iterated."""
+@dataclass(frozen=True, kw_only=True)
+class ProductRow(Measurement):
+    """Errors are norm-wise: of the packed weights against the originals, and of the product against
+    float64 on the packed ones. `experts` is None for a dense product."""
 
-    label: str
-    row_count: int
-    run: Callable[[], Iterator[Row]]
+    name: str
+    activations: str
+    experts: int | None
+    m: int
+    kernel: str
+    bits_per_weight: float
+    quantization_error: float
+    product_error: float
+    limit_microseconds: float | None = None
+    peers: dict[str, PeerResult] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> str:
+        return "x".join(str(size) for size in (self.experts, self.m, self.n, self.k) if size)
+
+    @property
+    def share_of_limit(self) -> float | None:
+        return self.limit_microseconds and self.limit_microseconds / self.microseconds
+
+    def speedup_over(self, peer: str) -> float | None:
+        theirs = self.peers[peer].microseconds
+        return theirs and theirs / self.microseconds
 
 
-def activations_name(setup: Setup) -> str:
-    return str(setup.activations or setup.dtype).removeprefix("torch.")
+@dataclass(frozen=True, kw_only=True)
+class QuantizeRow(Measurement):
+    """The plain time is that of a copy which moves as many bytes."""
+
+    bytes_moved: int
+    limit_microseconds: float
+
+    @property
+    def share_of_limit(self) -> float:
+        return self.limit_microseconds / self.microseconds
 
 
-def nbytes_of(weights: object) -> int:
-    return sum(tensor.nbytes for tensor in pytree.tree_leaves(weights))
+@dataclass(frozen=True, kw_only=True)
+class HostRow(Measurement):
+    """The microseconds are the host's, for an eager call."""
 
-
-def rotation(distinct: Sequence[Weights]) -> list[Weights]:
-    """These weights, and as many copies as it takes to outgrow every cache."""
-    count = copies_for(nbytes_of(distinct[0]))
-    copy = functools.partial(pytree.tree_map, torch.clone)
-    return [
-        *distinct[:count],
-        *(copy(distinct[i % len(distinct)]) for i in range(len(distinct), count)),
-    ]
+    activations: str
+    m: int
+    kernel: str
+    first_call_seconds: float
+    cached_call_seconds: float

@@ -9,8 +9,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from narrowgemm.bench.dense import Shape, jobs_for
-from narrowgemm.bench.rows import Job, Setup
+from narrowgemm.bench.dense import jobs_for
+from narrowgemm.bench.setup import Job, Setup, Shape
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 

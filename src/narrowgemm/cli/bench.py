@@ -1,8 +1,10 @@
-"""`narrowgemm bench`: its options, and its jobs."""
+"""`narrowgemm bench`: its options, and its run."""
 
 import contextlib
 import re
+import sys
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,21 +12,33 @@ from typing import Annotated
 import torch
 import typer
 
-from narrowgemm.bench import dense, grouped
+from narrowgemm import __version__
+from narrowgemm.bench import suites
 from narrowgemm.bench.checks import WrongResultError
+from narrowgemm.bench.grouped import Routing
+from narrowgemm.bench.peers import peers_for
 from narrowgemm.bench.products import DTYPES
-from narrowgemm.bench.rows import Job, Row, Setup
-from narrowgemm.bench.weights import WeightsError, model_jobs
+from narrowgemm.bench.report import Report, read_report, to_json
+from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.bench.suites import Selection, Suite
+from narrowgemm.bench.weights import WeightsError
 from narrowgemm.cli import options
-from narrowgemm.cli.report import print_json, print_table, printable, progress_bar
+from narrowgemm.cli.bench_plot import check_plot_path, write_plot
+from narrowgemm.cli.bench_tables import print_report
+from narrowgemm.cli.report import device_name, printable, progress_bar
 from narrowgemm.dispatch import BACKEND_NAMES
 from narrowgemm.errors import CompileError, UnsupportedError, require_one_of
 from narrowgemm.formats.format import as_format
+from narrowgemm.operands.call import PRECISIONS
 
-
-class Suite(StrEnum):
-    dense = "dense"
-    grouped = "grouped"
+_FAULTS = (
+    WrongResultError,
+    WeightsError,
+    UnsupportedError,
+    CompileError,
+    torch.OutOfMemoryError,
+    BrokenExecutor,
+)
 
 
 class Dtype(StrEnum):
@@ -34,10 +48,15 @@ class Dtype(StrEnum):
 
 
 def bench(
+    context: typer.Context,
     quick: Annotated[bool, typer.Option("--quick", help="Fewer shapes: under a minute.")] = False,
     as_json: options.Json = False,
     suite: Annotated[
-        Suite, typer.Option(help="Dense products, or grouped ones and MoE layers.")
+        Suite,
+        typer.Option(
+            help="Dense products on a grid or on models' shapes; grouped ones and MoE layers; "
+            "quantize; or the host's time."
+        ),
     ] = Suite.dense,
     weights: Annotated[
         Path | None,
@@ -53,7 +72,10 @@ def bench(
     formats: Annotated[
         list[str] | None,
         typer.Option(
-            "--format", "-f", help="Of the weights; may repeat.", show_default="nvfp4, mxfp4"
+            "--format",
+            "-f",
+            help="Of the weights; may repeat.",
+            show_default="nvfp4, mxfp4; to quantize, each block format",
         ),
     ] = None,
     activations: Annotated[
@@ -73,89 +95,117 @@ def bench(
         ),
     ] = None,
     backend: Annotated[str | None, typer.Option(help="Force a backend or a kernel.")] = None,
+    precision: Annotated[str, typer.Option(help="exact, high or fast.")] = "high",
+    routings: Annotated[
+        list[Routing] | None,
+        typer.Option("--routing", help="Only grouped products so routed, and no layers."),
+    ] = None,
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Time Humming and DeepGEMM too, where installed.")
+    ] = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw speed against M, in this SVG or PNG file.")
+    ] = None,
+    saved: Annotated[
+        Path | None,
+        typer.Option("--report", help="Show what --json saved in this file, and measure nothing."),
+    ] = None,
 ) -> None:
     """Quantise weights, check their products against float64, and time them beside torch's."""
     with options.parsing():
+        if plot is not None:
+            check_plot_path(plot)
+        if saved is not None:
+            _show(_saved_report(context, saved, plot), as_json, plot)
+            return
+        if (peers or plot) and not suite.times_products:
+            raise ValueError(f"--peers and --plot are for products; --suite {suite} takes neither")
         place = options.as_device(device)
         if backend is not None:
             require_one_of("--backend", backend, BACKEND_NAMES)
-        setup = Setup(
-            place,
-            DTYPES[dtype or (Dtype.fp32 if place.type == "cpu" else Dtype.bf16)],
-            [as_format(name, "--format") for name in formats or ("nvfp4", "mxfp4")],
-            None if activations is None else as_format(activations, "--activations"),
-            backend,
-            seconds=0.1 if place.type == "cuda" else 0.3 if quick or weights else 1.5,
-        )
-        jobs = _jobs(
-            setup,
-            suite,
-            quick,
-            weights,
-            match,
-            tokens or [],
-            [_shape(each) for each in shapes or ()],
-        )
-    rows: list[Row] = []
+        require_one_of("--precision", precision, PRECISIONS)
+        plain = DTYPES[dtype or (Dtype.fp32 if place.type == "cpu" else Dtype.bf16)]
+        wanted = [as_format(name, "--format") for name in formats or suite.default_formats]
+        narrow = None if activations is None else as_format(activations, "--activations")
+        rivals = peers_for(place, narrow or plain, wanted, plain) if peers else []
+        seconds = 0.1 if place.type == "cuda" else 0.3 if quick or weights else 1.5
+        setup = Setup(place, plain, wanted, narrow, backend, seconds, precision, rivals)
+        sides = [_shape(each) for each in shapes or ()]
+        selection = Selection(suite, quick, weights, match, tokens or [], sides, routings or [])
+        jobs, skipped = suites.jobs(setup, selection)
+    if skipped:
+        typer.echo(f"Left out: {skipped} of the tensors, which are not float matrices.", err=True)
+    report = None
     try:
-        _run(jobs, setup, rows)
-    except (
-        WrongResultError,
-        WeightsError,
-        UnsupportedError,
-        CompileError,
-        torch.OutOfMemoryError,
-    ) as error:
+        # What a peer prints must stay out of the JSON.
+        with contextlib.redirect_stdout(sys.stderr), _current(place):
+            report = _empty_report(setup, suite)
+            _run(jobs, report)
+    except _FAULTS as error:
         raise options.failure(error, status=1) from None
     finally:
-        if rows:
-            (print_json if as_json else print_table)(setup, rows)
+        if report and report.results:
+            _show(report, as_json, plot)
 
 
-def _shape(text: str) -> dense.Shape:
+def _shape(text: str) -> Shape:
     sides = re.fullmatch(r"([1-9]\d{0,6})x([1-9]\d{0,6})", text)
     if not sides:
         raise ValueError(f"--shape is {text!r}; expected NxK, such as 4096x14336")
     return int(sides[1]), int(sides[2])
 
 
-def _jobs(
-    setup: Setup,
-    suite: Suite,
-    quick: bool,
-    weights: Path | None,
-    match: str,
-    tokens: Sequence[int],
-    shapes: Sequence[dense.Shape],
-) -> list[Job]:
-    if sum(map(bool, (suite is Suite.grouped, weights, shapes))) > 1:
-        raise ValueError("--suite grouped, --weights and --shape each set the shapes; give one")
-    if match != "*" and weights is None:
-        raise ValueError("--match picks among the matrices of --weights; give that too")
-    if suite is Suite.grouped:
-        return grouped.jobs(setup, quick, tokens)
-    if weights is None:
-        default_shapes, default_tokens = dense.default_grid(setup, quick)
-        return dense.random_jobs(setup, shapes or default_shapes, tokens or default_tokens)
-    jobs, skipped = model_jobs(setup, weights, match, tokens or ([1] if quick else [1, 16]))
-    if skipped:
-        typer.echo(f"Left out: {skipped} of the tensors, which are not float matrices.", err=True)
-    return jobs
+def _saved_report(context: typer.Context, path: Path, plot: Path | None) -> Report:
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if source and source.name != "DEFAULT" and option.name not in ("saved", "as_json", "plot"):
+            raise ValueError(f"--report measures nothing, so it takes no {option.opts[0]}")
+    report = read_report(path)
+    if plot is not None and not report.products:
+        raise ValueError(f"--plot is for products, and {path} is of --suite {report.suite}")
+    return report
 
 
-def _run(jobs: Sequence[Job], setup: Setup, rows: list[Row]) -> None:
-    """Appends to `rows`, so that an interruption keeps what was measured."""
-    progress = progress_bar()
+def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _empty_report(setup: Setup, suite: Suite) -> Report:
+    for peer in setup.peers:
+        if peer.absence:
+            typer.echo(printable(f"{peer.name} {peer.absence}"), err=True)
+    return Report(
+        narrowgemm=__version__,
+        torch=str(torch.__version__),
+        device=device_name(setup.device),
+        plain_dtype=str(setup.dtype).removeprefix("torch."),
+        results=[],
+        suite=str(suite),
+        precision=setup.precision,
+        ceilings=None if suite is Suite.host else setup.ceilings,
+        peers={peer.name: peer.version for peer in setup.peers},
+    )
+
+
+def _run(jobs: Sequence[Job], report: Report) -> None:
+    """Appends to the report, so that an interruption keeps what was measured."""
     torch.manual_seed(0)
-    with (
-        progress,
-        torch.cuda.device(setup.device)
-        if setup.device.type == "cuda"
-        else contextlib.nullcontext(),
-    ):
+    with progress_bar() as progress:
         task = progress.add_task("", total=sum(job.row_count for job in jobs))
         for job in jobs:
             progress.update(task, description=printable(job.label), refresh=True)
             for row in job.run():
-                rows.append(row)
+                report.results.append(row)
                 progress.update(task, advance=1, refresh=True)
+
+
+def _show(report: Report, as_json: bool, plot: Path | None) -> None:
+    if as_json:
+        print(to_json(report))
+    else:
+        print_report(report)
+    if plot is not None:
+        try:
+            write_plot(report, plot)
+        except OSError as error:
+            raise options.failure(error, status=1) from None

@@ -35,7 +35,7 @@ def expectation(call: Call, dtype: torch.dtype, fp8_cores: bool | None = None) -
     alpha, beta, c = _magnitude(call.epilogue.alpha), _magnitude(call.epilogue.beta), c_of(call)
     bare = call._replace(a=a, b=b, bias=None, epilogue=Epilogue(alpha))
     if fp8_cores is None:
-        fp8_cores = _may_use_fp8_cores(call)
+        fp8_cores = may_use_fp8_cores(call)
     bounds = ((a.shape[-1] + 16) * _FP32_EPS + fp8_cores * _FP8_CORES_EPS) * _reference(bare)
 
     if call.precision == "fast":
@@ -64,7 +64,7 @@ def _magnitude(factor: Tensor | float) -> Tensor | float:
     return factor.abs() if isinstance(factor, Tensor) else abs(factor)
 
 
-def _may_use_fp8_cores(call: Call) -> bool:
+def may_use_fp8_cores(call: Call) -> bool:
     def fits(operand: Operand) -> bool:
         rebased = call.precision == "fast" and _is_mx(operand)
         return rebased or operand_spec(operand).is_bare_fp8
@@ -77,7 +77,10 @@ def _is_mx(operand: Operand) -> bool:
 
 
 def _underflow(operand: Operand, magnitudes: Tensor) -> Tensor:
-    """The most that each element loses as E4M3 under its row's largest scale, or as bf16."""
+    """The most that each element loses as E4M3 under its row's largest scale, or as bf16.
+
+    That covers a finer rebasing too, such as under the largest scale of each 128.
+    """
     if not _is_mx(operand) or not magnitudes.numel():
         return torch.zeros_like(magnitudes)
     assert isinstance(operand, ScaledTensor)
@@ -91,6 +94,9 @@ def _underflow(operand: Operand, magnitudes: Tensor) -> Tensor:
         shape=operand.shape,
     )
     largest = reference.dequantize(unit).abs().nan_to_num(0).amax(-1, keepdim=True)
+    # E5M2 reaches beyond E4M3, so its rows need a larger scale still.
+    excess = magnitudes.nan_to_num(0, 0).amax(-1, keepdim=True) / (largest * E4M3.max)
+    largest = largest * excess.nan_to_num(1).clamp(min=1).log2().ceil().exp2()
     step = (largest * E4M3.smallest).clamp(min=_LEAST_BF16)
     return magnitudes.minimum(step).where(magnitudes % step != 0, 0)
 

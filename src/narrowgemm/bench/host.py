@@ -1,0 +1,90 @@
+"""What a call costs the host: an eager one, and the first one in a process."""
+
+import functools
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.utils._pytree as pytree
+
+from narrowgemm.bench import timing
+from narrowgemm.bench.checks import RelativeError, check_product
+from narrowgemm.bench.products import Product, Size, meta_operand
+from narrowgemm.bench.rows import HostRow
+from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.formats.format import Format
+from narrowgemm.ops.products import explain, gemm
+from narrowgemm.ops.quantization import quantize
+
+
+def jobs(setup: Setup, quick: bool, shapes: Sequence[Shape], tokens: Sequence[int]) -> list[Job]:
+    # A CPU's calls do the arithmetic before they return, so they get little of it.
+    on_gpu = setup.device.type == "cuda"
+    shapes = shapes or [(4096, 4096) if on_gpu else (64, 128)]
+    tokens = tokens or ([1, 64, 1024] if on_gpu and not quick else [1])
+    return [
+        Job(f"{format} {m}x{n}x{k}", 1, functools.partial(_measure, setup, Size(m, n, k), format))
+        for n, k in shapes
+        for format in setup.formats
+        for m in tokens
+    ]
+
+
+def _measure(setup: Setup, size: Size, format: Format) -> Iterator[HostRow]:
+    x, plain = setup.randn(size.m, size.k), setup.randn(size.n, size.k)
+    a, weights = setup.tokens_from(x), quantize(plain, format)
+    ours = functools.partial(gemm, a, weights, **setup.options)
+    kernel = explain(a, weights, **setup.options).kernel
+    check_product(RelativeError(), ours(), a, weights, kernel, setup.precision)
+    calls = (ours, functools.partial(F.linear, x, plain))
+    samplers = [timing.enqueue_sampler(call, setup.device) for call in calls]
+    microseconds, plain_microseconds = timing.medians(samplers, setup.device, setup.seconds)
+
+    product = Product(setup.activations or setup.dtype, format, size)
+    with tempfile.TemporaryDirectory(prefix="narrowgemm-") as cache:
+        first, cached = (_in_a_new_process(product, setup, cache) for _ in range(2))
+    yield HostRow(
+        format=str(format),
+        activations=setup.activations_name,
+        m=size.m,
+        n=size.n,
+        k=size.k,
+        kernel=kernel,
+        microseconds=microseconds,
+        plain_microseconds=plain_microseconds,
+        first_call_seconds=first,
+        cached_call_seconds=cached,
+    )
+
+
+def _in_a_new_process(product: Product, setup: Setup, cache: str) -> float:
+    # A fork server imports torch once for all of them, and never touches the device.
+    multiprocessing.set_forkserver_preload([__name__])
+    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(_first_call, product, setup.device, setup.options, cache).result()
+
+
+def _first_call(
+    product: Product, device: torch.device, options: dict[str, Any], cache: str
+) -> float:
+    """Seconds until the result is ready. Operands of zeros need none of our kernels."""
+    os.environ.update(NARROWGEMM_CACHE_DIR=cache, TRITON_CACHE_DIR=os.path.join(cache, "triton"))
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    operands = pytree.tree_map(
+        lambda part: torch.zeros(part.shape, dtype=part.dtype, device=device),
+        product.arguments(meta_operand, "meta"),
+    )
+    timing.synchronize(device)
+    start = time.perf_counter()
+    gemm(**operands, **options)
+    timing.synchronize(device)
+    return time.perf_counter() - start

@@ -1,0 +1,63 @@
+"""What the benchmark needs of a peer."""
+
+import functools
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from narrowgemm.bench.products import Kind, kind_name
+from narrowgemm.formats.format import Format
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
+
+
+class RefusalError(Exception):
+    """The peer does not take this product."""
+
+
+class Entry(NamedTuple):
+    """A call for each copy of the weights, and the rows of a result that are not padding."""
+
+    calls: Sequence[Callable[[], Tensor]]
+    rows: Tensor | slice = slice(None)
+
+
+class Peer(ABC):
+    name: str
+    module: str
+    requirements: str
+    tokens: Kind
+    formats: tuple[Format, ...]
+    grouped_modes: tuple[str, ...]
+    n_multiple: int
+    k_multiple: int
+
+    @property
+    def offer(self) -> str:
+        return f"{kind_name(self.tokens)} tokens by {' or '.join(map(str, self.formats))} weights"
+
+    @functools.cached_property
+    def absence(self) -> str | None:
+        """Imports the peer, or says why it cannot be had."""
+        try:
+            importlib.import_module(self.module)
+        except Exception as error:  # they load native code, and look for a CUDA toolkit
+            return (
+                f"cannot be imported ({type(error).__name__}: {error}); "
+                f"install it with `pip install {self.requirements}`"
+            )
+        return None
+
+    @property
+    def version(self) -> str | None:
+        return None if self.absence else importlib.import_module(self.module).__version__
+
+    @abstractmethod
+    def prepare(self, weights: ScaledTensor) -> Any:
+        """The peer's own form of a matrix or a stack. This is not timed."""
+
+    @abstractmethod
+    def enter(self, prepared: Sequence[Any], a: Operand, sizes: Tensor | None, mode: str) -> Entry:
+        """`sizes` counts each expert's rows, on the device. Without it, `mode` is "dense"."""

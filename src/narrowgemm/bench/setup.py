@@ -1,0 +1,64 @@
+"""What a benchmark is told, and how it is divided into jobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgemm.bench.ceilings import Ceilings, measure_ceilings
+from narrowgemm.bench.peers.base import Peer
+from narrowgemm.bench.rows import Measurement
+from narrowgemm.formats.format import Format
+from narrowgemm.operands.call import Call
+from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.ops.quantization import quantize
+from narrowgemm.testing.bounds import may_use_fp8_cores
+
+Shape = tuple[int, int]  # N, K
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    dtype: torch.dtype  # of the tokens, and of the plain product
+    formats: Sequence[Format]
+    activations: Format | None
+    backend: str | None
+    seconds: float  # of timing, for each row
+    precision: str = "high"
+    peers: Sequence[Peer] = ()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `gemm`, `grouped_gemm` and `explain`."""
+        return {"out_dtype": self.dtype, "precision": self.precision, "backend": self.backend}
+
+    @property
+    def activations_name(self) -> str:
+        return str(self.activations or self.dtype).removeprefix("torch.")
+
+    @cached_property
+    def ceilings(self) -> Ceilings:
+        return measure_ceilings(self.device, self.dtype)
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def tokens_from(self, x: Tensor) -> Operand:
+        return x if self.activations is None else quantize(x, self.activations)
+
+    def limit(self, a: Operand, b: Operand, other_bytes: float, operations: float) -> float:
+        """The least microseconds for work that moves `a` and more, on the cores that suit both."""
+        fp8_cores = may_use_fp8_cores(Call(a, b, precision=self.precision))
+        return self.ceilings.least_microseconds(a.nbytes + other_bytes, operations, fp8_cores)
+
+
+class Job(NamedTuple):
+    """Work that shares its weights. Nothing happens until `run` is iterated."""
+
+    label: str
+    row_count: int
+    run: Callable[[], Iterator[Measurement]]

@@ -1,0 +1,148 @@
+"""A benchmark's report, as text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich.table import Table
+
+from narrowgemm.bench.report import PLAIN, Report, summarize
+from narrowgemm.bench.rows import HostRow, ProductRow, QuantizeRow
+from narrowgemm.cli.report import plain_console, plain_table, printable
+
+Columns = dict[str, Callable[[Any], str]]
+
+_LONGEST_NOTE = 300  # a peer's failure may carry a compiler's log, which the JSON keeps whole
+
+
+def print_report(report: Report) -> None:
+    first = report.results[0]
+    if isinstance(first, QuantizeRow):
+        subject, parts = f"from {report.plain_dtype}", _quantize_parts(report)
+    else:
+        subject = f"{first.activations} tokens, precision {report.precision}"
+        parts = _host_parts(report) if isinstance(first, HostRow) else _product_parts(report)
+    console = plain_console()
+    for part in [f"{report.device}, torch {report.torch}, {subject}", "", *parts]:
+        console.print(printable(part) if isinstance(part, str) else part)
+
+
+def _table(rows: Sequence[Any], words: Columns, numbers: Columns) -> Table:
+    cells = [[cell(row) for cell in (words | numbers).values()] for row in rows]
+    return plain_table(list(words | numbers), cells, numbers)
+
+
+def _product_parts(report: Report) -> Iterator[Table | str]:
+    rows = report.products
+    words: Columns = {"case": lambda row: row.name} if any(row.name for row in rows) else {}
+    words |= {
+        "format": lambda row: row.format,
+        "E x M x N x K" if rows[0].experts else "M x N x K": lambda row: row.shape,
+        "kernel": lambda row: row.kernel,
+    }
+    numbers: Columns = {
+        "bits/\nweight": lambda row: f"{row.bits_per_weight:.2f}",
+        "quant.\nerror": lambda row: f"{row.quantization_error:.1%}",
+        "product\nerror": lambda row: f"{row.product_error:.1e}",
+        "time": lambda row: _duration(row.microseconds),
+        "speed": lambda row: f"{row.speedup:.2f}x",
+        "share of\nlimit": _share,
+    }
+    for peer in dict.fromkeys(peer for row in rows for peer in row.peers):
+        numbers |= _peer_columns(peer)
+    yield from (_table(rows, words, numbers), "", _summary(rows), "")
+    yield f"Every product was checked against float64. Speed is over torch in {report.plain_dtype}."
+    yield from _ceilings(report)
+    if versions := [f"{peer} {version}" for peer, version in report.peers.items() if version]:
+        yield f"Peers: {', '.join(versions)}."
+    yield from _peer_notes(rows)
+
+
+def _peer_columns(peer: str) -> Columns:
+    def time(row: ProductRow) -> str:
+        result = row.peers.get(peer)
+        if result is None or result.status == "refused":
+            return ""
+        if result.microseconds is None:
+            return result.status
+        return f"{result.mode} " * (len(result.modes) > 1) + _duration(result.microseconds)
+
+    def ratio(row: ProductRow) -> str:
+        speedup = row.speedup_over(peer) if peer in row.peers else None
+        return f"{speedup:.2f}x" if speedup else ""
+
+    return {f"{printable(peer)}\ntime": time, f"speed over\n{printable(peer)}": ratio}
+
+
+def _peer_notes(rows: Sequence[ProductRow]) -> Iterator[str]:
+    cells: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        for peer, result in row.peers.items():
+            if result.note:
+                cell = f"{row.name} {row.format} {row.shape}".strip()
+                cells.setdefault((peer, result.note), []).append(cell)
+    for (peer, note), names in cells.items():
+        others = f" and {len(names) - 1} more" * (len(names) > 1)
+        yield f"At {names[0]}{others}, {peer} {note[:_LONGEST_NOTE]}"
+
+
+def _summary(rows: Sequence[ProductRow]) -> Table:
+    summaries = sorted(summarize(rows), key=lambda each: each.against != PLAIN)
+    words: Columns = {"case": lambda each: each.case} if rows[0].experts else {}
+    words |= {"format": lambda each: each.format, "speed over": lambda each: each.against}
+    numbers: Columns = {
+        "cells": lambda each: f"{each.cells} of {each.cells + each.cells_left_out}",
+        "geometric mean": lambda each: f"{each.geometric_mean:.2f}x",
+        "worst": lambda each: f"{each.worst:.2f}x",
+        "at": lambda each: each.worst_cell,
+    }
+    return _table(summaries, words, numbers)
+
+
+def _quantize_parts(report: Report) -> Iterator[Table | str]:
+    words: Columns = {"format": lambda row: row.format, "shape": lambda row: f"{row.n}x{row.k}"}
+    numbers: Columns = {
+        "moved": lambda row: f"{row.bytes_moved / 1e6:.1f} MB",
+        "time": lambda row: _duration(row.microseconds),
+        "copy": lambda row: _duration(row.plain_microseconds),
+        "speed": lambda row: f"{row.speedup:.2f}x",
+        "share of limit": _share,
+    }
+    yield from (_table(report.results, words, numbers), "")
+    yield "The last rows' bytes equal the CPU's. Speed is over a copy that moves as many bytes."
+    yield from _ceilings(report)
+
+
+def _host_parts(report: Report) -> Iterator[Table | str]:
+    words: Columns = {
+        "format": lambda row: row.format,
+        "M x N x K": lambda row: f"{row.m}x{row.n}x{row.k}",
+        "kernel": lambda row: row.kernel,
+    }
+    numbers: Columns = {
+        "eager call": lambda row: _duration(row.microseconds),
+        "F.linear": lambda row: _duration(row.plain_microseconds),
+        "first call,\nempty cache": lambda row: f"{row.first_call_seconds:.3f} s",
+        "first call,\nfilled cache": lambda row: f"{row.cached_call_seconds:.3f} s",
+    }
+    yield from (_table(report.results, words, numbers), "")
+    yield "Times are the host's. Each first call had a new process, whose start is left out."
+
+
+def _ceilings(report: Report) -> Iterator[str]:
+    if ceilings := report.ceilings:
+        fp8 = f", {_rate(ceilings.fp8_flops, 'FLOP')} in FP8" if ceilings.fp8_flops else ""
+        bandwidth, plain = _rate(ceilings.bytes_per_second, "B"), _rate(ceilings.flops, "FLOP")
+        yield f"The limit is from this run: {bandwidth}, {plain} in a plain product{fp8}."
+
+
+def _rate(per_second: float, unit: str) -> str:
+    prefix, size = ("T", 1e12) if per_second >= 1e12 else ("G", 1e9)
+    return f"{per_second / size:.4g} {prefix}{unit}/s"
+
+
+def _share(row: ProductRow | QuantizeRow) -> str:
+    return f"{row.share_of_limit:.0%}" if row.share_of_limit else ""
+
+
+def _duration(microseconds: float) -> str:
+    return f"{microseconds:.1f} us" if microseconds < 1000 else f"{microseconds / 1000:.2f} ms"
