@@ -59,12 +59,14 @@ class Site:
 
     @property
     def has_fp8_cores(self):
-        return self.device == "cuda" and self.kernel.startswith(("vendor.fp8", "triton"))
+        return self.device == "cuda" and self.kernel.startswith(
+            ("cuda.wgmma", "vendor.fp8", "triton")
+        )
 
 
 def site(kernel, device):
     marks = [pytest.mark.gpu] if device == "cuda" else []
-    if kernel in ("cuda.wgmma", "vendor.fp8", "vendor.fp8_blocks"):
+    if kernel.startswith(("cuda.wgmma", "vendor.fp8")):
         marks.append(pytest.mark.hopper)
     if kernel == "cpu.avx2":
         marks.append(pytest.mark.skipif(not ng.Target.of("cpu").avx2, reason="needs AVX2"))
@@ -75,6 +77,7 @@ CPU = [site("cpu.avx2", "cpu"), site("cpu.portable", "cpu")]
 EAGER = [site("eager.tiles", "cpu"), site("eager.tiles", "cuda")]
 TRITON = [site("triton.portable", "cuda"), *[site("triton.portable", "cpu")] * INTERPRETED]
 MMA, WGMMA = site("cuda.mma", "cuda"), site("cuda.wgmma", "cuda")
+HOPPER = [WGMMA, site("cuda.wgmma_pingpong", "cuda")]
 WIDEN, FP8, FP8_BLOCKS = [site(f"vendor.{name}", "cuda") for name in ("widen", "fp8", "fp8_blocks")]
 # Those that take any operands, and those that take aligned FP4 weights times bf16.
 GENERAL = [*CPU, *EAGER, *TRITON]

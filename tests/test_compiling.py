@@ -18,7 +18,7 @@ from narrowgemm.kernels.cuda import compiler, split_fp16
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops.planning import forms_of
 
-MMA, WGMMA = cuda.KERNELS
+MMA, WGMMA, PINGPONG = cuda.KERNELS
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 SHARED_KIB = {
     **dict.fromkeys(("sm_75", "gfx942", "gfx1201"), 64),
@@ -57,7 +57,7 @@ def build(kernel, call, arch="sm_90", is_list=False):
     problem = forms_of(call, check(call)).for_kernel(kernel)
     assert kernel.refusal(problem, ng.Target(arch)) is None
     tile = kernel.tile(problem, ng.Target(arch))
-    built = compiler.build(tile.variant([cuda.staged_problem(problem)], arch, is_list))
+    built = compiler.build(tile.variant([problem], arch, is_list))
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", built.log) == ["0", "0"], (
         built.log
     )

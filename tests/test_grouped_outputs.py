@@ -7,7 +7,7 @@ from support import (
     FP4,
     FP16,
     GENERAL,
-    WGMMA,
+    HOPPER,
     assert_same,
     gaussian,
     integers,
@@ -38,7 +38,7 @@ def assert_quantises(result, values, epilogue):
     assert (result.dequantize().cpu() != expected.dequantize()).float().mean() <= tipped
 
 
-@on([*GENERAL, WGMMA])
+@on([*GENERAL, *HOPPER])
 @pytest.mark.parametrize("form", ["rows", "lists"])
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_mixed_mx_products_written_as_fp4(site, form, activation, scale, layout)
     def plain(c):
         return ng.Epilogue(1.0, 0.5, c, activation)
 
-    precision = "fast" if site.kernel == "cuda.wgmma" else "high"
+    precision = "fast" if activation else "high"  # on Hopper, each is a route of its own
     if form == "rows":
         a, b, c = (
             integers("mxfp8_e5m2", 150, 128),

@@ -9,6 +9,8 @@ from support import (
     FP8_BLOCKS,
     FP32,
     GENERAL,
+    MMA,
+    WGMMA,
     WIDEN,
     assert_same,
     assert_within_contract,
@@ -70,6 +72,13 @@ def test_a_global_scale_brings_e8m0_back_from_either_end(site, scale, global_sca
     check(site, b, gaussian("nvfp4", 8, 64))
 
 
+@on([MMA, WGMMA])
+def test_fp32_scales_on_the_cuda_kernels(site):
+    for format in ("fp8_row", "fp8_128x128")[: 2 if site.kernel == "cuda.mma" else 1]:
+        for tokens, weights in SIZES:
+            check(site, sized(BF16, tokens, 16, 128), sized(format, weights, 32, 128))
+
+
 @on([*GENERAL, WIDEN])
 @pytest.mark.parametrize(("first", "second"), [(BF16, "fp8_row"), ("fp8_tensor", BF16)], ids=str)
 def test_fp32_scales_beside_plain_values(site, first, second):
@@ -77,14 +86,14 @@ def test_fp32_scales_beside_plain_values(site, first, second):
         check(site, sized(first, tokens, 16, 128), sized(second, weights, 32, 128))
 
 
-@on([*GENERAL, FP8])
+@on([*GENERAL, FP8, WGMMA])
 @pytest.mark.parametrize("format", ["fp8_tensor", "fp8_row"])
 def test_two_fp32_scales(site, format):
     for tokens, weights in SIZES:
         check(site, sized(format, tokens, 16, 128), sized(format, weights, 32, 128))
 
 
-@on([*GENERAL, FP8_BLOCKS])
+@on([*GENERAL, FP8_BLOCKS, WGMMA])
 def test_two_fp32_scales_for_each_block(site):
     for tokens, weights in [*SIZES, (-60, -58)]:
         check(site, sized("fp8_1x128", tokens, 16, 256), sized("fp8_128x128", weights, 128, 256))

@@ -87,17 +87,18 @@ def test_every_fp8_code(site, dtype):
     )
 
 
-@on(GENERAL)
+@on([*GENERAL, MMA, WGMMA])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2"])
 def test_fp8_under_scales_that_bf16_cannot_follow(site, format):
     data = torch.arange(1, 33, dtype=torch.uint8).repeat(12, 1)
     tiny = ng.ScaledTensor(data, ALL_BYTES[:12, None], format)
     huge = (torch.eye(32) * 2.0**100).to(BF16)
-    for a, b in ((huge, tiny), (tiny, huge)):
+    packed = ng.quantize(huge, "mxfp4") if site.kernel.startswith("cuda") else huge
+    for a, b in ((huge, tiny), (tiny, packed)):
         assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
 
 
-@on([*GENERAL, FP8])
+@on([*GENERAL, FP8, WGMMA])
 def test_long_fp8_sums_are_promoted(site):
     x = torch.ones(16, 16384)
     x[:, 0] = 256
@@ -144,7 +145,25 @@ def test_torchs_settings_cannot_loosen_a_product(site):
         torch.set_float32_matmul_precision("highest")
 
 
-@on(GENERAL)
+@on([MMA, WGMMA])
+@pytest.mark.parametrize("tokens", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("dtype", FLOAT8[:2], ids=str)
+def test_every_fp8_code_on_16_bit_tensor_cores(site, dtype, tokens):
+    b = torch.zeros(256, 32, dtype=torch.uint8)
+    b[ALL_BYTES.long(), ALL_BYTES.long() % 31] = ALL_BYTES
+    result = site.gemm(ones(tokens, 1, 32), b.view(dtype), out_dtype=FP32)
+    assert_same(result, ALL_BYTES.view(dtype)[None].float())
+
+
+@on([*GENERAL, MMA, WGMMA])
+def test_mxfp8_at_the_top_of_the_range(site):
+    huge = from_values(torch.full((3, 64), 448.0), 2.0**119, "mxfp8")
+    small = from_values(torch.ones(5, 64), 2.0**-100, "mxfp8")
+    for a, b in ((huge, small), (small, huge)):
+        assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
+
+
+@on([*GENERAL, MMA, WGMMA])
 def test_fp16_meets_the_least_e5m2_value(site):
     b = ng.ScaledTensor(torch.ones(1, 32, dtype=torch.uint8), ALL_BYTES[None, :1], "mxfp8_e5m2")
     assert site.gemm(torch.full((1, 32), 32768, dtype=FP16), b, out_dtype=FP32).item() == 2.0**-123

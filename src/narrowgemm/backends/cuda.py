@@ -1,7 +1,10 @@
-"""Our tuned NVIDIA kernels: NVFP4 and MXFP4 weights, in checkpoint layout, times 16-bit tokens."""
+"""Our tuned NVIDIA kernels, for FP4 and FP8 weights in checkpoint layout."""
 
+import functools
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,15 +12,19 @@ from torch import Tensor
 
 from narrowgemm.backends import cuda_tiles
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
-from narrowgemm.formats.format import MXFP4, NVFP4
+from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
 from narrowgemm.hardware.instructions import block_scale_types
 from narrowgemm.hardware.target import Target, capability, has_compiler
-from narrowgemm.kernels.cuda import family, split_fp16
-from narrowgemm.kernels.cuda.arguments import planes_of, scale_alignment
+from narrowgemm.kernels.cuda import family, routes, split_fp16
+from narrowgemm.kernels.cuda.arguments import scale_alignment
+from narrowgemm.kernels.cuda.routes import Route
 from narrowgemm.operands.call import Call
-from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, assemble
-from narrowgemm.passes.widen import widen, widening_refusal
-from narrowgemm.problem import ALIGNMENT, OperandSpec, Problem, View
+from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
+from narrowgemm.passes.rebase import rebase
+from narrowgemm.passes.widen import widen
+from narrowgemm.problem import ALIGNMENT, Problem
+
+_MXFP8 = (NAMED_FORMATS["mxfp8"], NAMED_FORMATS["mxfp8_e5m2"])
 
 
 class Family(Kernel):
@@ -25,18 +32,19 @@ class Family(Kernel):
     def tile(self, problem: Problem, target: Target) -> family.Tile: ...
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        a, b = problem.a, problem.b
+        b = problem.b
         if not has_compiler(target, "nvrtc"):
             return "needs NVRTC and cuda-bindings: install narrowgemm[compilers]"
-        if b.format not in (NVFP4, MXFP4):
-            return f"needs nvfp4 or mxfp4 weights, and b is {b.name}"
-        if a.scaling in ("outer", "stepped") or not a.holders:
-            return f"needs tokens that bf16 or fp16 holds exactly, and a is {a.name}"
-        if a.element and (refusal := widening_refusal(a, torch.bfloat16, problem.precision)):
-            return refusal
+        is_fp4 = b.format in (NVFP4, MXFP4)
+        if not (is_fp4 or b.format in _MXFP8 or routes.is_stored_fp8(b)):
+            return f"needs nvfp4, mxfp4, mxfp8 or FP8 weights, and b is {b.name}"
+        if not is_fp4 and problem.layout == "depth":
+            return "cannot end a group inside K, with FP8 weights"
+        if b.global_scale and (b.format in _MXFP8 or (b.scaling == "stepped" and b.global_per_row)):
+            return f"cannot apply such a global scale to {b.name} weights"
         if problem.k % 32 or not problem.k:
             return f"needs K in multiples of 32, and it is {problem.k}"
-        if not b.data.has_aligned_rows(problem.n, problem.k // 2):
+        if not b.data.has_aligned_rows(problem.n, problem.k // (2 if is_fp4 else 1)):
             return "needs rows of b that are contiguous and aligned to 16 bytes"
         if b.scale is not None and b.scale.column_stride != 1:
             return "needs rows of b's scales that are contiguous"
@@ -48,10 +56,9 @@ class Family(Kernel):
         return problem.a.element is None
 
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
-        run = family.prepare(
-            self.tile(problem, target), staged_problem(problem), target.arch, device
-        )
-        stage = _stager(problem, target, device)
+        tile = self.tile(problem, target)
+        run = family.prepare(tile, problem, target.arch, device)
+        stage = _stager(problem, tile.route(problem), target, device)
         if not self._overreads(problem):
             return lambda call: run(call, stage(call.a))
         return lambda call: run(_with_whole_words(call), stage(call.a))
@@ -59,12 +66,9 @@ class Family(Kernel):
     def prepare_list(
         self, problems: Sequence[Problem], target: Target, device: torch.device
     ) -> ListLaunch:
-        tile, staged = (
-            self.tile(largest(problems), target),
-            [staged_problem(each) for each in problems],
-        )
-        run = family.prepare_list(tile, staged, target.arch, device)
-        stages = [_stager(each, target, device) for each in problems]
+        tile = self.tile(largest(problems), target)
+        run = family.prepare_list(tile, problems, target.arch, device)
+        stages = [_stager(each, tile.route(each), target, device) for each in problems]
         overreads = any(map(self._overreads, problems))
 
         def launch(calls: Sequence[Call]) -> None:
@@ -85,20 +89,24 @@ class Mma(Family):
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if capability(target) < 80:
             return f"needs an NVIDIA GPU from sm_80 on, and this is {target.arch}"
-        return super().refusal(problem, target)
+        return super().refusal(problem, target) or _token_refusal(problem)
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
         if problem.instruction_scale in block_scale_types(target):
             return "would widen operands that block-scaled instructions take as they are"
+        if routes.fp8_route(problem) is Route.stored and capability(target) >= 89:
+            return "would widen operands that FP8 tensor cores take as they are"
         if self.widest_tile < problem.narrowest_tile:
             return "would quantise blocks this long in a second pass"
-        return cuda_tiles.mma_drawback(staged_problem(problem), target)
+        return cuda_tiles.mma_drawback(problem, target)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
-        return cuda_tiles.choose_mma(staged_problem(problem), target)
+        return cuda_tiles.choose_mma(problem, target)
 
 
 class Wgmma(Family):
+    """The cooperative schedule: a block's warpgroups share each tile."""
+
     name = "cuda.wgmma"
     widest_tile = 256
 
@@ -107,13 +115,38 @@ class Wgmma(Family):
             return f"needs Hopper, sm_90, and this is {target.arch}"
         if problem.layout == "depth":
             return "cannot end a group inside K"
-        return super().refusal(problem, target)
+        if refusal := super().refusal(problem, target):
+            return refusal
+        halves = problem.gate is not None and problem.gate.layout == "halves"
+        if halves and problem.b.scaling == "stepped" and problem.n % 256:
+            return f"needs gate and up to end with a block of scales, and N is {problem.n}"
+        if routes.fp8_route(problem):
+            return None
+        if problem.b.scaling == "stepped":
+            return "takes fp32 block scales only as 128x128, on FP8 tensor cores"
+        return _token_refusal(problem)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
-        return cuda_tiles.choose_wgmma(staged_problem(problem), target)
+        return cuda_tiles.choose_wgmma(problem, target)
 
     def _overreads(self, problem: Problem) -> bool:
         return scale_alignment(problem) < 4
+
+
+class PingPong(Wgmma):
+    """Two warpgroups take tiles in turn, so that one's epilogue hides behind the other's loop."""
+
+    name = "cuda.wgmma_pingpong"
+    widest_tile = 64
+
+    def tile(self, problem: Problem, target: Target) -> family.Tile:
+        return cuda_tiles.choose_pingpong(problem, target)
+
+
+def _token_refusal(problem: Problem) -> str | None:
+    if problem.a.scaling == "stepped" or not problem.a.holders:
+        return f"needs tokens that bf16 or fp16 holds exactly, and a is {problem.a.name}"
+    return None
 
 
 def _with_whole_words(call: Call) -> Call:
@@ -129,44 +162,26 @@ def _with_whole_words(call: Call) -> Call:
     return call._replace(b=assemble(b.data, scale, b.format, b.global_scale, b.scale_layout, 0))
 
 
-def staged_problem(problem: Problem) -> Problem:
-    """The problem as the kernel sees it, once `_stager` has prepared its tokens."""
-    a, planes = problem.a, planes_of(problem)
-    if planes == 1 and _is_ready(problem):
-        return problem
-    dtype = torch.bfloat16 if a.element else a.data.dtype
-    matrix_stride = planes * problem.a_rows * problem.k if _matrices(problem) > 1 else 0
-    data = View(dtype, matrix_stride, problem.k, 1, ALIGNMENT)
-    return problem._replace(
-        a=OperandSpec(data, global_scale=a.global_scale, least_lift=a.least_lift)
-    )
-
-
-def _is_ready(problem: Problem) -> bool:
-    data = problem.a.data
-    near = data.row_stride < 2**31  # a gather multiplies by it in 32 bits
-    return problem.a.element is None and data.has_aligned_rows(problem.a_rows, problem.k) and near
-
-
-def _matrices(problem: Problem) -> int:
-    return problem.matrices if problem.layout in ("dense", "masked") else 1
-
-
-def _stager(problem: Problem, target: Target, device: torch.device) -> Callable[[Operand], Tensor]:
+def _stager(
+    problem: Problem, route: Route, target: Target, device: torch.device
+) -> Callable[[Any], Tensor]:
     """Tokens are small beside weights, so those that the kernel cannot read take a pass first."""
-    planes, ready = planes_of(problem), _is_ready(problem)
-    rows = _matrices(problem) * problem.a_rows
-    split = split_fp16.prepare(rows, problem.k, target.arch, device) if planes == 2 else None
+    if routes.reads_a_itself(problem, route):
+        return operator.attrgetter("data") if problem.a.format else lambda a: a
+    if route is Route.rebased:
+        return rebase
+    if route is Route.decoded and problem.a.element:
+        return functools.partial(widen, dtype=torch.bfloat16, boost=problem.a.least_exact_scale)
+    if routes.planes_of(problem) == 1:
+        return lambda a: _copied(a.data if problem.a.format else a)
+    rows = routes.token_matrices(problem) * problem.a_rows
+    split = split_fp16.prepare(rows, problem.k, target.arch, device)
+    aligned = problem.a.data.alignment == ALIGNMENT
+    return lambda a: split(a.contiguous() if aligned else _copied(a))
 
-    def stage(a: Operand) -> Tensor:
-        if problem.a.element:
-            return widen(a, torch.bfloat16)
-        assert isinstance(a, Tensor)
-        if not ready:
-            a = a.clone(memory_format=torch.contiguous_format)
-        return a if split is None else split(a.contiguous())
 
-    return stage
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
-KERNELS = (Mma(), Wgmma())
+KERNELS = (Mma(), Wgmma(), PingPong())

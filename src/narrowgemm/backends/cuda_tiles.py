@@ -12,13 +12,14 @@ from dataclasses import replace
 
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target, capability, multiprocessors
-from narrowgemm.kernels.cuda.arguments import planes_of
 from narrowgemm.kernels.cuda.mma import MmaTile
-from narrowgemm.kernels.cuda.wgmma import STAGE_K, WgmmaTile
+from narrowgemm.kernels.cuda.routes import Route, fp8_route, planes_of
+from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.problem import Problem
 
 # A block of mma.cu takes as long to start and finish as to multiply this many weights.
 _MMA_OVERHEAD_WEIGHTS = 65536
+STAGE_K = 256
 _WEIGHTS_PER_NANOSECOND = 4270  # what memory delivers
 
 
@@ -62,7 +63,37 @@ def choose_mma(problem: Problem, target: Target) -> MmaTile:
 def choose_wgmma(problem: Problem, target: Target) -> WgmmaTile:
     sizes = (problem.matrices, _columns(problem), problem.n, problem.k)
     choose = _choose_dense if problem.layout == "dense" else _choose_grouped
-    return choose(*sizes, multiprocessors(target), problem.narrowest_tile)
+    tile = choose(*sizes, multiprocessors(target), problem.narrowest_tile)
+    route = tile.route(problem)
+    if route is Route.stored:
+        channels = (
+            64 if tile.columns < 64 and tile.channels == 64 else max(128, problem.narrowest_tile)
+        )
+        return replace(
+            tile,
+            columns=max(64, tile.columns),
+            channels=channels,
+            permuted=False,
+            adapts=True,
+            resident=1,
+        )
+    if route is Route.rebased:
+        return replace(
+            tile, channels=max(problem.narrowest_tile, min(128, tile.channels)), permuted=False
+        )
+    return replace(tile, permuted=tile.permuted and problem.b.element.bits == 4)
+
+
+def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
+    route = fp8_route(problem) or Route.decoded
+    columns = min(256, max(64, _columns(problem) * (1 if problem.layout == "dense" else 2)))
+    return (
+        WgmmaTile(columns, 64, multiprocessors(target), teams=2, chunk=32, adapts=True)
+        if route is not Route.stored
+        else WgmmaTile(
+            min(128, columns), 128, multiprocessors(target), teams=2, chunk=32, adapts=True
+        )
+    )
 
 
 def _columns(problem: Problem) -> int:

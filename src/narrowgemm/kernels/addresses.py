@@ -1,6 +1,7 @@
 """The tensors of a product in one fixed order, for kernels that take them by address."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -40,6 +41,17 @@ def tensors_in_order(call: Call) -> list[Tensor | None]:
         groups.total if groups is not None and isinstance(groups.total, Tensor) else None,
         call.gather,
     ]
+
+
+def tensor_getter(problem: Problem) -> Callable[[Call], tuple[Tensor, ...]]:
+    """Likewise, but only those that the problem has, and quickly."""
+    paths = []
+    for name, spec in (("a", problem.a), ("b", problem.b), ("out", problem.out)):
+        paths += [f"{name}.data" if spec.format else name, f"{name}.scale", f"{name}.global_scale"]
+    paths += ["bias", "epilogue.c", "epilogue.alpha", "epilogue.beta"]
+    paths += ["groups.values", "groups.total", "gather"]
+    views = views_of(problem)
+    return operator.attrgetter(*[path for path, view in zip(paths, views, strict=True) if view])
 
 
 def addresses_of(call: Call) -> list[int]:

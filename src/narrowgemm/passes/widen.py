@@ -25,15 +25,19 @@ def widening_refusal(spec: OperandSpec, dtype: torch.dtype, precision: str) -> s
     return None
 
 
-def widen(operand: Operand, dtype: torch.dtype) -> Tensor:
-    """A matrix or a stack, without its `pending_scale`. Check `widening_refusal` first."""
+def widen(operand: Operand, dtype: torch.dtype, boost: int = 0) -> Tensor:
+    """A matrix or a stack, without its `pending_scale`, and times 2^boost.
+
+    It is exact where `widening_refusal` has none, or with a boost of the `least_exact_scale`.
+    """
     if isinstance(operand, Tensor) and operand.dtype == dtype:
         return operand
     if runs_triton(operand.device):
         from narrowgemm.kernels.triton.widen import widen as fused_widen
 
         wide = torch.empty(operand.shape, dtype=dtype, device=operand.device)
-        fused_widen(operand, operand_spec(operand), wide, converts_fp8(Target.of(operand.device)))
+        native_fp8 = converts_fp8(Target.of(operand.device))
+        fused_widen(operand, operand_spec(operand), wide, native_fp8, boost)
         return wide
     if isinstance(operand, Tensor):
         return operand.to(dtype, memory_format=torch.contiguous_format)
@@ -44,7 +48,7 @@ def widen(operand: Operand, dtype: torch.dtype) -> Tensor:
     inner = assemble(
         operand.data, scale, operand.format, lift, operand.scale_layout, operand._padding
     )
-    return inner.dequantize(dtype).contiguous()
+    return (inner.dequantize() * 2.0**boost).to(dtype, memory_format=torch.contiguous_format)
 
 
 def pending_scale(operand: Operand, dtype: torch.dtype) -> Tensor | None:

@@ -23,12 +23,12 @@ class Build(NamedTuple):
     log: str
 
 
-def config_header(constants: dict[str, Constant], macros: dict[str, Constant]) -> tuple[str, str]:
+def literal(value: Constant) -> str:
     """Strings are C++ expressions."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
-    def literal(value: Constant) -> str:
-        return str(value).lower() if isinstance(value, bool) else str(value)
 
+def config_header(constants: dict[str, Constant], macros: dict[str, Constant]) -> tuple[str, str]:
     lines = [f"#define {name} {literal(value)}" for name, value in macros.items()]
     lines += [f"constexpr auto {name} = {literal(value)};" for name, value in constants.items()]
     return "config.cuh", "\n".join(lines) + "\n"

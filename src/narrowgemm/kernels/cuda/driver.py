@@ -39,24 +39,25 @@ class Launcher:
         self._geometry, self._device = geometry, device
         self._function = _load(variant, geometry.shared_bytes, device)
         self._context = int(_primary_context(device))
-        self._driver = _driver()
+        self._current_context, self._launch = _driver().cuCtxGetCurrent, _driver().cuLaunchKernelEx
+        self._current_stream = torch._C._cuda_getCurrentRawStream
         self._configs: dict[int, Any] = {}
 
     def __call__(self, argument: bytes) -> None:
-        if int(self._driver.cuCtxGetCurrent()[1]) != self._context:
+        if int(self._current_context()[1]) != self._context:
             with _on(self._device):
                 self(argument)
             return
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        stream = self._current_stream(self._device)
         config = self._configs.get(stream) or self._configure(stream)
-        pointers = (ctypes.c_char_p * 1)(argument)
-        _checked(
-            self._driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0)
-        )
+        pointer = ctypes.c_char_p(argument)  # an array of one, at its own address
+        result = self._launch(config, self._function, ctypes.addressof(pointer), 0)
+        if result[0]:
+            _checked(result)
 
     def _configure(self, stream: int) -> Any:
         """Each stream has its own, so that threads never write to a shared one."""
-        driver, geometry, attributes = self._driver, self._geometry, []
+        driver, geometry, attributes = _driver(), self._geometry, []
         if geometry.cluster > 1:
             attributes.append(attribute := driver.CUlaunchAttribute())
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -78,9 +79,7 @@ class Launcher:
         return config
 
 
-@functools.lru_cache(maxsize=8192)
-def tensor_map(address: int, boxes: Boxes, device: int) -> bytes:
-    """A map holds an address and a shape, and nothing of what is stored there."""
+def tensor_map(boxes: Boxes, device: int, address: int) -> bytes:
     driver = _driver()
     types = driver.CUtensorMapDataType
     with _on(device):

@@ -7,18 +7,23 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm.formats.elements import ceil_div
 from narrowgemm.kernels.addresses import upload_table
 from narrowgemm.kernels.cuda.compiler import Variant
 from narrowgemm.kernels.cuda.driver import Geometry, Launcher
+from narrowgemm.kernels.cuda.routes import Route, planes_of
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem
 
-# Takes a call and its tokens: `a` as adjacent, aligned 16-bit floats.
+# Takes a call and its tokens, as `routes.token_view` describes them.
 Packer = Callable[[Call, Tensor], bytes]
 
 
 class Tile(ABC):
     """How one family cuts a problem into blocks."""
+
+    @abstractmethod
+    def route(self, problem: Problem) -> Route: ...
 
     @abstractmethod
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
@@ -29,6 +34,10 @@ class Tile(ABC):
 
     @abstractmethod
     def packer(self, problem: Problem, device: int) -> Packer: ...
+
+
+def tile_count(problem: Problem, columns: int, channels: int) -> int:
+    return problem.row_tiles(columns // planes_of(problem)) * ceil_div(problem.n, channels)
 
 
 def prepare(

@@ -1,31 +1,38 @@
 """The host's side of wgmma.cu: its shared memory, registers and tensor maps."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
-from narrowgemm.kernels.addresses import parts_of
+from narrowgemm.formats.format import block_sides
+from narrowgemm.kernels.cuda import instructions, routes
 from narrowgemm.kernels.cuda.arguments import (
+    ARGUMENT_BYTES,
     Arguments,
     byte_strides,
     config_for,
-    planes_of,
     ptx_type,
-    tile_count,
 )
-from narrowgemm.kernels.cuda.compiler import Variant
+from narrowgemm.kernels.cuda.compiler import Constant, Variant
 from narrowgemm.kernels.cuda.driver import Boxes, Geometry, tensor_map
-from narrowgemm.kernels.cuda.family import Packer, Tile
+from narrowgemm.kernels.cuda.family import Packer, Tile, tile_count
+from narrowgemm.kernels.cuda.routes import Route
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem, View
 
-STAGE_K = 256
 # A Hopper multiprocessor has 228 KiB, of which each block's first is reserved.
-_SHARED_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 768
+_SHARED_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 1024
 _REGISTERS = 65536
-_MOST_STAGES = 8
-_WIDEST_SCALE_ROW = 20
+_MOST_STAGES = 12
+
+
+class Memory(NamedTuple):
+    weight_stages: int
+    token_stages: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,128 +46,163 @@ class WgmmaTile(Tile):
     multicast: int = 1
     resident: int = 1
     permuted: bool = False
-    adapts: bool = False  # whether a tile with fewer tokens takes a narrower instruction
+    adapts: bool = False  # whether a tile with fewer tokens takes fewer or narrower instructions
+    teams: int = 1
+    chunk: int = 64
+    async_stores: bool = True
+    share: int = 1
+    order: bool = True
+    depth: int = 12
+    band: int = 4
 
-    @property
-    def threads(self) -> int:
-        return 2 * self.channels + 128
+    def route(self, problem: Problem) -> Route:
+        return routes.fp8_route(problem) or Route.decoded
+
+    def team_threads(self, route: Route) -> int:
+        """A warpgroup for every 64 channels; or where tokens take that side, for 64 or 128."""
+        if route is not Route.stored:
+            return 2 * self.channels
+        return 256 if self.columns > 64 and self.teams == 1 else 128
 
     @property
     def width_step(self) -> int:
         return max(16, self.columns // 4) if self.adapts else self.columns
 
     @property
-    def stages(self) -> tuple[int, int]:
-        """Of weights and of tokens: as many as fit, reaching about equally far along K."""
-        room = _SHARED_BYTES // self.resident - _RESERVED_BYTES - _BARRIER_BYTES
-        room -= self._sum_bytes if self.split == 1 else 0
-        weights, tokens = self._stage_bytes
-        count = min(_MOST_STAGES, max(2, room // (weights + self.columns * 2 * STAGE_K)))
-        return count, min(_MOST_STAGES, (room - count * weights) // tokens)
+    def chunk_columns(self) -> int:
+        return self.columns if self.split > 1 else min(self.columns, self.chunk)
 
-    @property
-    def shared_bytes(self) -> int:
-        rings = sum(
-            count * size for count, size in zip(self.stages, self._stage_bytes, strict=True)
+    def memory(self, problem: Problem) -> Memory:
+        """As many stages as fit, reaching about equally far along K."""
+        sums = self.teams * self.chunk_columns * (self.channels + 8) * 4
+        room = _SHARED_BYTES // self.resident // self.share - _RESERVED_BYTES - _BARRIER_BYTES
+        room -= sums if self.split == 1 else 0
+        steps = (
+            stage_k(problem) * routes.token_view(problem, self.route(problem)).dtype.itemsize // 128
         )
-        used = rings + self._sum_bytes if self.split == 1 else max(rings, self._sum_bytes)
-        return used + _BARRIER_BYTES
+        weights = self.channels * (128 + _scale_pitch(problem))
+        tokens = self.columns * 128 * (steps if self.permuted else 1)
+        both = min(self.depth, max(2, room // (weights + self.columns * 128 * steps)))
+        token_stages = min(
+            _MOST_STAGES,
+            both * (1 if self.permuted else steps) + 1,
+            (room - both * weights) // tokens,
+        )
+        weight_stages = min(self.depth, (room - token_stages * tokens) // weights)
+        if self.route(problem) is Route.stored:
+            weight_stages = token_stages = both
+        rings = weight_stages * weights + token_stages * tokens
+        used = rings + sums if self.split == 1 else max(rings, sums)
+        return Memory(weight_stages, token_stages, used + _BARRIER_BYTES)
 
-    @property
-    def _stage_bytes(self) -> tuple[int, int]:
-        steps = 4 if self.permuted else 1
-        return self.channels * (128 + _WIDEST_SCALE_ROW), self.columns * 128 * steps
-
-    @property
-    def _sum_bytes(self) -> int:
-        return (self.columns if self.split > 1 else min(self.columns, 32)) * (self.channels + 4) * 4
-
-    def registers(self, problem: Problem) -> tuple[int, int]:
+    def registers(self, route: Route) -> tuple[int, int]:
         """For each math and each loader thread; zeros where an even share is enough."""
-        even = _REGISTERS // (self.resident * self.threads) // 8 * 8
-        if even >= self.columns // 2 + 96:
+        groups = self.teams * self.team_threads(route) // 128
+        even = _REGISTERS // (self.resident * self.share * 128 * (groups + 1)) // 8 * 8
+        sums = self.columns * self.channels // self.team_threads(route)
+        if even >= sums + (0 if route is Route.decoded else min(sums, 64)) + 96 or even > 240:
             return 0, 0
-        teams, loader = self.channels // 64, 56 if self.channels > 128 else 40
-        return min(240, (even * (teams + 1) - loader) // teams // 8 * 8), loader
+        loader = 56 if self.channels > 128 and route is not Route.stored else 40
+        return min(240, (even * (groups + 1) - loader) // groups // 8 * 8), loader
 
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
-        problem = problems[0]
-        math_registers, loader_registers = self.registers(problem)
+        problem, route = problems[0], self.route(problems[0])
+        (math_registers, loader_registers), memory = self.registers(route), self.memory(problem)
+        macros: dict[str, Constant] = {
+            "IS_LIST": is_list,
+            "MAIN_LOOP": f'"wgmma_{route}.cuh"',
+            "REBASES": route is Route.rebased,
+            "TOKENS_ARE_ROWS": route is Route.stored,
+        }
         config = config_for(
             problems,
-            is_list,
+            route,
+            macros,
             COLUMNS=self.columns,
             WIDTH_STEP=self.width_step,
             CHANNELS=self.channels,
+            TEAMS=self.teams,
+            TEAM_THREADS=self.team_threads(route),
             SPLIT=self.split,
             MULTICAST=self.multicast,
-            RESIDENT=self.resident,
+            RESIDENT=self.resident * self.share,
             PERMUTED=self.permuted,
-            WEIGHT_STAGES=self.stages[0],
-            TOKEN_STAGES=self.stages[1],
-            SHARED_BYTES=self.shared_bytes,
+            ORDER=self.order,
+            BAND_=self.band,
+            CHUNK=self.chunk_columns,
+            ASYNC_STORES=self.async_stores,
+            WEIGHT_STAGES=memory.weight_stages,
+            TOKEN_STAGES=memory.token_stages,
+            SHARED_BYTES=memory.shared_bytes,
             MATH_REGISTERS=math_registers,
             LOADER_REGISTERS=loader_registers,
         )
-        widths = range(
-            self.columns // 2 if self.adapts else self.columns, self.columns + 1, self.width_step
-        )
-        definitions = "".join(_instruction(width, ptx_type(problem)) for width in widths)
-        return Variant("wgmma", "sm_90a", (config, ("wgmma_widths.cuh", definitions)))
+        widths = ("wgmma_widths.cuh", self._instructions(problem, route))
+        return Variant("wgmma", "sm_90a", (config, widths))
 
     def geometry(self, problem: Problem) -> Geometry:
         clusters = tile_count(problem, self.columns, self.channels * self.multicast)
         if self.split == 1:
             clusters = min(clusters, max(1, self.multiprocessors * self.resident // self.multicast))
         cluster = self.split * self.multicast
-        return Geometry(
-            (clusters * cluster, 1), self.threads, self.shared_bytes, cluster, overlaps=True
-        )
+        threads = self.teams * self.team_threads(self.route(problem)) + 128
+        shared_bytes = self.memory(problem).shared_bytes
+        return Geometry((clusters * cluster, 1), threads, shared_bytes, cluster, overlaps=True)
 
     def packer(self, problem: Problem, device: int) -> Packer:
-        arguments = Arguments(problem)
+        route, is_scaled = self.route(problem), problem.b.format is not None
+        pack_arguments = Arguments(problem, route, padding=-ARGUMENT_BYTES % 64).pack
         halves = problem.gate is not None and problem.gate.layout == "halves"
-        code_rows = self.channels // 2 if halves else self.channels
-        codes = _boxes(problem.b.data, (problem.k // 2, problem.n, problem.matrices), code_rows)
-        sizes = (problem.k, problem.a_rows * planes_of(problem), problem.matrices)
-        rows = _boxes(problem.a.data, sizes, self.width_step // self.multicast)
+        sizes = (problem.k * 128 // stage_k(problem), problem.n, problem.matrices)
+        codes = _boxes(problem.b.data, sizes, self.channels // 2 if halves else self.channels)
+        rows = problem.a_rows * routes.planes_of(problem)
+        sizes = (routes.token_depth(problem, route), rows, problem.matrices)
+        tokens = _boxes(routes.token_view(problem, route), sizes, self.width_step // self.multicast)
+        code_map, token_map = [_map_by_address(boxes, device) for boxes in (codes, tokens)]
 
         def pack(call: Call, tokens: Tensor) -> bytes:
-            weights = parts_of(call.b)[0]
-            assert weights is not None
-            packed = tensor_map(weights.data_ptr(), codes, device)
-            packed += tensor_map(tokens.data_ptr(), rows, device) + arguments.pack(call, tokens)
-            return packed + bytes(-len(packed) % 64)
+            weights = call.b.data if is_scaled else call.b
+            maps = code_map(weights.data_ptr()) + token_map(tokens.data_ptr())  # type: ignore[union-attr]
+            return maps + pack_arguments(call, tokens)
 
         return pack
+
+    def _instructions(self, problem: Problem, route: Route) -> str:
+        a, b = problem.a.element, problem.b.element
+        if route is Route.stored:
+            assert a is not None and b is not None
+            return instructions.from_shared_memory(min(self.channels, 128), f"{a.name}.{b.name}")
+        narrowest = self.columns // 2 if self.adapts else self.columns
+        widths = {*range(narrowest, self.columns + 1, self.width_step)}
+        types = f"{ptx_type(problem)}.{ptx_type(problem)}"
+        if route is Route.rebased:
+            widths, types = {each // 2 if each > 128 else each for each in widths}, "e4m3.e4m3"
+        return "".join(instructions.from_registers(width, types) for width in sorted(widths))
+
+
+def stage_k(problem: Problem) -> int:
+    """How far along K 128 bytes of weights reach."""
+    assert problem.b.element is not None
+    return 1024 // problem.b.element.bits
+
+
+def _scale_pitch(problem: Problem) -> int:
+    """With room for the word before, whatever the alignment."""
+    if problem.b.format is None or problem.b.scaling != "folded":
+        return 0
+    return stage_k(problem) // block_sides(problem.b.format)[1] + 4
+
+
+@functools.lru_cache(maxsize=256)
+def _map_by_address(boxes: Boxes, device: int) -> Callable[[int], bytes]:
+    """A map holds an address and a shape, and nothing of what is stored there."""
+    return functools.lru_cache(maxsize=256)(functools.partial(tensor_map, boxes, device))
 
 
 def _boxes(view: View, sizes: tuple[int, int, int], box_rows: int) -> Boxes:
     """A map's strides may not be zero, even along an axis of one element."""
     columns, rows, matrices = sizes
-    matrix_stride, row_stride = byte_strides(view)
-    row_stride = row_stride or columns * view.dtype.itemsize
+    matrix_stride, row_stride, item_bytes = byte_strides(view)
+    row_stride = row_stride or columns * item_bytes
     sizes = (columns, rows, matrices if matrix_stride else 1)
-    return Boxes(view.dtype.itemsize, sizes, (row_stride, matrix_stride or row_stride), box_rows)
-
-
-def _instruction(width: int, kind: str) -> str:
-    """Inline assembly has no loops, so the operand lists of `wgmma_four` are written out here."""
-    count = width // 2
-
-    def operands(first: int, length: int) -> str:
-        return "{" + ", ".join(f"%{first + i}" for i in range(length)) + "}"
-
-    text = "".join(
-        f'"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {operands(0, count)}, '
-        f'{operands(count + 4 * i, 4)}, %{count + 16 + i}, 1, 1, 1, 0;"\n'
-        for i in range(4)
-    )
-    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    inputs = [f'"r"(weights[{i // 4}][{i % 4}])' for i in range(16)]
-    inputs += [f'"l"(tokens + {i} * step)' for i in range(4)]
-    return (
-        f"template <> DEVICE void wgmma_four<{width}>"
-        "(float* sums, const u32 (&weights)[4][4], u64 tokens, u64 step) {\n"
-        f"asm volatile({text} : {outputs} : {', '.join(inputs)});\n}}\n"
-    )
+    return Boxes(item_bytes, sizes, (row_stride, matrix_stride or row_stride), box_rows)

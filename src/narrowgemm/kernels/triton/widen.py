@@ -31,6 +31,7 @@ def widen_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
+    FACTOR: tl.constexpr,
 ) -> None:
     matrix, wanted_rows, first = own_tile(height, length, ROWS, COLUMNS)
     rows = tl.minimum(wanted_rows, height - 1)
@@ -52,12 +53,16 @@ def widen_kernel(
         False,
         False,
     )
+    if FACTOR != 1:
+        values *= FACTOR
     columns = first + tl.arange(0, COLUMNS)[None, :]
     inside = (wanted_rows < height) & (columns < length)
     tl.store(address(out, matrix, rows, columns), values.to(out.base.dtype.element_ty), inside)
 
 
-def widen(operand: Operand, spec: OperandSpec, out: Tensor, native_fp8: bool) -> None:
+def widen(
+    operand: Operand, spec: OperandSpec, out: Tensor, native_fp8: bool, boost: int = 0
+) -> None:
     """`spec` describes the operand as `out` is shaped: a matrix or a stack."""
     count, height, length = (1, *out.shape)[-3:]
     with launching_on(out.device):
@@ -70,4 +75,5 @@ def widen(operand: Operand, spec: OperandSpec, out: Tensor, native_fp8: bool) ->
             _ROWS,
             _COLUMNS,
             length % _COLUMNS == 0,
+            2.0**boost,
         )

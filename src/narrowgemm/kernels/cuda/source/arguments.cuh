@@ -3,10 +3,11 @@
 #pragma once
 #include "types.cuh"
 
-// A stack of matrices with adjacent columns. Strides are in bytes, and 0 where an axis is shared.
+// A stack of matrices. Strides are in bytes, and 0 where an axis is shared. Columns are adjacent,
+// but for those of `a` and of its scales.
 struct View {
   u8* base;
-  i64 matrix_stride, row_stride;
+  i64 matrix_stride, row_stride, column_stride;
 
   DEVICE u8* at(int matrix, int row) const {
     return base + matrix * matrix_stride + row * row_stride;
@@ -14,10 +15,13 @@ struct View {
   DEVICE float number(int matrix, int row) const { return *(const float*)at(matrix, row); }
 };
 
+struct Operand {
+  View data, scales, global;
+};
+
 struct Arguments {
-  View tokens, token_blocks, token_scale;  // block scales of a are already in `tokens`
-  View codes, scales, channel_scale;
-  View out, out_scales, out_scale;
+  View tokens, token_scale;  // `a` as the route stages it, which may be `a` itself
+  Operand a, b, out;
   View bias, c, alphas, betas;
   View edges, total, gather;
   float alpha, beta;
@@ -69,14 +73,11 @@ DEVICE int column_row(const Arguments& args, const Work& work, int column) {
 
 // Where a row's scales start, and how far along them a column is. The row stride of swizzled
 // scales is that of a band of 128 rows.
-template <bool IS_SWIZZLED>
-DEVICE u8* scale_row(const View& scales, int matrix, int row) {
-  if constexpr (IS_SWIZZLED)
-    return scales.at(matrix, row / 128) + row % 32 * 16 + row % 128 / 32 * 4;
-  else return scales.at(matrix, row);
+DEVICE u8* scale_row(bool swizzled, const View& scales, int matrix, int row) {
+  return swizzled ? scales.at(matrix, row / 128) + row % 32 * 16 + row % 128 / 32 * 4
+                  : scales.at(matrix, row);
 }
 
-template <bool IS_SWIZZLED>
-DEVICE u32 scale_column(u32 column) {
-  return IS_SWIZZLED ? column / 4 * 512 + column % 4 : column;
+DEVICE u32 scale_column(bool swizzled, u32 column) {
+  return swizzled ? column / 4 * 512 + column % 4 : column;
 }

@@ -1,4 +1,5 @@
-// FP4 weights and their scales to pairs of 16-bit floats, exactly, for either kernel family.
+// FP4 and FP8 weights and their scales to pairs of 16-bit floats, exactly, for either kernel
+// family.
 //
 // An E2M1 code (s ee m) is moved, not converted: its bits go where they read as the same number
 // times a power of two, subnormals included. Multiplying by the scale repays most of that power,
@@ -9,9 +10,10 @@
 #pragma once
 #include "types.cuh"
 
-constexpr bool IS_BF16 = MATH_TYPE == Type::bf16;
-constexpr int BLOCK = SCALE_TYPE == Type::e4m3 ? 16 : 32;
-static_assert(IS_BF16 || SCALE_TYPE == Type::e4m3, "fp16 cannot hold the range of E8M0");
+constexpr bool IS_BF16 = MATH_TYPE != Type::fp16, IS_FP4 = B.element.bits == 4;
+constexpr bool FOLDS_SCALES = B.scaling == Scaling::folded;
+constexpr int BLOCK = B.scale == Type::e4m3 ? 16 : B.scaling == Scaling::stepped ? 128 : 32;
+static_assert(IS_BF16 || B.scale != Type::e8m0, "fp16 cannot hold the range of E8M0");
 
 DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   if constexpr (IS_BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -35,6 +37,12 @@ DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
   return set;
 }
 
+// Unlike __byte_perm, a nibble with its top bit set gives eight copies of its byte's sign.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 pick) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(pick));
+  return low;
+}
+
 // Written as a move so that the assembler folds it into the multiply that follows.
 DEVICE u32 half_twice(u32 pair, int half) {
   u32 both;
@@ -53,47 +61,58 @@ DEVICE int lift_exponent(float scale, int least, int most) {
   return min(max((__float_as_int(scale) >> 23 & 255) - 127, least), most);
 }
 
-DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
-
 // Weights are decoded times 2^exponent, as near to their global scale as the math type allows.
 struct Lift {
   // An E4M3 scale carries what its code lacks too, and 448 leaves room for all but seven binades.
-  static constexpr int MOST = SCALE_TYPE == Type::e4m3 ? -7 : 126;
+  static constexpr int MOST = B.scale == Type::e4m3 ? -7 : 126;
   int exponent;
 
   DEVICE explicit Lift(float global_scale)
-      : exponent(IS_BF16 ? lift_exponent(global_scale, LEAST_WEIGHT_LIFT, MOST) : MOST) {}
+      : exponent(IS_BF16 ? lift_exponent(global_scale, B.least_lift, MOST) : MOST) {}
   DEVICE u32 for_scales() const {
-    return bf16_powers_of_two(exponent + (SCALE_TYPE == Type::e4m3 ? 126 : 0));
+    return bf16_powers_of_two(exponent + (B.scale == Type::e4m3 ? 126 : 0));
   }
 };
 
+// What `move_fp8` takes for bytes 2i and 2i + 1: each, and then its sign.
+DEVICE u32 pick_pair(int i) { return 0x9180 + 0x2222 * i; }
+
+// Two FP8 codes among eight bytes, moved like FP4's: their value times 2^(bias - 127) in bf16, or
+// 2^(bias - 15) in fp16. Codes that are not numbers get an exponent of all ones.
+template <int MANTISSA_BITS>
+DEVICE u32 move_fp8(u32 low, u32 high, u32 pick) {
+  constexpr int SHIFT = (IS_BF16 ? 7 : 10) - MANTISSA_BITS;
+  constexpr u32 LEAST_SPECIAL = (MANTISSA_BITS == 3 ? 0x007F007F : 0x007C007C) << SHIFT;
+  const u32 moved = permute_bytes(low, high, pick) << SHIFT & (0x007F007F << SHIFT | 0x80008000);
+  if constexpr (SHIFT == 8) return moved;  // E5M2 is the top of fp16
+  u32 is_special;
+  asm("{.reg .b32 a; abs.f16x2 a, %1; set.ge.u32.f16x2 %0, a, %2;}"
+      : "=r"(is_special)
+      : "r"(moved), "r"(LEAST_SPECIAL));
+  return moved | is_special & (IS_BF16 ? 0x7F807F80 : 0x7C007C00);
+}
+
 // The two scale bytes in half `half` of `bytes`, as the pair that `apply_scale` takes halves of.
 DEVICE u32 widen_scales(u32 bytes, int half, u32 lift) {
-  if constexpr (SCALE_TYPE == Type::e8m0) {
+  if constexpr (B.scale == Type::e8m0) {
     u32 pair = __byte_perm(bytes, 0, half ? 0x4342 : 0x4140) << 7;
     asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x00400040));  // code 0 is a subnormal, 2^-127
     pair = multiply_add(pair, 0, pair);                            // code 255: Inf x 0 is NaN
-    return HAS_CHANNEL_SCALE ? multiply(pair, lift) : pair;
+    return B.has_global ? multiply(pair, lift) : pair;
   } else {
-    constexpr u32 MAGNITUDE = IS_BF16 ? 0x07F007F0 : 0x3F803F80;
-    u32 extended, nan_mask;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "r"(half ? 0xB3A2 : 0x9180));
-    const u32 moved = extended << (IS_BF16 ? 4 : 7) & (MAGNITUDE | 0x80008000);
-    asm("{.reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2;}"
-        : "=r"(nan_mask)
-        : "r"(moved), "r"(MAGNITUDE));
-    // `moved` is the scale times 2^-120 or 2^-8.
-    if constexpr (IS_BF16)
-      return multiply(multiply(moved, bf16_powers_of_two(120)), lift) | nan_mask;
-    else return multiply(moved, 0x78007800) | nan_mask;
+    const u32 moved = move_fp8<3>(bytes, 0, pick_pair(half));
+    if constexpr (IS_BF16) return multiply(multiply(moved, bf16_powers_of_two(120)), lift);
+    else return multiply(moved, 0x78007800);
   }
 }
 
+// Takes a pair as it was moved.
 DEVICE u32 apply_scale(u32 pair, u32 scales, int half) {
-  // E8M0 fills bf16's range, so it has no room to carry the 2^126 as well.
-  if constexpr (SCALE_TYPE == Type::e8m0) pair = multiply(pair, bf16_powers_of_two(126));
-  return multiply(pair, half_twice(scales, half));
+  // Only an E4M3 scale has room to carry what the move took as well.
+  constexpr int LACKING = (IS_BF16 ? 127 : 15) - B.element.bias + WEIGHT_BOOST;
+  if constexpr (B.scale != Type::e4m3 && LACKING)
+    pair = multiply(pair, IS_BF16 ? bf16_powers_of_two(LACKING) : (15 + LACKING) * 0x04000400u);
+  return FOLDS_SCALES ? multiply(pair, half_twice(scales, half)) : pair;
 }
 
 // Nibbles i and i + 4 of a word become pair i. Each select places two nibbles of each half.

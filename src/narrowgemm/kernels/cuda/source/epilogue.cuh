@@ -1,14 +1,14 @@
 // activation(alpha * sums + beta * c + bias), for either kernel family. A kernel leaves its sums in
 // shared memory, token by token, which turns them around so that stores run along rows.
 #pragma once
-#include "decode.cuh"
+#include "product.cuh"
 #include "store.cuh"
 
 // Four spare floats keep the tensor cores' layout free of bank conflicts on the way in.
 constexpr int SUM_PITCH = CHANNELS + 4;
 // Small enough to unroll, which hides its latencies.
 constexpr bool LIGHT_EPILOGUE =
-    ACTIVATION == Activation::none && OUT_TYPE != Type::narrow && WHOLE_PIECES && PLANES == 1;
+    ACTIVATION == Activation::none && OUT.data != Type::narrow && WHOLE_PIECES && PLANES == 1;
 
 DEVICE float sigmoid_weighted(float x, float argument) {
   return __fdividef(x, 1.f + __expf(-argument));
@@ -34,20 +34,18 @@ DEVICE float apply_gate(const Arguments& args, float gate, float up) {
 
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
+DEVICE float with_bias(const Arguments& args, const Work& work, int row, float value) {
+  if constexpr (BIAS_TYPE == Type::none) return value;
+  else return value + load_float(BIAS_TYPE, args.bias.at(work.group, 0), row);
+}
+
 class Epilogue {
  public:
-  // Built before the main loop, which hides the latency of these loads.
-  DEVICE Epilogue(const Arguments& args, const Work& work) {
-    if (!work.live) return;
-    alpha = HAS_ALPHAS ? args.alphas.number(work.group, 0) : args.alpha;
-    beta = HAS_BETAS ? args.betas.number(work.group, 0) : args.beta;
-    if constexpr (HAS_CHANNEL_SCALE && !SCALE_PER_CHANNEL)
-      weight_scale = args.channel_scale.number(work.group, 0);
-  }
+  const Product product;
 
-  // What `widen_scales` takes for one of the tile's channels.
-  DEVICE u32 lift(const Arguments& args, const Work& work, int channel) const {
-    return Lift(global_scale(args, work, weight_row(args, work, channel))).for_scales();
+  // Built before the main loop, which hides the latency of these loads.
+  DEVICE Epilogue(const Arguments& args, const Work& work) : product(args, work) {
+    if (work.live) beta = HAS_BETAS ? args.betas.number(work.group, 0) : args.beta;
   }
 
   // Finishes tokens [first, last) of the tile, at most MOST_TOKENS, as thread `thread` of THREADS.
@@ -57,9 +55,9 @@ class Epilogue {
                      Sums sums_at) const {
     constexpr int PIECES = TILE_OUTPUTS / PIECE, STEP = THREADS / PIECES;
     // A thread fetches several tokens' sums before it uses any.
-    constexpr int BATCH = !LIGHT_EPILOGUE || MOST_TOKENS <= STEP ? 1
-                          : MOST_TOKENS < 4 * STEP               ? 2
-                                                                 : 4;
+    constexpr int BATCH = !LIGHT_EPILOGUE || MAY_OVERFLOW || MOST_TOKENS <= STEP ? 1
+                          : MOST_TOKENS < 4 * STEP                               ? 2
+                                                                                 : 4;
     const int output = thread % PIECES * PIECE;
     FOR_ROLLED (int done = 0; done < MOST_TOKENS; done += BATCH * STEP) {
       const int token = first + done + thread / PIECES;
@@ -79,12 +77,7 @@ class Epilogue {
   static constexpr int SIDES = GATED ? 2 : 1;
   static constexpr bool HALVES = GATING == Gating::halves;
 
-  float alpha = 0.f, beta = 0.f, weight_scale = 1.f;
-
-  DEVICE float global_scale(const Arguments& args, const Work& work, int row) const {
-    return SCALE_PER_CHANNEL ? args.channel_scale.number(work.group, min(row, args.n - 1))
-                             : weight_scale;
-  }
+  float beta = 0.f;
 
   DEVICE static int side_channel(int output, int side) {
     return HALVES ? output + side * TILE_OUTPUTS : SIDES * output + side * PIECE;
@@ -104,25 +97,31 @@ class Epilogue {
                             float (&values)[PIECE]) const {
     const int source = source_row(args, work.token + token),
               first_row = weight_row(args, work, channel);
-    float token_scale = HAS_TOKEN_SCALE ? args.token_scale.number(work.group, max(source, 0)) : 1.f;
-    token_scale *= power_of_two(-lift_exponent(token_scale, LEAST_TOKEN_LIFT, 126));
     // Zero even under a NaN scale.
     const bool is_empty =
         (GATHERS && source < 0) || (LAYOUT == Layout::depth && work.k_begin >= work.k_end);
+    FOR_UNROLLED (int i = 0; i < PIECE; ++i)
+      values[i] = is_empty ? 0.f : product.of_sum(args, work, source, first_row + i, values[i]);
+    if constexpr (MAY_OVERFLOW) redo_overflows(args, work, source, first_row, values);
     FOR_UNROLLED (int i = 0; i < PIECE; ++i) {
       const int row = min(first_row + i, args.n - 1);
-      // One factor after the other, since their product may leave the range where the result does
-      // not. A large scale leaves alpha to repay a lift that fell short of it.
-      const float scale = global_scale(args, work, row);
-      const int deferred = fabsf(scale) >= 1.f ? max(-Lift::MOST, 0) : 0;
-      values[i] *= scale * power_of_two(-Lift(scale).exponent - deferred);
-      if constexpr (HAS_TOKEN_SCALE) values[i] *= token_scale;
-      values[i] *= alpha * power_of_two(deferred);
-      if (is_empty) values[i] = 0.f;
       if constexpr (C_TYPE != Type::none)
-        values[i] += beta * load_float<C_TYPE>(args.c.at(work.group, work.token + token), row);
-      if constexpr (BIAS_TYPE != Type::none)
-        values[i] += load_float<BIAS_TYPE>(args.bias.at(work.group, 0), row);
+        values[i] += beta * load_float(C_TYPE, args.c.at(work.group, work.token + token), row);
+      values[i] = with_bias(args, work, row, values[i]);
+    }
+  }
+
+  // The piece rotates past one copy of the slow loop, since registers take only constant indices.
+  DEVICE void redo_overflows(const Arguments& args, const Work& work, int source, int first_row,
+                             float (&values)[PIECE]) const {
+    float nan_if_any = 0.f;
+    FOR_UNROLLED (const float value : values) nan_if_any = fmaf(value, 0.f, nan_if_any);
+    if (nan_if_any == 0.f) return;
+    FOR_ROLLED (int row = first_row; row < first_row + PIECE; ++row) {
+      float value = values[0];
+      if (!is_finite(value) && row < args.n) value = product.redone(args, work, source, row, value);
+      FOR_UNROLLED (int i = 1; i < PIECE; ++i) values[i - 1] = values[i];
+      values[PIECE - 1] = value;
     }
   }
 
@@ -138,7 +137,7 @@ class Epilogue {
         else
           values[i] = apply_gate(args, sides[i / 4 % SIDES][i % 4 * 2],
                                  sides[i / 4 % SIDES][i % 4 * 2 + 1]);
-        if (OUT_TYPE == Type::narrow && work.output + output + i >= output_width(args))
+        if (OUT.data == Type::narrow && work.output + output + i >= output_width(args))
           values[i] = 0.f;
       }
     }

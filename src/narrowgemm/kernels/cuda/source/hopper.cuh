@@ -60,8 +60,49 @@ DEVICE void outlive_cluster() {
 }
 
 template <int THREADS>
-DEVICE void sync_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+DEVICE void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+template <int THREADS>
+DEVICE void arrive_at(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+// Likewise, and tells each thread whether any said yes.
+template <int THREADS>
+DEVICE bool sync_and_vote(int barrier, bool yes) {
+  u32 any = yes;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+      : "+r"(any)
+      : "r"(barrier), "n"(THREADS)
+      : "memory");
+  return any;
+}
+
+// Four 8 x 8 matrices of 16 bits, as tensor cores hold them. Lane i gives the address of row i % 8
+// of matrix i / 8.
+template <bool TRANSPOSED>
+DEVICE void store_matrices(u32 to, const u32 (&m)[4]) {
+  if constexpr (TRANSPOSED)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+}
+
+DEVICE void store_async(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+DEVICE void wait_until_stores_have_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Ordinary stores to shared memory reach wgmma, which reads through the async proxy, only past
@@ -138,9 +179,8 @@ DEVICE void grow_registers() {
 }
 
 // Describes rows of 128 bytes under the 128-byte swizzle, in groups of eight rows 1024 bytes apart.
-DEVICE u64 wgmma_descriptor(u32 address) {
-  return (address & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
-}
+// They start at `place`, which counts 16 bytes from the start of the block's shared memory.
+DEVICE u64 wgmma_descriptor(u32 place) { return 1ull << 62 | 64ull << 32 | place; }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -154,7 +194,12 @@ DEVICE void wgmma_wait() {
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-// Four times, sums[0 : WIDTH / 2] += (64 x 16, in registers) x (WIDTH x 16, in shared memory), with
-// descriptors `step` apart. The operand lists of each width are generated.
+// Four instructions, whose operand lists are generated for each width: sums[0 : WIDTH / 2] from
+// 64 rows times WIDTH rows, each 32 bytes of K. Unless `adds`, they start afresh.
+//
+// The 64 rows are in registers, and the others at places `step` apart,
 template <int WIDTH>
-DEVICE void wgmma_four(float* sums, const u32 (&weights)[4][4], u64 tokens, u64 step);
+DEVICE void wgmma_four(float* sums, bool adds, const u32 (&rows)[4][4], u32 columns, u32 step);
+// or both are in shared memory.
+template <int WIDTH>
+DEVICE void wgmma_four(float* sums, bool adds, u32 rows, u32 columns);

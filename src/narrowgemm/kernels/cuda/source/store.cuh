@@ -4,8 +4,6 @@
 #include "arguments.cuh"
 
 constexpr int PIECE = 8;
-constexpr float FLOAT_MAX = 3.402823466e38f;
-constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000;
 
 DEVICE u32 encode(float value, Element element) {
   const float magnitude = fminf(fabsf(value), element.max);
@@ -23,10 +21,10 @@ DEVICE float finite_quotient(float numerator, float denominator) {
 }
 
 // Stores the block's scale, and returns the multiplier that takes its values to elements: NaN for
-// a block that is not finite. The OUT_BLOCK / PIECE lanes of a block call this together.
+// a block that is not finite. The OUT.block_columns / PIECE lanes of a block call this together.
 DEVICE float store_scale(const Arguments& args, int group, int token, int output,
                          const float (&values)[PIECE]) {
-  constexpr int LANES = OUT_BLOCK ? OUT_BLOCK / PIECE : 1;
+  constexpr int LANES = OUT.block_columns ? OUT.block_columns / PIECE : 1;
   u32 amax_bits = 0;  // as integers, NaN compares largest
   FOR_UNROLLED (const float value : values)
     amax_bits = max(amax_bits, __float_as_uint(value) & 0x7FFFFFFF);
@@ -34,21 +32,21 @@ DEVICE float store_scale(const Arguments& args, int group, int token, int output
   FOR_UNROLLED (int distance = 1; distance < LANES; distance *= 2)
     amax_bits = max(amax_bits, __shfl_xor_sync(lanes, amax_bits, distance));
 
-  const float global = HAS_OUT_SCALE ? args.out_scale.number(group, token) : 1.f;
+  const float global = OUT.has_global ? args.out.global.number(group, token) : 1.f;
   const float inverse = global != global ? global : finite_quotient(1.f, global);
   const float per_element =
-      OUT_SCALE_TYPE == Type::fp32 ? inverse : __fmul_rn(inverse, float(1. / OUT_ELEMENT.max));
+      OUT.scale == Type::fp32 ? inverse : __fmul_rn(inverse, float(1. / OUT.element.max));
   const float demand = __fmul_rn(__uint_as_float(amax_bits), per_element);
   const u32 demand_bits = __float_as_uint(demand) & 0x7FFFFFFF;
   const bool broken = demand_bits >= INFINITY_BITS;
 
   u32 stored;
   float multiplier;
-  if constexpr (OUT_SCALE_TYPE == Type::fp32) {
-    const float stretch = demand_bits ? finite_quotient(OUT_ELEMENT.max, demand) : 1.f;
+  if constexpr (OUT.scale == Type::fp32) {
+    const float stretch = demand_bits ? finite_quotient(OUT.element.max, demand) : 1.f;
     stored = broken ? NAN_BITS : __float_as_uint(finite_quotient(1.f, stretch));
     multiplier = fminf(__fmul_rn(stretch, inverse), FLOAT_MAX);
-  } else if constexpr (OUT_SCALE_TYPE == Type::e4m3) {
+  } else if constexpr (OUT.scale == Type::e4m3) {
     stored = broken ? 0x7F : encode(fabsf(demand), Element{8, 3, 7, 0x7F, true, 448.f});
     multiplier = finite_quotient(1.f, __fmul_rn(from_fp16(stored << 7) * 256.f, global));
   } else {
@@ -58,9 +56,9 @@ DEVICE float store_scale(const Arguments& args, int group, int token, int output
   }
 
   if (output % (LANES * PIECE) == 0 && output < output_width(args)) {
-    u8* const row = scale_row<OUT_SWIZZLED>(args.out_scales, group, token);
-    const u32 column = scale_column<OUT_SWIZZLED>(output / (LANES * PIECE));
-    if constexpr (OUT_SCALE_TYPE == Type::fp32) ((u32*)row)[column] = stored;
+    u8* const row = scale_row(OUT.swizzled, args.out.scales, group, token);
+    const u32 column = scale_column(OUT.swizzled, output / (LANES * PIECE));
+    if constexpr (OUT.scale == Type::fp32) ((u32*)row)[column] = stored;
     else row[column] = stored;
   }
   return broken ? __uint_as_float(NAN_BITS) : multiplier;
@@ -80,7 +78,7 @@ DEVICE void store_units(u8* to, const Unit (&units)[UNITS], int count) {
 }
 
 DEVICE void store_codes(u8* row, int output, int count, const u32 (&codes)[PIECE]) {
-  constexpr int BITS = OUT_ELEMENT.bits;  // also the bytes of a piece
+  constexpr int BITS = OUT.element.bits;  // also the bytes of a piece
   u64 packed = 0;
   FOR_UNROLLED (int i = 0; i < PIECE; ++i) packed |= u64(codes[i]) << BITS * i;
   alignas(8) u8 bytes[BITS];
@@ -94,21 +92,22 @@ DEVICE void store_codes(u8* row, int output, int count, const u32 (&codes)[PIECE
 // `values` must be zero past the row's end, where they would count towards a block's amax.
 DEVICE void store_piece(const Arguments& args, int group, int token, int output,
                         const float (&values)[PIECE]) {
-  u8* const row = args.out.at(group, token);
+  u8* const row = args.out.data.at(group, token);
   const int count = max(0, output_width(args) - output);
-  if constexpr (OUT_TYPE == Type::fp32) {
+  if constexpr (OUT.data == Type::fp32) {
     store_units<float4>(row + 4 * i64(output), values, count);
-  } else if constexpr (OUT_TYPE != Type::narrow) {
+  } else if constexpr (OUT.data != Type::narrow) {
     alignas(16) u16 halves[PIECE];
     FOR_UNROLLED (int i = 0; i < PIECE; i += 2)
-      *(u32*)&halves[i] = round_pair<OUT_TYPE>(values[i], values[i + 1]);
+      *(u32*)&halves[i] = round_pair<OUT.data>(values[i], values[i + 1]);
     store_units<uint4>(row + 2 * i64(output), halves, count);
   } else {
-    const float multiplier = OUT_BLOCK ? store_scale(args, group, token, output, values) : 1.f;
+    const float multiplier =
+        OUT.block_columns ? store_scale(args, group, token, output, values) : 1.f;
     u32 codes[PIECE];
     FOR_UNROLLED (int i = 0; i < PIECE; ++i)
       codes[i] =
-          multiplier != multiplier ? 0 : encode(__fmul_rn(values[i], multiplier), OUT_ELEMENT);
+          multiplier != multiplier ? 0 : encode(__fmul_rn(values[i], multiplier), OUT.element);
     store_codes(row, output, count, codes);
   }
 }

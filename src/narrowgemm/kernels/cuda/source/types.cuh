@@ -16,6 +16,8 @@ enum class Layout { dense, rows, masked, depth };
 enum class Edges { none, sizes, ends, starts, counts };
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 enum class Gating { none, halves, interleaved };
+enum class Scaling { none, folded, stepped, outer };  // as in problem.py
+enum class Route { decoded, rebased, stored };        // as in routes.py
 
 // A narrow floating-point type, as in formats/elements.py.
 struct Element {
@@ -24,9 +26,22 @@ struct Element {
   float max;
 };
 
+// How an operand is stored. A side of its block is 0 where it spans the axis.
+struct Encoding {
+  Type data;
+  Element element;
+  Type scale;
+  Scaling scaling;
+  int block_rows, block_columns;
+  bool swizzled, has_global, global_per_row;
+  int least_lift;
+};
+
 #include "config.cuh"
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
+constexpr float FLOAT_MAX = 3.402823466e38f;
+constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -50,11 +65,18 @@ DEVICE u32 round_pair(float low, float high) {
   return pair;
 }
 
-template <Type TYPE>
-DEVICE float load_float(const u8* base, int index) {
-  if constexpr (TYPE == Type::bf16) return from_bf16(((const u16*)base)[index]);
-  else if constexpr (TYPE == Type::fp16) return from_fp16(((const u16*)base)[index]);
-  else return ((const float*)base)[index];
+DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
+
+DEVICE bool is_finite(float value) { return fabsf(value) <= FLOAT_MAX; }
+
+DEVICE float as_float(Type type, u32 bits) {
+  return type == Type::bf16   ? from_bf16(bits)
+         : type == Type::fp16 ? from_fp16(bits)
+                              : __uint_as_float(bits);
+}
+
+DEVICE float load_float(Type type, const u8* base, int index = 0) {
+  return as_float(type, type == Type::fp32 ? ((const u32*)base)[index] : ((const u16*)base)[index]);
 }
 
 template <Type TYPE>

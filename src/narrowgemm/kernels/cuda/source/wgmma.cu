@@ -1,8 +1,9 @@
-// FP4 weights times any number of tokens, with wgmma, on Hopper.
+// Narrow weights times any number of tokens, with wgmma, on Hopper.
 //
-// Only wgmma's 64-row operand may come from registers, so the weights take that side and are
-// decoded there, from checkpoint layout. Tokens take the side that runs from 8 to 256, in shared
-// memory. Blocks are persistent: math warpgroups share each tile, and one more warpgroup loads.
+// Only wgmma's 64-row operand may come from registers, so weights that need decoding take that
+// side, from checkpoint layout. Tokens take the side that runs from 8 to 256, in shared memory.
+// Blocks are persistent: math warpgroups share each tile or take turns, and one more warpgroup
+// loads.
 #include "wgmma_loaders.cuh"
 #include "wgmma_math.cuh"
 
@@ -23,6 +24,9 @@ DEVICE void run_loader(const Launch& launch, int warp) {
 DEVICE void run_block(const Launch& launch) {
   const int warp = uniform(threadIdx.x / 32);
   init_barriers();
+#if REBASES
+  fill_tables();
+#endif
   if constexpr (MULTICAST > 1) sync_cluster();
   else __syncthreads();
   release_next_kernel();

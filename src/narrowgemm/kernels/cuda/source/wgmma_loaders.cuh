@@ -13,14 +13,14 @@ constexpr int CODE_BOX = GATING == Gating::halves ? CHANNELS / 2 : CHANNELS;
 // Past K they are zeros, where a stray byte might be NaN.
 DEVICE void copy_scales(u32 to, const u8* const (&rows)[CHANNELS / 32], int stage, int columns) {
   constexpr int WIDEST = SCALE_ALIGNMENT < STAGE_SCALES ? SCALE_ALIGNMENT : STAGE_SCALES;
-  constexpr int UNIT = SKEWED || SWIZZLED ? 4 : WIDEST;
+  constexpr int UNIT = SKEWED || B.swizzled || WIDEST < 4 ? 4 : WIDEST;
   // Unrolled, this outgrows a loader's registers.
   FOR_ROLLED (int offset = 0; offset < SCALE_PITCH; offset += UNIT)
     FOR_UNROLLED (int i = 0; i < CHANNELS / 32; ++i) {
       const int skew = skew_of(rows[i]), column = stage * STAGE_SCALES + offset;
       const int valid = max(0, min(UNIT, columns + skew - column));
       copy_async<UNIT>(to + 32 * i * SCALE_PITCH + offset,
-                       rows[i] - skew + (valid ? scale_column<SWIZZLED>(column) : 0), valid);
+                       rows[i] - skew + (valid ? scale_column(B.swizzled, column) : 0), valid);
     }
 }
 
@@ -32,10 +32,10 @@ DEVICE void prefetch_weights(const Launch& launch, const Task& task) {
     FOR_ROLLED (int stage = task.first; stage < min(task.first + WEIGHT_STAGES, task.last); ++stage)
       FOR_UNROLLED (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
         prefetch_box(launch.codes, stage * 128, weight_row(args, task.work, channel),
-                     map_matrix(args.codes, task.work));
-  FOR_ROLLED (int channel = lane; channel < CHANNELS; channel += 32)
+                     map_matrix(args.b.data, task.work));
+  FOR_ROLLED (int channel = lane; channel < FOLDS_SCALES * CHANNELS; channel += 32)
     prefetch_line(scale_source(args, task.work, channel) +
-                  scale_column<SWIZZLED>(task.first * STAGE_SCALES));
+                  scale_column(B.swizzled, task.first * STAGE_SCALES));
 }
 
 DEVICE void load_weights(const Launch& launch) {
@@ -61,12 +61,15 @@ DEVICE void load_weights(const Launch& launch) {
         arrive_expecting(ring.full(), CODE_BYTES);
         FOR_UNROLLED (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
           copy_box(shared_address(ring.stage * CODE_BYTES + channel * 128), launch.codes,
-                   stage * 128, weight_row(args, work, channel), map_matrix(args.codes, work),
+                   stage * 128, weight_row(args, work, channel), map_matrix(args.b.data, work),
                    ring.full());
       }
-      copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + lane * SCALE_PITCH),
-                  scale_rows, stage, args.k / BLOCK);
-      arrive_after_copies(ring.full());
+      if constexpr (FOLDS_SCALES) {
+        copy_scales(shared_address(SCALES_AT + ring.stage * SCALE_BYTES + lane * SCALE_PITCH),
+                    scale_rows, stage, args.k / BLOCK);
+        arrive_after_copies(ring.full());
+      }
+      __syncwarp();
     }
   });
   wait_for_copies();
@@ -77,7 +80,7 @@ DEVICE void load_tokens(const Launch& launch) {
   constexpr int BOX = WIDTH_STEP / MULTICAST;
   const Arguments& args = launch.args;
   TokenRing ring;
-  for_each_task([&](const Task task) {
+  for_each_task([&](const Task task, TaskRing) {
     const Work& work = task.work;
     FOR_ROLLED (int k = task.first * STAGE_K; k < task.last * STAGE_K;
                 k += TOKEN_STEPS * STEP_K, ring.advance()) {
@@ -105,8 +108,9 @@ DEVICE void load_tokens(const Launch& launch) {
 DEVICE void gather_tokens(const Arguments& args, int thread) {
   constexpr int LOOKUPS = ceil_div(COLUMNS, GATHER_THREADS);
   const int lane = thread % 32, chunk = lane % 8;
+  const int depth = ROUTE == Route::rebased ? ceil_div(args.k, STEP_K) * STEP_K : args.k;
   TokenRing ring;
-  for_each_task([&](const Task task) {
+  for_each_task([&](const Task task, TaskRing) {
     const Work& work = task.work;
     if (!work.live) return;
     u32 rows[LOOKUPS];
@@ -115,7 +119,7 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
     FOR_ROLLED (int k = task.first * STAGE_K; k < task.last * STAGE_K;
                 k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
-      const int own_column = thread - lane + lane / 8, at = k + chunk * 8;
+      const int own_column = thread - lane + lane / 8, at = k + chunk * 16 / TOKEN_ITEM;
       const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + own_column * 128 +
                                     (chunk ^ lane / 8) * 16);
       FOR_UNROLLED (int i = 0; i < LOOKUPS; ++i)
@@ -126,10 +130,10 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
               args.tokens.base +
               u64(__shfl_sync(WHOLE_WARP, rows[i], four / 4, 8)) * u32(args.tokens.row_stride);
           FOR_UNROLLED (int step = 0; step < TOKEN_STEPS; ++step) {
-            const bool inside = at + step * STEP_K < args.k;
+            const bool inside = at + step * STEP_K < depth;
             copy_async<16>(
                 (to ^ four % 8 * 16) + (i * GATHER_THREADS + four) * 128 + step * STEP_BYTES,
-                row + (inside ? 2u * (at + step * STEP_K) : 0), inside ? 16 : 0);
+                row + (inside ? u32(TOKEN_ITEM * (at + step * STEP_K)) : 0), inside ? 16 : 0);
           }
         }
       arrive_after_copies(ring.full());
@@ -142,7 +146,7 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
 // come. Pair p of a chunk of step q becomes word q of that chunk of step p: a 4 x 4 transpose.
 DEVICE void permute_tokens(int thread) {
   TokenRing ring;
-  for_each_task([&](const Task task) {
+  for_each_task([&](const Task task, TaskRing) {
     FOR_ROLLED (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
       wait(ring.full(), ring.phase);
       FOR_ROLLED (int chunk = thread; chunk < task.width * 8; chunk += PERMUTE_THREADS) {
@@ -154,7 +158,7 @@ DEVICE void permute_tokens(int thread) {
           at[p * STEP] = {(&v[0].x)[p], (&v[1].x)[p], (&v[2].x)[p], (&v[3].x)[p]};
       }
       fence_for_async_reads();
-      arrive(ring.permuted());
+      arrive(ring.done());
     }
   });
 }

@@ -1,10 +1,10 @@
 // The shared memory of the wgmma kernel, and the rings through which its warps hand stages on.
 //
-//   | stages of codes | stages of tokens | stages of scales | sums | tasks | barriers |
+//   | stages of codes, of tokens, of scales | each team's sums | tables | tasks | barriers |
 //
-// A weight stage is 256 of K, in four steps of 64. A token stage is one step, or all four when it
-// is permuted. Rows of codes and of tokens are 128 bytes, swizzled: the 16-byte chunk c of row r
-// lies at c ^ (r % 8).
+// Rows of codes and of tokens are 128 bytes, swizzled: the 16-byte chunk c of row r lies at
+// c ^ (r % 8). Such a row of codes is a stage along K, and one of tokens is a step. A token stage
+// is one step, or all four when it is permuted.
 #pragma once
 #include "epilogue.cuh"
 #include "hopper.cuh"
@@ -15,17 +15,20 @@ struct Launch {
   Arguments args;
 };
 
-constexpr int MATH_THREADS = 2 * CHANNELS;  // a warpgroup for every 64 channels
+// A team is the warpgroups that share a tile. Two teams take turns, in the ping-pong schedule.
+constexpr int TEAM_WARPS = TEAM_THREADS / 32, MATH_THREADS = TEAMS * TEAM_THREADS;
+constexpr int SUMS = COLUMNS * CHANNELS / TEAM_THREADS;  // for each thread
 constexpr bool SPLITS_K = SPLIT > 1;
 // A tile's instruction is NARROWEST to COLUMNS wide, in steps of WIDTH_STEP.
-constexpr int NARROWEST = WIDTH_STEP < COLUMNS ? COLUMNS / 2 : COLUMNS;
-constexpr int STAGE_K = 256, STEP_K = 64;
+constexpr int NARROWEST = WIDTH_STEP < COLUMNS && ROUTE != Route::stored ? COLUMNS / 2 : WIDTH_STEP;
+constexpr int TOKEN_ITEM = ROUTE == Route::decoded ? 2 : 1;  // bytes
+constexpr int STAGE_K = 1024 / B.element.bits, STEP_K = 128 / TOKEN_ITEM, STEPS = STAGE_K / STEP_K;
 constexpr int TOKEN_STEPS = PERMUTED ? 4 : 1;
 constexpr int PERMUTE_THREADS = 64, GATHER_THREADS = PERMUTED ? 32 : 64;
 
 // Scale rows that are not aligned to a word are copied with the word before, and read at a skew.
-constexpr int STAGE_SCALES = STAGE_K / BLOCK;
-constexpr bool SKEWED = SCALE_ALIGNMENT < 4;
+constexpr int STAGE_SCALES = FOLDS_SCALES ? STAGE_K / BLOCK : 0;
+constexpr bool SKEWED = FOLDS_SCALES && SCALE_ALIGNMENT < 4;
 constexpr int SCALE_PITCH = STAGE_SCALES + (SKEWED ? 4 : 0);
 
 constexpr int CODE_BYTES = CHANNELS * 128, SCALE_BYTES = CHANNELS * SCALE_PITCH;
@@ -36,38 +39,50 @@ constexpr int RINGS_END = SCALES_AT + WEIGHT_STAGES * SCALE_BYTES;
 
 // Sums pass through a small buffer in chunks, while the rings already fill for the next tile.
 // With K split there is no next tile, so all the sums take the rings' place at once.
-constexpr int CHUNK = SPLITS_K || COLUMNS < 32 ? COLUMNS : 32;
-constexpr int SUMS_AT = SPLITS_K ? 0 : RINGS_END;
+constexpr int SUMS_AT = SPLITS_K ? 0 : RINGS_END, SUM_BYTES = CHUNK * (CHANNELS + 8) * 4;
 
 // A block's share of a tile: weight stages [first, last), and the instruction's width, which is
 // zero once there are no more tiles.
 struct Task {
   Work work;
   int first, last, width;
+
+  DEVICE int stages() const { return uniform(last - first); }
 };
 
 constexpr int TASK_STAGES = 4;
 constexpr int BARRIERS_AT = SHARED_BYTES - 24 * (WEIGHT_STAGES + TOKEN_STAGES + TASK_STAGES);
 constexpr int TASKS_AT = BARRIERS_AT - TASK_STAGES * sizeof(Task);
-static_assert(RINGS_END <= TASKS_AT && SUMS_AT + CHUNK * SUM_PITCH * 4 <= TASKS_AT);
+constexpr int TABLES = 20, TABLES_AT = TASKS_AT - TABLES * 8;  // see wgmma_rebased.cuh
+static_assert(RINGS_END <= TABLES_AT && SUMS_AT + TEAMS * SUM_BYTES <= TABLES_AT);
+static_assert(!SPLITS_K || (CHUNK == COLUMNS && TEAMS == 1));
 static_assert(MULTICAST == 1 || !(SPLITS_K || GATHERS || PERMUTED));
 
 extern __shared__ __align__(1024) u8 shared[];
 
 DEVICE u32 shared_address(int offset) { return __cvta_generic_to_shared(shared) + offset; }
 
-// Each role keeps its own place in a ring. A stage goes from empty to full, to permuted if it
-// holds tokens that are, and back to empty.
+// The top bits of an address name the block within its cluster.
+DEVICE u32 wgmma_place(int offset) { return shared_address(0) % (1 << 18) / 16 + offset / 16; }
+
+// Each role keeps its own place in a ring. A stage goes from empty to full and back. In between,
+// tokens are done once they are permuted, and a task once its team has left the other rings.
 template <int FIRST_BARRIER, int STAGES>
 struct Ring {
   int stage = 0, phase = 0;
 
   DEVICE u32 full() const { return shared_address(BARRIERS_AT + 24 * (FIRST_BARRIER + stage)); }
   DEVICE u32 empty() const { return full() + 8; }
-  DEVICE u32 permuted() const { return full() + 16; }
+  DEVICE u32 done() const { return full() + 16; }
   DEVICE void wait_until_empty() const { wait(empty(), phase ^ 1); }
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+  DEVICE void skip(u32 count) {
+    phase ^= (stage + count) / STAGES % 2, stage = (stage + count) % STAGES;
+  }
+  DEVICE Ring previous() const {
+    return stage ? Ring{stage - 1, phase} : Ring{STAGES - 1, phase ^ 1};
   }
 };
 using WeightRing = Ring<0, WEIGHT_STAGES>;
@@ -75,20 +90,20 @@ using TokenRing = Ring<WEIGHT_STAGES, TOKEN_STAGES>;
 using TaskRing = Ring<WEIGHT_STAGES + TOKEN_STAGES, TASK_STAGES>;
 
 DEVICE void init_barriers() {
-  constexpr int MATH_WARPS = MATH_THREADS / 32;
   if (threadIdx.x < WEIGHT_STAGES) {
     const WeightRing ring{int(threadIdx.x)};
-    init_barrier(ring.full(), 1 + 32);  // the copy engine's codes, and each lane's scales
-    init_barrier(ring.empty(), MATH_WARPS);
+    init_barrier(ring.full(), FOLDS_SCALES ? 1 + 32 : 1);  // the codes, and each lane's scales
+    init_barrier(ring.empty(), TEAM_WARPS);
   } else if (threadIdx.x >= 32 && threadIdx.x < 32 + TOKEN_STAGES) {
     const TokenRing ring{int(threadIdx.x) - 32};
     init_barrier(ring.full(), GATHERS ? GATHER_THREADS : 1);
-    init_barrier(ring.empty(), MATH_WARPS * MULTICAST);
-    init_barrier(ring.permuted(), PERMUTE_THREADS);
+    init_barrier(ring.empty(), TEAM_WARPS * MULTICAST);
+    init_barrier(ring.done(), PERMUTE_THREADS);
   } else if (threadIdx.x >= 64 && threadIdx.x < 64 + TASK_STAGES) {
     const TaskRing ring{int(threadIdx.x) - 64};
     init_barrier(ring.full(), 1);
-    init_barrier(ring.empty(), MATH_WARPS + (GATHERS ? GATHER_THREADS / 32 : 1) +
+    init_barrier(ring.done(), TEAM_WARPS);
+    init_barrier(ring.empty(), TEAMS * TEAM_WARPS + (GATHERS ? GATHER_THREADS / 32 : 1) +
                                    (PERMUTED ? PERMUTE_THREADS / 32 : 0));
   }
 }
@@ -133,8 +148,8 @@ DEVICE void for_each_task(Visit visit) {
   FOR_ROLLED (TaskRing ring;; ring.advance()) {
     wait(ring.full(), ring.phase);
     const Task& task = ((const Task*)(shared + TASKS_AT))[ring.stage];
-    if (!task.width) return;
-    visit(task);
+    if (!uniform(task.width)) return;
+    visit(task, ring);
     if constexpr (SPLITS_K) return;
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive(ring.empty());
@@ -142,13 +157,73 @@ DEVICE void for_each_task(Visit visit) {
 }
 
 DEVICE const u8* scale_source(const Arguments& args, const Work& work, int channel) {
-  return scale_row<SWIZZLED>(args.scales, work.group,
-                             min(weight_row(args, work, channel), args.n - 1));
+  return scale_row(B.swizzled, args.b.scales, work.group,
+                   min(weight_row(args, work, channel), args.n - 1));
 }
 
 DEVICE int skew_of(const u8* scales) { return SKEWED ? u64(scales) % 4 : 0; }
 
-// A math thread feeds two channels, eight apart.
-DEVICE int own_channel(int lower) {
-  return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * lower;
+DEVICE int team() { return TEAMS > 1 ? uniform(threadIdx.x / TEAM_THREADS) : 0; }
+DEVICE u32 team_thread() { return TEAMS > 1 ? threadIdx.x % TEAM_THREADS : threadIdx.x; }
+
+// Of the 64-row side of its team's instructions, a math thread has two rows, eight apart.
+DEVICE int own_row(int lower) { return team_thread() / 32 * 16 + threadIdx.x % 32 / 4 + 8 * lower; }
+
+// With the stage inside the XOR, the compiler cannot keep each chunk's offset in a register.
+DEVICE uint4 read_codes(int stage, int lower, int chunk) {
+  const u32 row = stage * CODE_BYTES + own_row(0) * 128 + own_row(0) % 8 * 16;
+  return *(const uint4*)(shared + (row ^ chunk * 16) + lower * 8 * 128);
+}
+
+// BYTES of the scales of one of the thread's rows, from byte `first` of the stage on.
+template <int BYTES>
+DEVICE u32 read_scales(int stage, int lower, int skew, int first) {
+  const u8* const own =
+      shared + SCALES_AT + stage * SCALE_BYTES + own_row(lower) * SCALE_PITCH + skew + first;
+  if constexpr (!SKEWED) return BYTES == 4 ? *(const u32*)own : *(const u16*)own;
+  u32 bytes = 0;
+  FOR_UNROLLED (int i = 0; i < BYTES; ++i) bytes |= own[i] << 8 * i;
+  return bytes;
+}
+
+// Two warpgroups that wait for their sums must take turns at the tensor cores. Left alone, they
+// share them instruction by instruction, and then both leave them idle at once.
+constexpr bool TAKE_TURNS = ORDER && ROUTE != Route::decoded && TEAM_THREADS == 256;
+
+DEVICE void wait_for_turn() {
+  if constexpr (TAKE_TURNS) sync_threads<256>(3 + threadIdx.x / 128);
+}
+
+DEVICE void pass_turn() {
+  if constexpr (TAKE_TURNS) arrive_at<256>(4 - threadIdx.x / 128);
+}
+
+// False, unknown to the assembler. It would otherwise give each fresh set of sums registers of its
+// own, start on them before the last set is added up, and spill.
+DEVICE bool never(const Arguments& args) { return args.k < 0; }
+
+// Where a math thread is in both rings.
+struct Rings {
+  WeightRing weights;
+  TokenRing tokens;
+
+  DEVICE void wait_for_tokens() const {
+    wait(PERMUTED ? tokens.done() : tokens.full(), tokens.phase);
+    if constexpr (GATHERS && !PERMUTED) fence_for_async_reads();
+  }
+  DEVICE u32 token_place() const {
+    return wgmma_place(TOKENS_AT) + tokens.stage * (TOKEN_BYTES / 16);
+  }
+  DEVICE u32 code_place() const { return wgmma_place(0) + weights.stage * (CODE_BYTES / 16); }
+  DEVICE void release_weights() const {
+    if (threadIdx.x % 32 == 0) arrive(weights.empty());
+  }
+};
+
+// Under multicast, every block that writes a stage must hear that it is free.
+DEVICE void release_tokens(u32 barrier) {
+  const int lane = threadIdx.x % 32;
+  if (lane >= MULTICAST) return;
+  if constexpr (MULTICAST > 1) arrive_in_block(barrier, lane);
+  else arrive(barrier);
 }

@@ -1,0 +1,110 @@
+// The main loop on 16-bit tensor cores: weights are decoded in registers, exactly.
+#pragma once
+#include "wgmma_pipeline.cuh"
+
+// With FP4, lane q of a quad holds the scales of step q. With FP8, each lane holds them all.
+constexpr int SCALE_PAIRS = IS_FP4 ? STEP_K / BLOCK / 2 : STEPS;
+using Fragments = u32[4][4];  // a step: four instructions of four registers
+
+// How a thread reads the scales of one of its channels.
+struct ScaleRow {
+  int skew;
+  u32 lift;
+};
+
+DEVICE void widen_stage_scales(u32 (&pairs)[SCALE_PAIRS], int stage, int lower, ScaleRow row) {
+  const int first = IS_FP4 ? threadIdx.x % 4 * 2 * SCALE_PAIRS : 0;
+  const u32 bytes = FOLDS_SCALES ? read_scales<2 * SCALE_PAIRS>(stage, lower, row.skew, first) : 0;
+  FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i, row.lift);
+}
+
+// Tokens are permuted: the thread owns a quarter of the row, and each step takes 16 of its weights.
+DEVICE void decode_own_quarter(Fragments& fragments, int lower, uint4 run, int step,
+                               const u32 (&scales)[SCALE_PAIRS]) {
+  const int block = 16 * step / BLOCK;
+  FOR_UNROLLED (int word = 0; word < 2; ++word) {
+    u32 pairs[4];
+    decode_word((&run.x)[step % 2 * 2 + word], pairs);
+    FOR_UNROLLED (int i = 0; i < 4; ++i)
+      fragments[i][lower + 2 * word] = apply_scale(pairs[i], scales[block / 2], block % 2);
+  }
+}
+
+// Tokens are as they came: the thread owns one byte of every word. That is dearer to decode, but
+// hides behind a wide instruction.
+DEVICE void decode_own_bytes(Fragments& fragments, int lower, int stage, int step,
+                             const u32 (&own_scales)[SCALE_PAIRS]) {
+  u32 scales[SCALE_PAIRS];
+  FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i)
+    scales[i] = __shfl_sync(WHOLE_WARP, own_scales[i], step, 4);
+  FOR_UNROLLED (int half = 0; half < 2; ++half) {
+    u32 pairs[4];
+    decode_word(gather_bytes(read_codes(stage, lower, 2 * step + half), threadIdx.x % 4), pairs);
+    FOR_UNROLLED (int i = 0; i < 4; ++i) {
+      const int block = (32 * half + 8 * i) / BLOCK;
+      fragments[2 * half + i / 2][lower + i % 2 * 2] =
+          apply_scale(pairs[i], scales[block / 2], block % 2);
+    }
+  }
+}
+
+// The thread owns two bytes of every eight.
+DEVICE void decode_fp8(Fragments& fragments, int lower, int stage, int step, u32 scales) {
+  FOR_UNROLLED (int i = 0; i < 4; ++i) {
+    const uint4 run = read_codes(stage, lower, 4 * step + i);
+    FOR_UNROLLED (int half = 0; half < 2; ++half) {
+      const u32 pair = move_fp8<B.element.mantissa_bits>((&run.x)[2 * half], (&run.x)[2 * half + 1],
+                                                         pick_pair(threadIdx.x % 4));
+      fragments[i][lower + 2 * half] = apply_scale(pair, scales, i / 2);
+    }
+  }
+}
+
+// One step is decoded while the tensor cores work on the one before.
+template <int WIDTH>
+DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& args,
+                            const Task& task, const Product& product) {
+  auto& [weights, tokens] = rings;
+  ScaleRow rows[2];
+  FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
+    rows[lower] = {skew_of(scale_source(args, task.work, own_row(lower))),
+                   product.lift(args, task.work, weight_row(args, task.work, own_row(lower)))};
+  int stages = task.stages();
+  // A path around the loop but into the last wait would serialise every wgmma.
+  if (stages <= 0) return;
+  Fragments fragments[2];
+  u32 spent = 0;  // the token stage that the instructions in flight read last
+  FOR_ROLLED (; stages > 0; --stages, weights.advance()) {
+    wait(weights.full(), weights.phase);
+    u32 scales[2][SCALE_PAIRS];
+    uint4 runs[2];
+    u32 place;
+    FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
+      widen_stage_scales(scales[lower], weights.stage, lower, rows[lower]);
+    FOR_UNROLLED (int step = 0; step < STEPS; ++step) {
+      if (step % TOKEN_STEPS == 0) place = uniform(rings.token_place());
+      Fragments& fresh = fragments[step % 2];
+      FOR_UNROLLED (int lower = 0; lower < 2; ++lower) {
+        if (PERMUTED && step % 2 == 0)
+          runs[lower] = read_codes(weights.stage, lower, threadIdx.x % 4 * 2 + step / 2);
+        if constexpr (!IS_FP4) decode_fp8(fresh, lower, weights.stage, step, scales[lower][step]);
+        else if constexpr (PERMUTED)
+          decode_own_quarter(fresh, lower, runs[lower], step, scales[lower]);
+        else decode_own_bytes(fresh, lower, weights.stage, step, scales[lower]);
+      }
+      FOR_UNROLLED (int i = 0; i < 16; ++i) pin(fresh[i / 4][i % 4]);
+      if (step % TOKEN_STEPS == 0) rings.wait_for_tokens();
+      wgmma_fence();
+      wgmma_four<WIDTH>(sums, true, fresh, place + (PERMUTED ? step * 32 : 0) / 16,
+                        (PERMUTED ? STEP_BYTES : 32) / 16);
+      wgmma_commit();
+      if (step == STEPS - 1) rings.release_weights();
+      wgmma_wait<1>();
+      if (step % TOKEN_STEPS == 0 && spent) release_tokens(spent);
+      if (step % TOKEN_STEPS == TOKEN_STEPS - 1) spent = tokens.empty(), tokens.advance();
+    }
+  }
+  wgmma_wait<0>();
+  FOR_UNROLLED (int i = 0; i < WIDTH / 2; ++i) pin(sums[i]);
+  release_tokens(spent);
+}
