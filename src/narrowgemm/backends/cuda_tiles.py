@@ -88,10 +88,10 @@ def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
     route = fp8_route(problem) or Route.decoded
     columns = min(256, max(64, _columns(problem) * (1 if problem.layout == "dense" else 2)))
     return (
-        WgmmaTile(columns, 64, multiprocessors(target), teams=2, chunk=32, adapts=True)
+        WgmmaTile(columns, 64, multiprocessors(target), teams=2, adapts=True)
         if route is not Route.stored
         else WgmmaTile(
-            min(128, columns), 128, multiprocessors(target), teams=2, chunk=32, adapts=True
+            min(128, columns), 128, multiprocessors(target), teams=2, adapts=True
         )
     )
 

@@ -33,7 +33,6 @@ class MmaTile(Tile):
             RESIDENT=self.resident,
             OVERLAPS=self.overlaps,
             MULTICAST=1,
-            BAND_=4,
             WIDTH_STEP=self.columns,
         )
         return Variant("mma", arch, (config,))

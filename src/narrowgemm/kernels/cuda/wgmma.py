@@ -47,13 +47,7 @@ class WgmmaTile(Tile):
     resident: int = 1
     permuted: bool = False
     adapts: bool = False  # whether a tile with fewer tokens takes fewer or narrower instructions
-    teams: int = 1
-    chunk: int = 64
-    async_stores: bool = True
-    share: int = 1
-    order: bool = True
-    depth: int = 12
-    band: int = 4
+    teams: int = 1  # two take turns, in the ping-pong schedule
 
     def route(self, problem: Problem) -> Route:
         return routes.fp8_route(problem) or Route.decoded
@@ -70,25 +64,25 @@ class WgmmaTile(Tile):
 
     @property
     def chunk_columns(self) -> int:
-        return self.columns if self.split > 1 else min(self.columns, self.chunk)
+        return self.columns if self.split > 1 else min(self.columns, 64 // self.teams)
 
     def memory(self, problem: Problem) -> Memory:
         """As many stages as fit, reaching about equally far along K."""
         sums = self.teams * self.chunk_columns * (self.channels + 8) * 4
-        room = _SHARED_BYTES // self.resident // self.share - _RESERVED_BYTES - _BARRIER_BYTES
+        room = _SHARED_BYTES // self.resident - _RESERVED_BYTES - _BARRIER_BYTES
         room -= sums if self.split == 1 else 0
         steps = (
             stage_k(problem) * routes.token_view(problem, self.route(problem)).dtype.itemsize // 128
         )
         weights = self.channels * (128 + _scale_pitch(problem))
         tokens = self.columns * 128 * (steps if self.permuted else 1)
-        both = min(self.depth, max(2, room // (weights + self.columns * 128 * steps)))
+        both = min(_MOST_STAGES, max(2, room // (weights + self.columns * 128 * steps)))
         token_stages = min(
             _MOST_STAGES,
             both * (1 if self.permuted else steps) + 1,
             (room - both * weights) // tokens,
         )
-        weight_stages = min(self.depth, (room - token_stages * tokens) // weights)
+        weight_stages = min(_MOST_STAGES, (room - token_stages * tokens) // weights)
         if self.route(problem) is Route.stored:
             weight_stages = token_stages = both
         rings = weight_stages * weights + token_stages * tokens
@@ -98,7 +92,7 @@ class WgmmaTile(Tile):
     def registers(self, route: Route) -> tuple[int, int]:
         """For each math and each loader thread; zeros where an even share is enough."""
         groups = self.teams * self.team_threads(route) // 128
-        even = _REGISTERS // (self.resident * self.share * 128 * (groups + 1)) // 8 * 8
+        even = _REGISTERS // (self.resident * 128 * (groups + 1)) // 8 * 8
         sums = self.columns * self.channels // self.team_threads(route)
         if even >= sums + (0 if route is Route.decoded else min(sums, 64)) + 96 or even > 240:
             return 0, 0
@@ -125,12 +119,9 @@ class WgmmaTile(Tile):
             TEAM_THREADS=self.team_threads(route),
             SPLIT=self.split,
             MULTICAST=self.multicast,
-            RESIDENT=self.resident * self.share,
+            RESIDENT=self.resident,
             PERMUTED=self.permuted,
-            ORDER=self.order,
-            BAND_=self.band,
             CHUNK=self.chunk_columns,
-            ASYNC_STORES=self.async_stores,
             WEIGHT_STAGES=memory.weight_stages,
             TOKEN_STAGES=memory.token_stages,
             SHARED_BYTES=memory.shared_bytes,

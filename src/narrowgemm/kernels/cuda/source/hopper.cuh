@@ -64,11 +64,6 @@ DEVICE void sync_threads(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
-template <int THREADS>
-DEVICE void arrive_at(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
-}
-
 // Likewise, and tells each thread whether any said yes.
 template <int THREADS>
 DEVICE bool sync_and_vote(int barrier, bool yes) {

@@ -4,7 +4,7 @@
 
 // Tiles that run together share a few token tiles and sweep the channels, so that both stay in L2.
 // Masked groups are mostly dead rows, and a band would deal all the live ones to the same blocks.
-constexpr int BAND = LAYOUT == Layout::masked ? 1 : BAND_;
+constexpr int BAND = LAYOUT == Layout::masked ? 1 : 4;
 
 DEVICE int clamp_to(i64 value, int low, int high) {
   return value < low ? low : value > high ? high : value;

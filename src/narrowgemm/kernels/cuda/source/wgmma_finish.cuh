@@ -4,8 +4,8 @@
 
 // An epilogue that only scales and adds a bias needs no neighbours, so it is done where the sums
 // are. The copy engine then stores the results, behind the next tile's main loop.
-constexpr bool ROUNDS_IN_PLACE = ASYNC_STORES && LIGHT_EPILOGUE && OUT.data != Type::fp32 &&
-                                 C_TYPE == Type::none && !GATHERS && !SPLITS_K && COLUMNS >= 16;
+constexpr bool ROUNDS_IN_PLACE = LIGHT_EPILOGUE && OUT.data != Type::fp32 && C_TYPE == Type::none &&
+                                 !GATHERS && !SPLITS_K && COLUMNS >= 16;
 
 struct Place {
   int column, channel;

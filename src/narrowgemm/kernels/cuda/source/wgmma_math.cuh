@@ -20,7 +20,6 @@ DEVICE void multiply_task(float (&sums)[SUMS], Rings& rings, const Arguments& ar
 // the other multiplies.
 DEVICE void multiply_tiles(const Arguments& args) {
   Rings rings;
-  if (threadIdx.x >= 128) pass_turn();
   for_each_task([&](const Task& task, TaskRing place) {
     if (place.stage % TEAMS != team()) {
       rings.weights.skip(task.stages());
@@ -36,7 +35,6 @@ DEVICE void multiply_tiles(const Arguments& args) {
     if constexpr (SPLITS_K) finish_split_tile(args, work, epilogue, sums);
     else finish_tile(args, work, epilogue, sums);
   });
-  if (threadIdx.x < 128) wait_for_turn();
   if constexpr (ROUNDS_IN_PLACE) wait_until_stores_have_read();
   if constexpr (CLUSTER > 1) outlive_cluster();
 }

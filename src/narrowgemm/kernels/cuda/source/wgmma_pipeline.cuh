@@ -186,18 +186,6 @@ DEVICE u32 read_scales(int stage, int lower, int skew, int first) {
   return bytes;
 }
 
-// Two warpgroups that wait for their sums must take turns at the tensor cores. Left alone, they
-// share them instruction by instruction, and then both leave them idle at once.
-constexpr bool TAKE_TURNS = ORDER && ROUTE != Route::decoded && TEAM_THREADS == 256;
-
-DEVICE void wait_for_turn() {
-  if constexpr (TAKE_TURNS) sync_threads<256>(3 + threadIdx.x / 128);
-}
-
-DEVICE void pass_turn() {
-  if constexpr (TAKE_TURNS) arrive_at<256>(4 - threadIdx.x / 128);
-}
-
 // False, unknown to the assembler. It would otherwise give each fresh set of sums registers of its
 // own, start on them before the last set is added up, and spill.
 DEVICE bool never(const Arguments& args) { return args.k < 0; }

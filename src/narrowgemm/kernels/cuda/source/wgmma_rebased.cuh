@@ -91,11 +91,9 @@ DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& 
       FOR_UNROLLED (int i = 0; i < 16; ++i) pin(fragments[i / 4][i % 4]);
       rings.wait_for_tokens();
       FOR_UNROLLED (int first = 0; first < WIDTH; first += PART) {
-        wait_for_turn();
         wgmma_fence();
         wgmma_four<PART>(partial, never(args), fragments, place + first * 128 / 16, 32 / 16);
         wgmma_commit();
-        pass_turn();
         if (step == STEPS - 1 && first == 0) rings.release_weights();
         wgmma_wait<0>();
         FOR_UNROLLED (float& sum : partial) pin(sum);

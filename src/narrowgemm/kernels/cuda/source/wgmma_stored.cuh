@@ -49,11 +49,9 @@ DEVICE void combine(Factors (&factors)[SLABS], const StepScales& scales, int sla
 template <class Release>
 DEVICE void multiply_part(float* sums, float (&partial)[PART / 2], bool adds, u32 tokens, u32 codes,
                           const Factors& held, int step, int first, Release release) {
-  wait_for_turn();
   wgmma_fence();
   wgmma_four<PART>(partial, adds, tokens, codes + first * (128 / 16));
   wgmma_commit();
-  pass_turn();
   Factors factors;
   FOR_UNROLLED (int band = first / BAND_CHANNELS; band * BAND_CHANNELS < first + PART; ++band)
     FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
@@ -95,8 +93,6 @@ DEVICE void multiply_slabs(float (&sums)[SUMS], Rings& rings, const Arguments& a
                       tokens + slab * SLAB * (128 / 16), codes, factors[slab], step, first, [&] {
                         if (slab == LIVE_SLABS - 1 && first + PART == CHANNELS) release();
                       });
-    FOR_UNROLLED (int idle = LIVE_SLABS * CHANNELS; idle < SLABS * CHANNELS; idle += PART)
-      wait_for_turn(), pass_turn();
   }
 }
 
