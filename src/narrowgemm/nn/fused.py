@@ -1,0 +1,165 @@
+"""Establishes what a module of fused experts computes, by running it.
+
+Names and shapes only suggest candidates. One is accepted if it gives what the module's own forward
+does on random weights, so an unfamiliar variant is refused rather than guessed at.
+"""
+
+import copy
+import inspect
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from narrowgemm.operands.epilogue import ACTIVATIONS, Gated
+
+_NAMES = ("gate_up_proj", "up_proj")
+# Tokens of these sizes meet an activation's bend, and any clamp.
+_MAGNITUDES = (0.5, 2.0, 30.0, 3000.0)
+# GELU and its tanh approximation differ by over 1e-4.
+_TOLERANCE = 1e-5
+
+
+class UnknownExperts(Exception):
+    """The message says why a module's arithmetic could not be established."""
+
+
+class Matrix(NamedTuple):
+    """A module's own weight and bias, and the weight's name in it."""
+
+    name: str
+    weight: Tensor
+    bias: Tensor | None
+    transposed: bool  # whether the weight is stored with N last
+
+    def k_last(self) -> tuple[Tensor, Tensor | None]:
+        return self.weight.mT if self.transposed else self.weight, self.bias
+
+
+class FusedExperts(NamedTuple):
+    """The module's forward is `moe` over these."""
+
+    gate_up: Matrix
+    down: Matrix
+    activation: Gated | str
+
+
+def holds_experts(module: Module) -> bool:
+    stacks = {name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3}
+    return "down_proj" in stacks and not stacks.isdisjoint(_NAMES)
+
+
+def describe_experts(module: Module) -> FusedExperts:
+    """Reads no weight, so it also serves on the meta device.
+
+    Raises:
+        UnknownExperts: `moe` would compute something else, or that cannot be ruled out.
+    """
+    if not isinstance(module, Module) or not holds_experts(module):
+        raise UnknownExperts(f"{type(module).__name__} has no 3-D gate_up_proj and down_proj")
+    tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    first = next(name for name in _NAMES if name in tensors)
+    others = tensors.keys() - {first, f"{first}_bias", "down_proj", "down_proj_bias"}
+    if others:
+        raise UnknownExperts(f"it also holds {', '.join(sorted(others))}")
+    if any(isinstance(child, torch.nn.Dropout) and child.p for child in module.modules()):
+        raise UnknownExperts("it applies dropout")
+    with torch.no_grad(), torch.device("cpu"):
+        transposed, activation = _identify(module, tensors, first)
+    gate_up, down = [
+        Matrix(name, tensors[name], tensors.get(f"{name}_bias"), transposed)
+        for name in (first, "down_proj")
+    ]
+    return FusedExperts(gate_up, down, activation)
+
+
+def _identify(module: Module, tensors: dict[str, Tensor], first: str) -> tuple[bool, Gated | str]:
+    generator = torch.Generator().manual_seed(0)
+    probes = {name: _random_like(tensor, generator) for name, tensor in tensors.items()}
+    experts, tokens = probes[first].shape[0], len(_MAGNITUDES)
+    chosen = [0, experts - 1][:experts]
+    ids = torch.tensor([chosen[::-1] if token % 2 else chosen for token in range(tokens)])
+    weights = torch.rand(ids.shape, generator=generator, dtype=torch.float64) + 0.5
+    reason = "it does not compute down(activation(gate) * up) with an activation that moe has"
+    for transposed in (False, True):
+        gate_up, down = [
+            Matrix(name, probes[name], probes.get(f"{name}_bias"), transposed)
+            for name in (first, "down_proj")
+        ]
+        (_, rows, width), (_, columns, inner) = gate_up.k_last()[0].shape, down.k_last()[0].shape
+        if columns != width or rows not in (inner, 2 * inner):
+            continue
+        x = torch.randn(tokens, width, generator=generator, dtype=torch.float64)
+        x *= torch.tensor(_MAGNITUDES)[:, None] / math.sqrt(width)
+        try:
+            expected = _own_forward(module, probes, x.clone(), ids.clone(), weights.clone())
+        except Exception as error:  # whatever code of unknown origin may raise
+            reason = f"its forward failed on (hidden_states, top_k_index, top_k_weights): {error}"
+            continue
+        if not isinstance(expected, Tensor) or expected.shape != x.shape:
+            continue
+        candidates = list(_gates(module) if rows == 2 * inner else ACTIVATIONS)
+        results = x.new_zeros(len(candidates), tokens, width)
+        for expert in chosen:
+            hidden = _project(gate_up, expert, x)
+            activated = torch.stack([_activate(hidden, each) for each in candidates])
+            share = (weights * (ids == expert)).sum(1, keepdim=True)
+            results += share * _project(down, expert, activated)
+        misses = ((results - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).amax(
+            -1
+        )
+        if misses.min() < _TOLERANCE:
+            return transposed, candidates[int(misses.argmin())]
+    raise UnknownExperts(reason)
+
+
+def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Rows overlap in memory, so that a stack of any size takes next to none."""
+    strides = (3, 2, 1)[-tensor.ndim :]
+    values = torch.randn(3 * sum(tensor.shape), generator=generator, dtype=torch.float64)
+    return values.as_strided(tensor.shape, strides)
+
+
+def _own_forward(module: Module, tensors: dict[str, Tensor], *arguments: Tensor) -> object:
+    twin = copy.copy(module)
+    vars(twin)["_parameters"] = module._parameters | tensors
+    forward = type(module).forward
+    # transformers wraps the plain definition in a choice among kernels, which take no float64.
+    return (inspect.unwrap(forward) if hasattr(module, "has_gate") else forward)(twin, *arguments)
+
+
+def _project(matrix: Matrix, expert: int, x: Tensor) -> Tensor:
+    weight, bias = matrix.k_last()
+    return F.linear(x, weight[expert], None if bias is None else bias[expert])
+
+
+def _activate(x: Tensor, activation: Gated | str) -> Tensor:
+    if isinstance(activation, str):
+        return (
+            F.gelu(x, approximate="tanh")
+            if activation == "gelu_tanh"
+            else getattr(F, activation)(x)
+        )
+    gate, up = x.chunk(2, -1) if activation.layout == "halves" else (x[:, ::2], x[:, 1::2])
+    limit, alpha = activation.limit or math.inf, activation.alpha
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return _activate(alpha * gate, activation.activation) / alpha * (up + activation.up_offset)
+
+
+def _gates(module: Module) -> Iterator[Gated]:
+    def numbers(*names: str) -> list[float]:
+        values = [getattr(module, name, None) for name in names]
+        return [float(v) for v in values if isinstance(v, int | float) and 0 < v < math.inf]
+
+    # A limit comes first, so that it wins a tie with no limit, where it lay beyond the probe.
+    limits = [*numbers("limit", "swiglu_limit"), None]
+    curves = [(name, 1.0) for name in ACTIVATIONS]
+    curves += [("silu", alpha) for alpha in numbers("alpha", "swiglu_alpha")]
+    choices = itertools.product(limits, curves, ("halves", "interleaved"), (0.0, 1.0))
+    for limit, (name, alpha), layout, up_offset in choices:
+        yield Gated(name, layout=layout, alpha=alpha, limit=limit, up_offset=up_offset)

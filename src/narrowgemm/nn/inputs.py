@@ -1,0 +1,80 @@
+"""Products whose input is quantised on the way in."""
+
+import torch
+from torch import Tensor
+
+from narrowgemm.formats.format import Format, element_of
+from narrowgemm.operands.epilogue import Epilogue, check_scale_number
+from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, assemble
+from narrowgemm.ops.products import gemm, grouped_gemm
+from narrowgemm.ops.quantization import quantize
+from narrowgemm.passes.quantize import global_scale_for
+
+
+def autocast(x: Tensor) -> Tensor:
+    """The input in the dtype that `F.linear` would compute in."""
+    if torch._C._is_any_autocast_enabled() and isinstance(x, Tensor):
+        device = x.device.type
+        if device != "meta" and torch.is_autocast_enabled(device) and x.is_floating_point():
+            return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+def checked_input_scale(
+    scale: Tensor | float, format: Format | None, weight: ScaledTensor
+) -> Tensor:
+    """A scalar, or one for each matrix of `weight`."""
+    stack, device = tuple(weight.shape[:-2]), weight.device
+    if format is None or not (format.scale == "e4m3" or _has_one_scale(format)):
+        raise ValueError(
+            f"input_scale is given, and activations is {format}; expected a format with a scale "
+            "for the whole input, such as 'nvfp4' or 'fp8_tensor'"
+        )
+    check_scale_number("input_scale", scale)
+    if not isinstance(scale, Tensor):
+        return torch.full((), scale, dtype=torch.float32, device=device)
+    if scale.shape != stack and scale.numel() != 1:
+        each = f", or one for each group, {stack}" if stack else ""
+        raise ValueError(f"input_scale has shape {tuple(scale.shape)}; expected a scalar{each}")
+    return scale.to(device).reshape(stack if scale.shape == stack else ())
+
+
+def quantize_input(
+    x: Tensor, format: Format, scale: Tensor | None, groups: Groups | None = None
+) -> ScaledTensor:
+    """With `scale`, a calibrated one takes the place of the amax, and larger values saturate."""
+    if scale is None or not _has_one_scale(format):
+        return quantize(x, format, global_scale=scale, groups=groups)
+    by_row = global_scale_for("input_scale", scale, x.shape, x.device, groups)
+    assert by_row is not None
+    divisor = by_row.reshape(*by_row.shape, *[1] * (x.ndim - by_row.ndim))
+    element = element_of(format)
+    scaled = (x.detach().float() / divisor).clamp(-element.max, element.max)
+    codes = scaled.to(element.dtype).view(torch.uint8)
+    if by_row.shape == x.shape[:-2]:
+        return assemble(codes, by_row, format, None, "linear", 0)
+    return assemble(codes, by_row.new_ones(x.shape[:-2]), format, by_row, "linear", 0)
+
+
+def quantized_product(
+    x: Tensor,
+    format: Format,
+    scale: Tensor | None,
+    weight: ScaledTensor,
+    bias: Tensor | None,
+    groups: Groups | None = None,
+    epilogue: Epilogue | None = None,
+) -> Tensor:
+    """The gradient passes straight through the quantiser."""
+    quantized = quantize_input(x, format, scale, groups)
+    a: Operand = quantized
+    if x.requires_grad and torch.is_grad_enabled():
+        a = quantized.dequantize() + (x - x.detach())
+    if groups is None:
+        return gemm(a, weight, bias=bias, out_dtype=x.dtype)
+    return grouped_gemm(a, weight, groups, bias=bias, epilogue=epilogue, out_dtype=x.dtype)
+
+
+def _has_one_scale(format: Format) -> bool:
+    return (format.block, format.scale, element_of(format).bits) == ("tensor", "fp32", 8)

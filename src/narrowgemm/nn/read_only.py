@@ -1,0 +1,64 @@
+"""What a packed module offers as `.weight`, to code that expects a float matrix there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+
+READ_ONLY = (
+    "a packed weight is read-only: rounding it again would lose a small update, such as a merged "
+    "LoRA adapter. Make the change in a float model, and quantise that"
+)
+# These read a tensor's memory without going through an operator.
+_DIRECT_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__reduce_ex__)
+
+
+class ReadOnlyWeight(Tensor):
+    """Has a weight's shape, dtype and device, and no memory. Reading decodes it; writing raises."""
+
+    _decode: Callable[[], Tensor]
+
+    def __new__(cls, like: Tensor, device: torch.device, decode: Callable[[], Tensor]) -> Any:
+        weight = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), dtype=like.dtype, device=device
+        )
+        weight._decode = decode
+        return weight
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ReadOnlyWeight({tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__set__" and func.__self__.__name__ == "data":
+            raise RuntimeError(READ_ONLY)
+        if func in _DIRECT_READS:
+            args = _decoded(args)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        for i, argument in enumerate(func._schema.arguments):
+            value = args[i] if i < len(args) else kwargs.get(argument.name)
+            if argument.is_write and pytree.tree_any(lambda leaf: isinstance(leaf, cls), value):
+                raise RuntimeError(READ_ONLY)
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0], args[0].device, args[0]._decode)
+        result = func(*_decoded(args), **_decoded(kwargs))
+        if not (func.is_view and isinstance(args[0], cls)):
+            return result
+        # A write through a view would change a temporary, and be lost.
+        return pytree.tree_map_only(
+            Tensor, lambda view: cls(view, view.device, lambda: view), result
+        )
+
+
+def _decoded(values: Any) -> Any:
+    return pytree.tree_map_only(ReadOnlyWeight, lambda weight: weight._decode(), values)

@@ -1,0 +1,186 @@
+"""Finds the layers of a model that we can take over, and accounts for every other matrix."""
+
+import fnmatch
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn import Module, Parameter
+
+from narrowgemm.errors import require_one_of, wrong_type
+from narrowgemm.formats.elements import WIDE_DTYPES
+from narrowgemm.nn.fused import (
+    FusedExperts,
+    Matrix,
+    UnknownExperts,
+    describe_experts,
+    holds_experts,
+)
+from narrowgemm.nn.recipes import RecipeProduct
+from narrowgemm.nn.weighted import Weighted
+
+_ALWAYS_LEFT = {"lm_head": "it is the output head", "lora_[AB]": "it is a LoRA adapter"}
+# A subclass of `torch.nn.Linear` may define these, and still compute the same.
+_HARMLESS_METHODS = ("__init__", "__repr__", "extra_repr", "reset_parameters")
+_CONTENTS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What became of each module that holds a matrix, by name. The root's name is empty.
+
+    Attributes:
+        converted: what each now is.
+        left: why each is unchanged.
+    """
+
+    converted: dict[str, str]
+    left: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = []
+        for title, entries in (("converted", self.converted), ("left", self.left)):
+            lines.append(f"{title} {len(entries)}")
+            alike = defaultdict(list)
+            for name, text in entries.items():
+                parts = ["*" if part.isdigit() else part for part in name.split(".")]
+                alike[".".join(parts), text].append(name or "(the model itself)")
+            for (pattern, text), names in alike.items():
+                label = names[0] if len(names) == 1 else f"{pattern} ({len(names)})"
+                lines.append(f"  {label}: {text}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A Linear, GPT-2's Conv1D, or fused experts. One that is used twice has two names."""
+
+    names: tuple[str, ...]
+    module: Module
+    matrices: tuple[Matrix, ...]
+    experts: FusedExperts | None
+
+
+def find_layers(
+    model: Module, skip: str | Iterable[str] = ()
+) -> tuple[list[Layer], dict[str, str]]:
+    """The layers to convert, and the reason for leaving each other module that holds a matrix.
+
+    A name in `skip` is any run of the dotted parts of a module's name, with shell wildcards. It
+    covers what is inside that module. One that matches nothing is an error.
+    """
+    if not isinstance(model, Module):
+        raise wrong_type("model", model, "a torch.nn.Module")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    reasons = {pattern: f"skip names {pattern!r}" for pattern in _checked_skip(skip, modules)}
+    reasons |= _ALWAYS_LEFT
+    names_of = defaultdict(list)
+    for name, module in modules.items():
+        names_of[id(module)].append(name)
+    layers, left = [], {}
+    for names in names_of.values():
+        module = modules[names[0]]
+        if not _holds_matrix(module):
+            continue
+        parents = [modules[name.rpartition(".")[0]] for name in names if name]
+        named = [why for pattern, why in reasons.items() if _matches(pattern, names)]
+        found = named[0] if named else _examine(tuple(names), module, parents)
+        if isinstance(found, Layer):
+            layers.append(found)
+        else:
+            left |= dict.fromkeys(names, found)
+    return layers, left
+
+
+def replace(model: Module, replacements: Sequence[tuple[Module, Module]]) -> None:
+    """Turns each first module into the second, in place. It cannot fail halfway.
+
+    The object stays, so its hooks do, and every reference to it, even if it is the root.
+    """
+    own_state = vars(Module()).keys() - _CONTENTS
+    for module, replacement in replacements:
+        replacement.train(module.training)
+        module.__class__ = type(replacement)
+        vars(module).update({k: v for k, v in vars(replacement).items() if k not in own_state})
+    replaced = {id(module) for module, _ in replacements}
+    # In inference, torch's encoders take a fused path that reads weights and calls no Linear.
+    kinds = (torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
+    for encoder in model.modules():
+        if isinstance(encoder, kinds) and not replaced.isdisjoint(map(id, encoder.modules())):
+            if isinstance(encoder, torch.nn.TransformerEncoderLayer):
+                encoder.activation_relu_or_gelu = 0
+            else:
+                encoder.use_nested_tensor = False
+
+
+def _checked_skip(skip: str | Iterable[str], names: Iterable[str]) -> list[str]:
+    if not isinstance(skip, Iterable):
+        raise wrong_type("skip", skip, "a list of module names")
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise wrong_type("a name in skip", pattern, "a string")
+        if pattern not in _ALWAYS_LEFT and not _matches(pattern, names):
+            known = {*names, *(name.rpartition(".")[2] for name in names)}
+            require_one_of("a name in skip", pattern, known, "the name of a module of the model")
+    return patterns
+
+
+def _matches(pattern: str, names: Iterable[str]) -> bool:
+    return any(
+        f".{pattern}." in f".{name}." or fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        for name in names
+    )
+
+
+def _holds_matrix(module: Module) -> bool:
+    return isinstance(module, torch.nn.Linear) or any(
+        torch.nn.parameter.is_lazy(weight) or weight.ndim > 1
+        for weight in module.parameters(recurse=False)
+    )
+
+
+def _examine(names: tuple[str, ...], module: Module, parents: list[Module]) -> Layer | str:
+    """The layer, or the reason that the module is none."""
+    kind = type(module)
+    if isinstance(module, Weighted) and module.format is not None:
+        return f"it is already packed, in {module.format}"
+    if any(isinstance(child, RecipeProduct) for child in module.children()):
+        return "it already trains under a recipe"
+    is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+    if not (isinstance(module, torch.nn.Linear) or is_conv1d or holds_experts(module)):
+        return f"{kind.__name__} is neither a Linear nor fused experts"
+    if "forward" in vars(module):
+        return "its forward has been replaced, as offloading does"
+    if any(isinstance(parent, torch.nn.MultiheadAttention) for parent in parents):
+        return "MultiheadAttention reads its weight, and never calls it"
+    for name, tensor in module.named_parameters(recurse=False):
+        if type(tensor) is not Parameter:
+            return f"its {name} is a {type(tensor).__name__}, not a plain Parameter"
+        if tensor.dtype not in WIDE_DTYPES:
+            return f"its {name} has dtype {tensor.dtype}"
+    if holds_experts(module):
+        try:
+            experts = describe_experts(module)
+        except UnknownExperts as error:
+            return str(error)
+        return Layer(names, module, (experts.gate_up, experts.down), experts)
+    held = {name for name, _ in itertools.chain(module.named_parameters(), module.named_buffers())}
+    if held - {"bias"} != {"weight"}:
+        return f"it holds {', '.join(sorted(held))}, not just a weight and a bias"
+    if not is_conv1d and (methods := _own_methods(kind)):
+        return f"{kind.__name__} has its own {', '.join(methods)}"
+    matrix = Matrix("weight", module.weight, module.bias, is_conv1d)  # type: ignore[arg-type]
+    return Layer(names, module, (matrix,), None)
+
+
+def _own_methods(kind: type) -> list[str]:
+    return sorted(
+        name
+        for base in kind.__mro__
+        if base not in torch.nn.Linear.__mro__
+        for name, value in vars(base).items()
+        if (callable(value) or isinstance(value, property)) and name not in _HARMLESS_METHODS
+    )
