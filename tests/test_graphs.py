@@ -245,10 +245,12 @@ def test_tracers_see_one_operator():
 
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_missing_gradient_is_an_error_not_a_zero(compiles):
-    a, b = gaussian(FP32, 3, 64).requires_grad_(), gaussian("nvfp4", 8, 64)
+    a, b = gaussian(FP32, 3, 64), gaussian("nvfp4", 8, 64)
+    expected = 2 * ng.gemm(a, b)
+    b.global_scale.requires_grad_()
     gemm = torch.compile(ng.gemm, fullgraph=True, backend="aot_eager") if compiles else ng.gemm
     result = gemm(a, b, epilogue=ng.Epilogue(alpha=2.0))
-    assert torch.equal(result, 2 * ng.gemm(a.detach(), b))
+    assert torch.equal(result, expected)
     with pytest.raises(ng.UnsupportedError, match="no gradient"):
         result.sum().backward()
 

@@ -94,6 +94,11 @@ def check_indices(argument: str, indices: Tensor, ndim: int = 1) -> None:
         raise ValueError(f"{argument} has shape {tuple(indices.shape)}; expected {ndim}-D")
 
 
+def along(groups: Groups, axis: str) -> Groups:
+    """The same ragged groups, on another axis."""
+    return Groups(groups.kind, groups.values, axis, groups.total)
+
+
 def spans(groups: Groups, extent: int) -> tuple[Tensor, Tensor]:
     """Each group's start and end, clamped as the kernels clamp them, on the device."""
     values = groups.values.long().clamp(0, extent)

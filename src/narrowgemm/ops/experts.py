@@ -2,18 +2,19 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from narrowgemm.formats.format import Format, as_format, block_sides
-from narrowgemm.hardware.target import runs_triton
-from narrowgemm.operands.call import check_operand, check_wide
-from narrowgemm.operands.epilogue import Epilogue, Gated
+from narrowgemm.formats.rules import output_rule
+from narrowgemm.operands.call import Call, check_operand, check_wide
+from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
 from narrowgemm.operands.groups import Groups, check_indices
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.ops import tracing
-from narrowgemm.ops.products import grouped_gemm
+from narrowgemm.ops.products import grouped_gemm, straight_through
 from narrowgemm.ops.quantization import quantize
-from narrowgemm.passes.route import combine, route
+from narrowgemm.ops.routing import combine, route
 
 _SWIGLU = Gated()
 
@@ -42,7 +43,7 @@ def moe(
         topk_ids: [..., k] in int32 or int64. Ids of no expert are dropped.
         topk_weights: [..., k]. The sum is in fp32, in this order.
         gate_up_bias, down_bias: [E, rows of the weight], or one row for all experts.
-        input_format: quantises the input of both products.
+        input_format: quantises the input of both products. Gradients pass straight through that.
         expert_map: for each id, the local expert or -1.
         precision, backend: as in `gemm`.
     """
@@ -54,34 +55,41 @@ def moe(
     tokens = x.reshape(count, x.shape[-1])
     ids, weights = topk_ids.reshape(count, top_k), topk_weights.reshape(count, top_k)
 
-    # Plain PyTorch serves where these steps must be traced or differentiated.
-    plain = tracing.is_traced() or tracing.needs_operator(
-        (x, gate_up, down, gate_up_bias, down_bias, weights)
-    )
-    fused = not plain and backend != "eager" and ids.numel() > 0 and runs_triton(x.device)
-    routing = route(ids, gate_up.shape[0], expert_map, fused)
-    groups = Groups.from_sizes(routing.sizes)
-    hidden = grouped_gemm(
-        tokens if format is None else _quantize_routed(tokens, format, routing.places),
-        gate_up,
-        groups,
-        gather=routing.tokens,
-        bias=gate_up_bias,
-        epilogue=hidden_epilogue,
-        out_dtype=x.dtype if format is None else None,
-        precision=precision,
-        backend=backend,
-    )
-    rows = grouped_gemm(
-        hidden,
-        down,
-        groups,
-        bias=down_bias,
-        out_dtype=x.dtype,
-        precision=precision,
-        backend=backend,
-    )
-    return combine(rows, routing.places, weights, fused).reshape(*x.shape[:-1], down.shape[1])
+    routing = route(ids, gate_up.shape[0], expert_map, backend)
+    groups, gather = Groups.from_sizes(routing.sizes), routing.tokens
+    if format is not None and tracing.wants_gradient((x, gate_up, gate_up_bias)):
+        # A product that quantises its result would end the backward pass, so that is a step apart.
+        first = Call(
+            _quantize_routed(tokens, format, routing.places),
+            *(gate_up, groups, gather, gate_up_bias, Epilogue(activation=activation)),
+            *(torch.float32, None, precision, backend),
+        )
+        wide = straight_through(tokens, first)
+        hidden = quantize(wide, format, scale_rule=output_rule(format), groups=groups)
+        second = Call(hidden, down, groups, None, down_bias, NO_EPILOGUE, x.dtype, *first[7:])
+        rows = straight_through(wide, second)
+    else:
+        hidden = grouped_gemm(
+            tokens if format is None else _quantize_routed(tokens, format, routing.places),
+            gate_up,
+            groups,
+            gather=gather,
+            bias=gate_up_bias,
+            epilogue=hidden_epilogue,
+            out_dtype=x.dtype if format is None else None,
+            precision=precision,
+            backend=backend,
+        )
+        rows = grouped_gemm(
+            hidden,
+            down,
+            groups,
+            bias=down_bias,
+            out_dtype=x.dtype,
+            precision=precision,
+            backend=backend,
+        )
+    return combine(rows, routing.places, weights, backend).reshape(*x.shape[:-1], down.shape[1])
 
 
 def _quantize_routed(tokens: Tensor, format: Format, places: Tensor) -> Operand:

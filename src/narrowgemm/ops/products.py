@@ -7,15 +7,23 @@ import torch
 from torch import Tensor
 
 from narrowgemm.dispatch import Plan
-from narrowgemm.errors import wrong_type
+from narrowgemm.errors import UnsupportedError, wrong_type
 from narrowgemm.formats.format import element_of
 from narrowgemm.hardware.target import Target
-from narrowgemm.operands.call import Call, Result, as_epilogue, calls_of_lists, check, check_list
+from narrowgemm.operands.call import (
+    Call,
+    Result,
+    as_epilogue,
+    c_of,
+    calls_of_lists,
+    check,
+    check_list,
+)
 from narrowgemm.operands.epilogue import Epilogue
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.outline import Fields
 from narrowgemm.operands.scaled_tensor import Operand, from_tensors
-from narrowgemm.ops import execution, planning, tracing
+from narrowgemm.ops import execution, gradients, planning, tracing
 from narrowgemm.passes import quantize
 
 
@@ -134,16 +142,26 @@ def _product(fields: Fields) -> Operand:
     return _through_operator([Call(*fields)], False)[0] if result is None else result
 
 
-def _through_operator(calls: list[Call], is_list: bool) -> list[Operand]:
+def straight_through(source: Tensor, call: Call) -> Any:
+    """A product whose `a` is `source` quantised. The gradient of `a` goes to `source`."""
+    if not tracing.wants_gradient([source]):
+        return _product(tuple(call))
+    return _through_operator([call], False, source)[0]
+
+
+def _through_operator(
+    calls: list[Call], is_list: bool, source: Tensor | None = None
+) -> list[Operand]:
     """The operator is functional, so `out` is filled by a copy, which no aliasing can spoil."""
     results = check_list(calls) if is_list else [check(calls[0])]
+    for call in calls:
+        _refuse_lost_gradient(call, source)
     functional = [
         call if call.out is None else Call(*call[:6], result.dtype, None, *call[8:])
         for call, result in zip(calls, results, strict=True)
     ]
-    tensors = list(
-        torch.ops.narrowgemm.gemm(*tracing.flatten(functional, "list" if is_list else "one"))
-    )
+    form = "list" if is_list else "one"
+    tensors = list(torch.ops.narrowgemm.gemm(*tracing.flatten(functional, form, source)))
     delivered: list[Operand] = []
     for call, result in zip(calls, results, strict=True):
         format = planning.out_format_of(call)
@@ -160,11 +178,23 @@ def _through_operator(calls: list[Call], is_list: bool) -> list[Operand]:
     return delivered
 
 
-def _run(calls: Sequence[Call], form: str) -> list[Operand]:
+def _refuse_lost_gradient(call: Call, source: Tensor | None) -> None:
+    """Codes are integers, at which a backward pass would end without a word."""
+    epilogue = call.epilogue
+    if epilogue.out_format is not None and tracing.wants_gradient(
+        (source, call.a, call.b, call.bias, epilogue.alpha, epilogue.beta, c_of(call))
+    ):
+        raise UnsupportedError(
+            "a result with an out_format has no gradient, and an input requires one; "
+            "detach it, use torch.no_grad(), or leave out_format out"
+        )
+
+
+def _run(calls: Sequence[Call], form: str, source: Tensor | None) -> list[Operand]:
     return execution.run_list(calls) if form == "list" else [execution.run(calls[0])]
 
 
-def _allocate(calls: Sequence[Call], form: str) -> list[Operand]:
+def _allocate(calls: Sequence[Call], form: str, source: Tensor | None) -> list[Operand]:
     return [_unfilled(call, check(call)) for call in calls]
 
 
@@ -180,4 +210,4 @@ def _unfilled(call: Call, result: Result) -> Operand:
     return quantize.allocate(plain, format, global_scale, layout, planning.row_groups_of(call))
 
 
-tracing.define("gemm", _run, _allocate)
+tracing.define("gemm", _run, _allocate, gradients.DERIVATIVE)

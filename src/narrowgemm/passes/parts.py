@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.operands.call import Call, c_of, layout_of
 from narrowgemm.operands.groups import group_of_rows, spans
@@ -23,7 +24,7 @@ Dense = Callable[[Call, Depth], None]
 
 # Rows are taken in chunks, so that their fp32 sums, or an fp32 copy of them, stay within this.
 _SCRATCH_BYTES = {"cpu": 1 << 26, "other": 1 << 28}
-_LEAST_CHUNK = 256
+_LEAST_CHUNK, _LEAST_DEPTH = 256, 32
 _SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -44,7 +45,10 @@ def run_in_parts(call: Call, dense: Dense) -> None:
     )
     if layout == "depth":
         for group, depth in enumerate(bounds):
-            _in_chunks(_part(call, group), dense, depth)
+            part = _part(call, group)
+            if on_host:
+                part, depth = _near_depth(part, *depth)
+            _in_chunks(part, dense, depth)
     elif on_host:
         _run_live_rows(call, dense, bounds)
     else:
@@ -129,6 +133,17 @@ def _part(call: Call, index: int) -> Call:
     epilogue = replace(call.epilogue, alpha=alpha, beta=beta, c=own(c_of(call), 2))
     a, b, out = own(call.a, 2), own(call.b, 2), own(call.out, 2)
     return call._replace(a=a, b=b, groups=None, bias=own(call.bias, 1), epilogue=epilogue, out=out)
+
+
+def _near_depth(call: Call, begin: int, end: int) -> tuple[Call, tuple[int, int]]:
+    """Views of the blocks that a span of K touches, so that a group decodes little but its own."""
+    scaled = [x for x in (call.a, call.b) if not isinstance(x, Tensor)]
+    if begin == end or any(x.scale_layout == "swizzled" for x in scaled):
+        return call, (begin, end)
+    unit = max([_LEAST_DEPTH, *(block_sides(x.format)[1] for x in scaled)])
+    first, last = begin // unit * unit, min(ceil_div(end, unit) * unit, call.b.shape[-1])
+    a, b = call.a.narrow(-1, first, last - first), call.b.narrow(-1, first, last - first)
+    return call._replace(a=a, b=b), (begin - first, end - first)
 
 
 def _rows(call: Call, start: int, end: int) -> Call:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgemm.hardware.target import runs_triton
+
 
 class Routing(NamedTuple):
     """A slot is one of a token's choices. Rows hold the slots by expert, the dropped ones last."""
@@ -14,15 +16,18 @@ class Routing(NamedTuple):
     places: Tensor  # [T, k]: each slot's row, or -1 if it is dropped
 
 
+def empty_routing(ids: Tensor, experts: int) -> Routing:
+    count, top_k = ids.shape
+    shapes = (experts,), (count * top_k,), (count, top_k)
+    return Routing(*[torch.empty(shape, dtype=torch.int32, device=ids.device) for shape in shapes])
+
+
 def route(ids: Tensor, experts: int, expert_map: Tensor | None, fused: bool) -> Routing:
     count, top_k = ids.shape
     if fused:
         from narrowgemm.kernels.triton.route import route as fused_route
 
-        sizes, tokens, places = [
-            torch.empty(shape, dtype=torch.int32, device=ids.device)
-            for shape in ((experts,), (count * top_k,), (count, top_k))
-        ]
+        sizes, tokens, places = empty_routing(ids, experts)
         table = None if expert_map is None else expert_map.contiguous()
         fused_route(ids.contiguous(), table, sizes, tokens, places)
         return Routing(sizes, tokens, places)
@@ -35,9 +40,8 @@ def route(ids: Tensor, experts: int, expert_map: Tensor | None, fused: bool) -> 
     slots = chosen.argsort(stable=True)
     sizes = chosen.new_zeros(experts + 1).scatter_add(0, chosen, torch.ones_like(chosen))[:experts]
     places = torch.empty_like(slots).scatter(0, slots, torch.arange(len(slots), device=ids.device))
-    return Routing(
-        sizes, slots // max(top_k, 1), places.masked_fill(dropped, -1).view(count, top_k)
-    )
+    places = places.masked_fill(dropped, -1).view(count, top_k)
+    return Routing(sizes.int(), (slots // max(top_k, 1)).int(), places.int())
 
 
 def combine(rows: Tensor, places: Tensor, weights: Tensor, fused: bool) -> Tensor:
@@ -55,3 +59,52 @@ def combine(rows: Tensor, places: Tensor, weights: Tensor, fused: bool) -> Tenso
         weighted = weights[:, choice, None].float() * rows[place].float()
         total = total + weighted.masked_fill(place[:, None] < 0, 0)
     return total.to(rows.dtype)
+
+
+def combine_gradients(
+    incoming: Tensor, rows: Tensor, places: Tensor, weights: Tensor, fused: bool
+) -> tuple[Tensor, Tensor]:
+    """Those of `rows` and `weights`. A dropped slot's are zero, whatever its token holds."""
+    if fused:
+        from narrowgemm.kernels.triton.route_gradients import uncombine
+
+        of_rows, of_weights = rows.new_zeros(rows.shape), weights.new_empty(weights.shape)
+        given = [each.contiguous() for each in (incoming, rows, places, weights)]
+        uncombine(*given, of_rows, of_weights)
+        return of_rows, of_weights
+    of_rows = rows.new_zeros((len(rows) + 1, rows.shape[1]))  # dropped slots write the last
+    of_weights, incoming = weights.new_empty(weights.shape), incoming.float()
+    for choice in range(places.shape[1]):
+        place = places[:, choice]
+        of_rows[place] = (weights[:, choice, None] * incoming).to(rows.dtype)
+        of_weights[:, choice] = (rows[place] * incoming).sum(1).masked_fill(place < 0, 0)
+    return of_rows[:-1], of_weights
+
+
+def take_rows(x: Tensor, gather: Tensor | None) -> Tensor:
+    """What a product's `gather` picks: zeros for an index outside `x`."""
+    if gather is None:
+        return x
+    bits = x.view(torch.uint8) if x.element_size() == 1 else x  # few operators take float8
+    inside = gather.clamp(0, len(x) - 1)
+    return bits.index_select(0, inside).masked_fill_((inside != gather)[:, None], 0).view(x.dtype)
+
+
+def sum_into_rows(rows: Tensor, gather: Tensor, count: int, fused: bool | None = None) -> Tensor:
+    """The gradient of `take_rows` from `count` rows: sums in fp32, in the order of `gather`."""
+    if rows.numel() and (runs_triton(rows.device) if fused is None else fused):
+        from narrowgemm.kernels.triton.route_gradients import sum_runs
+
+        owners, order = gather.sort(stable=True)
+        edges = torch.searchsorted(owners, torch.arange(count + 1, device=rows.device))
+        out = rows.new_empty((count, rows.shape[1]))
+        sum_runs(rows.contiguous(), order, edges, out)
+        return out
+    owners = gather.long().masked_fill((gather < 0) | (gather >= count), count)
+    total = rows.new_zeros((count + 1, rows.shape[1]), dtype=torch.float32)
+    # Each of these keeps the order on its own device, and is atomic on the other.
+    if rows.device.type == "cpu":
+        total.index_add_(0, owners, rows.float())
+    else:
+        total.index_put_((owners,), rows.float(), accumulate=True)
+    return total[:count].to(rows.dtype)

@@ -1,0 +1,113 @@
+"""The gradient of each operand: a product that sums over the rows of the other.
+
+Blocks of scales run the wrong way for that, and requantising would add its own error. So a packed
+operand comes as exact plain values, a bounded piece of its columns at a time.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from narrowgemm.operands.call import Call, layout_of
+from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
+from narrowgemm.operands.groups import Groups, along, group_of_rows, spans
+from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.ops import execution
+from narrowgemm.passes.pieces import plain_pieces
+from narrowgemm.passes.route import sum_into_rows, take_rows
+
+# Those that take plain operands with any strides. Other forced backends bind the forward pass only.
+_GENERAL_BACKENDS = ("triton", "cpu", "eager")
+# From some columns of the other operand, and the first of them: a, b and groups of their product.
+Arrange = Callable[[Tensor, int], tuple[Tensor, Tensor, Groups | None]]
+
+
+def multiply(
+    like: Call,
+    a: Operand,
+    b: Operand,
+    dtype: torch.dtype,
+    groups: Groups | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A product of the backward pass of `like`."""
+    family = (like.backend or "").partition(".")[0]
+    backend = family if family in _GENERAL_BACKENDS else None
+    call = Call(a, b, groups, None, None, epilogue, dtype, out, like.precision, backend)
+    result = execution.run(call)
+    assert isinstance(result, Tensor)
+    return result
+
+
+def gradient_of_a(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
+    """`incoming` is the gradient of the sums. Here and below, leading axes may come back merged."""
+    if layout_of(call) == "depth":
+        return _along_depth(call, call.b, incoming, dtype)
+    incoming = _as_rows(incoming) if call.b.ndim == 2 else incoming
+    out = incoming.new_empty((*incoming.shape[:-1], call.b.shape[-1]), dtype=dtype)
+    _fill(call, out, call.b, incoming, lambda b, _: (incoming, b.mT, call.groups))
+    return out if call.gather is None else sum_into_rows(out, call.gather, call.a.shape[0])
+
+
+def gradient_of_b(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
+    """For masked groups, the spare rows of `incoming` must be zeros."""
+    groups, layout = call.groups, layout_of(call)
+    if layout == "depth":
+        return _along_depth(call, call.a, incoming.mT, dtype)
+
+    def arrange(a: Tensor, first: int) -> tuple[Tensor, Tensor, Groups | None]:
+        if groups is not None and layout == "rows":
+            return incoming.T, take_rows(a, call.gather).T, along(groups, "k")
+        if groups is not None:
+            a = a.masked_fill((group_of_rows(groups, a.shape[1]) == len(groups))[..., None], 0)
+        if call.b.ndim == 2:
+            return _as_rows(incoming).T, _as_rows(a).T, None
+        return incoming.mT, a.mT, None
+
+    out = incoming.new_empty(call.b.shape, dtype=dtype)
+    _fill(call, out, call.a, incoming, arrange)
+    return out
+
+
+def _along_depth(call: Call, other: Operand, incoming: Tensor, dtype: torch.dtype) -> Tensor:
+    """Groups along K divide the columns of the gradient, and so the rows of its transpose."""
+    assert call.groups is not None
+    depth = other.shape[1]
+    out = incoming.new_zeros((incoming.shape[1], depth), dtype=dtype)
+    starts, ends = spans(call.groups, depth)
+
+    def arrange(values: Tensor, first: int) -> tuple[Tensor, Tensor, Groups]:
+        return values.T, incoming, Groups.from_starts(starts - first, ends[-1] - first)
+
+    if len(call.groups):
+        _fill(call, out, other, incoming, arrange, transposed=True)
+    return out
+
+
+def _fill(
+    call: Call,
+    out: Tensor,
+    other: Operand,
+    incoming: Tensor,
+    arrange: Arrange,
+    transposed: bool = False,
+) -> None:
+    working = torch.float32 if out.dtype == torch.float32 else incoming.dtype
+    for piece in plain_pieces(other, working, keeps_matrices=call.b.ndim == 3):
+        alpha = call.epilogue.alpha
+        if piece.scale is not None:
+            alpha = piece.scale * (alpha.float() if isinstance(alpha, Tensor) else alpha)
+        columns = out.narrow(-1, piece.first, piece.values.shape[-1])
+        epilogue = Epilogue(alpha)
+        if piece.remainder is not None:
+            a, b, groups = arrange(piece.remainder, piece.first)
+            epilogue = Epilogue(alpha, 1.0, multiply(call, a, b, torch.float32, groups, epilogue))
+        a, b, groups = arrange(piece.values, piece.first)
+        multiply(call, a, b, out.dtype, groups, epilogue, columns.T if transposed else columns)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])

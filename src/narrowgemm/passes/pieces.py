@@ -1,0 +1,58 @@
+"""An operand as plain tensors, a bounded piece of its columns at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgemm.formats.format import block_sides
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
+from narrowgemm.passes.widen import pending_scale, widen, widening_refusal
+from narrowgemm.problem import operand_spec
+
+# The most values in a piece, unless its least width takes more.
+PIECE_VALUES = {"cpu": 1 << 22, "other": 1 << 25}
+_LEAST_WIDTH = 128
+
+
+class Piece(NamedTuple):
+    """The columns from `first` on are (values + remainder) x scale."""
+
+    first: int
+    values: Tensor
+    remainder: Tensor | None = None
+    scale: Tensor | None = None  # one, or one per matrix
+
+
+def plain_pieces(operand: Operand, dtype: torch.dtype, keeps_matrices: bool) -> Iterator[Piece]:
+    """For a product with a tensor of `dtype`, which only `keeps_matrices` can scale by matrix."""
+    if isinstance(operand, Tensor):
+        yield Piece(0, operand)
+        return
+    operand, length = operand.with_scale_layout("linear"), operand.shape[-1]
+    unit = max(_LEAST_WIDTH, block_sides(operand.format)[1])
+    budget = PIECE_VALUES.get(operand.device.type, PIECE_VALUES["other"])
+    step = unit * max(1, budget // (unit * max(1, math.prod(operand.shape[:-1]))))
+    for first in range(0, length, step):
+        columns = operand.narrow(-1, first, min(step, length - first))
+        yield _piece(first, columns, dtype, keeps_matrices)
+
+
+def _piece(first: int, columns: ScaledTensor, dtype: torch.dtype, keeps_matrices: bool) -> Piece:
+    if dtype == torch.float32 or columns.ndim not in (2, 3) or 0 in columns.shape:
+        return Piece(first, columns.dequantize())
+    spec = operand_spec(columns)
+    holder = dtype if dtype in spec.holders else torch.bfloat16
+    if widening_refusal(spec, holder, "fast") is None:  # which loses nothing above 2^-133
+        scale = pending_scale(columns, holder)
+        if scale is None:
+            return Piece(first, widen(columns, holder))
+        if scale.numel() == 1 or (keeps_matrices and scale.shape[-2] == 1):
+            return Piece(first, widen(columns, holder), scale=scale.flatten())
+    # An fp32 scale that varies along the sum cannot wait for it. Two bf16 terms keep 16 bits of
+    # each value, far more than a 16-bit gradient shows, and still run on tensor cores.
+    values = columns.dequantize()
+    leading = values.bfloat16()
+    return Piece(first, leading, values.sub_(leading).bfloat16())
