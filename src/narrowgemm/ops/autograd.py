@@ -74,9 +74,9 @@ def register(name: str, derivative: Derivative | None) -> None:
 def _no_gradient(incoming: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     """Raises when it runs, but not when it is traced, which torch.compile does unasked."""
     raise UnsupportedError(
-        f"there is no gradient for an input of shape {tuple(shape)} and dtype {dtype}: none reaches "
-        "a ScaledTensor's parts or a float8 tensor, or passes through a float8 result or another "
-        "gradient. Detach that input"
+        f"there is no gradient for an input of shape {tuple(shape)} and dtype {dtype}: none "
+        "reaches a ScaledTensor's parts or a float8 tensor, or passes through a float8 result or "
+        "another gradient. Detach that input"
     )
 
 

@@ -55,7 +55,7 @@ def quantize(
         raise wrong_type("generator", generator, "a torch.Generator")
     global_scale = global_scale.detach() if isinstance(global_scale, Tensor) else global_scale
     given = quantize_pass.global_scale_for("global_scale", global_scale, x.shape, x.device, groups)
-    seed = _draw_seed(generator, x.device) if rounding == "stochastic" else None
+    seed = draw_seed(generator, x.device) if rounding == "stochastic" else None
     arguments = (x.detach(), format, scale_rule, given, scale_layout, seed, groups)
     if not (tracing.is_traced() or tracing.needs_operator(arguments)):
         return _run(*arguments)[0]
@@ -86,7 +86,7 @@ def _check_values(x: Tensor, groups: Groups | None) -> None:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected {expected}")
 
 
-def _draw_seed(generator: torch.Generator | None, device: torch.device) -> Tensor:
+def draw_seed(generator: torch.Generator | None, device: torch.device) -> Tensor:
     if generator is None:
         return torch.randint(2**31, (2,), device=device)
     return torch.randint(2**31, (2,), generator=generator, device=generator.device).to(device)

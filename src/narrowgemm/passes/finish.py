@@ -40,12 +40,7 @@ def finish(sums: Tensor, pending: Pending, call: Call) -> None:
         sums += c.float() * epilogue.beta
     if call.bias is not None:
         sums += call.bias
-    activation = epilogue.activation
-    y = (
-        _gate(sums, activation)
-        if isinstance(activation, Gated)
-        else _activate(sums, activation, 1.0)
-    )
+    y = activated(sums, epilogue.activation)
     if y is not out:
         out.copy_(saturating_cast(y, out.dtype) if out.element_size() == 1 else y)
 
@@ -59,6 +54,10 @@ def finish_fused(sums: Tensor, pending: Pending, call: Call) -> None:
     ]
     problem = describe(call._replace(a=sums, b=sums.T))._replace(a=scales[0], b=scales[1], k=1)
     finish_sums(problem, _FINISH_TILING, call, sums, *pending)
+
+
+def activated(x: Tensor, activation: Gated | str | None) -> Tensor:
+    return _gate(x, activation) if isinstance(activation, Gated) else _activate(x, activation, 1.0)
 
 
 def activation_gradient(sums: Tensor, incoming: Tensor, activation: Gated | str) -> Tensor:
@@ -105,7 +104,8 @@ def _in_safe_order(pending: Pending) -> list[Tensor]:
 
 def _gate_and_up(y: Tensor, gated: Gated) -> tuple[Tensor, Tensor]:
     if gated.layout == "halves":
-        return y[..., : y.shape[-1] // 2], y[..., y.shape[-1] // 2 :]
+        gate, up = y.tensor_split(2, -1)
+        return gate, up
     return y[..., 0::2], y[..., 1::2]
 
 
@@ -118,7 +118,7 @@ def _gate(y: Tensor, gated: Gated) -> Tensor:
 
 def _activate(x: Tensor, name: str | None, slope: float) -> Tensor:
     if name == "relu":
-        return x.relu_()
+        return x.relu()
     if name == "silu":
         return F.silu(x) if slope == 1 else x * torch.sigmoid(slope * x)
     return x if name is None else F.gelu(x, approximate=_GELUS[name])

@@ -1,6 +1,7 @@
 """Quantising: the reductions that span tiles, and then one pass over the values."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,8 +22,9 @@ from narrowgemm.operands.scaled_tensor import (
     broadcastable,
     linear_scale,
 )
+from narrowgemm.passes.amax import amax_by_owner, amax_of_rows
 
-_LARGEST_FUSED_BLOCK = 128 * 128
+LARGEST_FUSED_BLOCK = 128 * 128
 
 
 class Job(NamedTuple):
@@ -50,8 +52,12 @@ def quantize(
     seed: Tensor | None = None,
     groups: Groups | None = None,
     fused: bool | None = None,
+    amax: Tensor | None = None,
 ) -> ScaledTensor:
-    """`global_scale` is as `global_scale_for` returns it. `fused` forces or forbids the kernel."""
+    """`global_scale` is as `global_scale_for` returns it. `fused` forces or forbids the kernel.
+
+    Under a tensor scale, `amax` stands for that of each matrix or group. Larger values saturate.
+    """
     # Ragged groups cannot share one tensor scale, so each row gets that of its group.
     spans_groups = format.block == "tensor" and _ragged(groups)
     stored_as = Format(format.element, "row", format.scale) if spans_groups else format
@@ -60,7 +66,7 @@ def quantize(
     if x.numel() == 0:
         _fill_with_ones(result, dynamic)
     else:
-        _run(_job(x, result, format, rule, dynamic, seed, groups), fused)
+        _run(_job(x, result, format, rule, dynamic, seed, groups, amax), fused)
     return _scales_made_global(result, format) if spans_groups else result
 
 
@@ -92,6 +98,11 @@ def global_scale_for(
     return scale.clone() if scale is not None and isinstance(given, Tensor) else scale
 
 
+def needs_amax(format: Format) -> bool:
+    """Whether a scale depends on more than its own block of a tile."""
+    return format.scale == "e4m3" or isinstance(format.block, str)
+
+
 def _ragged(groups: Groups | None) -> bool:
     return groups is not None and groups.kind != "counts" and groups.axis == "m"
 
@@ -110,22 +121,27 @@ def _job(
     dynamic: bool,
     seed: Tensor | None,
     groups: Groups | None,
+    known_amax: Tensor | None,
 ) -> Job:
     stack = x.reshape(math.prod(x.shape[:-2]), *(1, *x.shape)[-2:])
     group = live = row_amax = shared_amax = None
     if groups is not None:
         group = group_of_rows(groups, stack.shape[1]).view(*stack.shape[:2], 1)
         live = group < len(groups)
-    if dynamic or isinstance(format.block, str):
-        row_amax = torch.linalg.vector_norm(stack, torch.inf, -1, keepdim=True, dtype=torch.float32)
+    if known_amax is not None and _ragged(groups):
+        shared_amax = torch.cat([known_amax, known_amax.new_zeros(1)])[group]
+    elif known_amax is not None:
+        shared_amax = known_amax.view(-1, 1, 1)
+    elif dynamic or isinstance(format.block, str):
+        row_amax = amax_of_rows(stack)
         row_amax = row_amax if live is None else row_amax.masked_fill(~live, 0)
         if groups is not None and group is not None and _ragged(groups):
-            shared_amax = _amax_of_own_group(row_amax, group, len(groups))
+            shared_amax = amax_by_owner(row_amax[0], group, len(groups) + 1)[group, 0]
         elif dynamic or format.block == "tensor":
             shared_amax = row_amax.amax(1, keepdim=True)
     amax = shared_amax if format.block == "tensor" else row_amax if format.block == "row" else None
     global_amax = shared_amax if dynamic else None
-    return Job(stack, _as_stack(result, stack.shape), rule, amax, global_amax, live, seed)
+    return Job(stack, as_stack(result, stack.shape), rule, amax, global_amax, live, seed)
 
 
 def _run(job: Job, fused: bool | None) -> None:
@@ -134,19 +150,19 @@ def _run(job: Job, fused: bool | None) -> None:
 
         fused_quantize(**job._asdict())
     else:
-        _quantize_plain(job)
+        quantize_plainly(job)
 
 
 def _fits_kernel(job: Job) -> bool:
     """The kernel holds a block whole, or else is told all that its scale depends on."""
     rows, columns = block_sides(job.out.format)
     if columns:
-        return rows * columns <= _LARGEST_FUSED_BLOCK
+        return rows * columns <= LARGEST_FUSED_BLOCK
     globals_differ = job.out.global_scale is not None and job.out.global_scale.ndim == 2
     return not job.rule.searches and not (rows == 0 and globals_differ)
 
 
-def _quantize_plain(job: Job) -> None:
+def quantize_plainly(job: Job) -> None:
     out = job.out
     if job.global_amax is not None and out.global_scale is not None:
         encode = stretch_to(global_range(out.format, job.rule), job.global_amax)
@@ -170,13 +186,7 @@ def _quantize_plain(job: Job) -> None:
     out.scale.copy_(layouts.swizzle(scales) if out.scale_layout == "swizzled" else scales)
 
 
-def _amax_of_own_group(row_amax: Tensor, group: Tensor, count: int) -> Tensor:
-    bits = row_amax.view(torch.int32).flatten() & 0x7FFFFFFF  # as integers, NaN compares largest
-    largest = bits.new_zeros(count + 1).scatter_reduce(0, group.flatten(), bits, "amax")
-    return largest[group].view(torch.float32)
-
-
-def _as_stack(result: ScaledTensor, shape: torch.Size) -> ScaledTensor:
+def as_stack(result: ScaledTensor, shape: Sequence[int]) -> ScaledTensor:
     """The same memory, with exactly one leading axis."""
     count, rows, _ = shape
     scale, global_scale = result.scale, result.global_scale

@@ -45,6 +45,62 @@ def _uniform_noise(seed: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.t
     return (_mix(by_row ^ by_column) >> 8).to(tl.float32) * 2.0**-24
 
 
+@triton.jit
+def encode_tile(
+    out: Parts,
+    amax: Strided,
+    global_amax: Strided,
+    seed: tl.tensor,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    stored_rows: tl.tensor,
+    first: tl.tensor,
+    height: tl.tensor,
+    length: tl.tensor,
+    values: tl.tensor,
+    ENCODING: tl.constexpr,
+    RULE: tl.constexpr,
+    CASTS: tl.constexpr,
+) -> tl.tensor:
+    """Stores a tile's scales and any dynamic global scale, and returns its codes."""
+    if global_amax is not None:
+        global_encode = stretch_to(
+            RULE.global_range, tl.load(address(global_amax, matrix, rows, 0))
+        )
+        global_decode = divide(1.0, global_encode)
+        writes = stored_rows & (first == 0) & ((rows == 0) | (out.global_scale.row_stride != 0))
+        tl.store(address(out.global_scale, matrix, rows, 0), global_decode, writes)
+    elif out.global_scale is not None:
+        global_decode = tl.load(address(out.global_scale, matrix, rows, 0))
+        global_encode = divide(1.0, global_decode)
+    else:
+        global_encode = tl.full(rows.shape, 1.0, tl.float32)
+        global_decode = global_encode
+
+    scaled = store_scales(
+        out,
+        matrix,
+        rows,
+        stored_rows,
+        first,
+        length,
+        values.to(tl.float32),
+        None if amax is None else tl.load(address(amax, matrix, rows, 0)),
+        global_encode,
+        global_decode,
+        ENCODING,
+        RULE,
+    )
+    if CASTS:
+        codes = cast_to_fp8(scaled, ENCODING.element)
+    else:
+        stack_rows = matrix.to(tl.int64) * height + rows
+        columns = first + tl.arange(0, values.shape[1])[None, :]
+        uniform = None if seed is None else _uniform_noise(seed, stack_rows, columns)
+        codes = encode_numbers(scaled, uniform, ENCODING.element)
+    return codes
+
+
 @triton.jit(do_not_specialize=["height"])
 def quantize_kernel(
     x: Strided,
@@ -67,49 +123,32 @@ def quantize_kernel(
     read_rows = stored_rows
     if live is not None:
         read_rows &= tl.load(address(live, matrix, rows, 0)) != 0
-    columns = first + tl.arange(0, COLUMNS)[None, :]
     if IN_RUNS:
         values = load_runs(x, matrix, rows, read_rows, first, length, COLUMNS // RUN, RUN)
     else:
+        columns = first + tl.arange(0, COLUMNS)[None, :]
         inside = read_rows & (columns < length)
         values = tl.load(address(x, matrix, rows, columns), inside, other=0.0)
 
-    if global_amax is not None:
-        global_encode = stretch_to(
-            RULE.global_range, tl.load(address(global_amax, matrix, rows, 0))
-        )
-        global_decode = divide(1.0, global_encode)
-        writes = stored_rows & (first == 0) & ((rows == 0) | (out.global_scale.row_stride != 0))
-        tl.store(address(out.global_scale, matrix, rows, 0), global_decode, writes)
-    elif out.global_scale is not None:
-        global_decode = tl.load(address(out.global_scale, matrix, rows, 0))
-        global_encode = divide(1.0, global_decode)
-    else:
-        global_encode = tl.full((ROWS, 1), 1.0, tl.float32)
-        global_decode = global_encode
-
-    scaled = store_scales(
+    codes = encode_tile(
         out,
+        amax,
+        global_amax,
+        seed,
         matrix,
         rows,
         stored_rows,
         first,
+        height,
         length,
-        values.to(tl.float32),
-        None if amax is None else tl.load(address(amax, matrix, rows, 0)),
-        global_encode,
-        global_decode,
+        values,
         ENCODING,
         RULE,
+        CASTS,
     )
-    stack_rows = matrix.to(tl.int64) * height + rows
-    if CASTS:
-        codes = cast_to_fp8(scaled, ENCODING.element)
-    else:
-        uniform = None if seed is None else _uniform_noise(seed, stack_rows, columns)
-        codes = encode_numbers(scaled, uniform, ENCODING.element)
     if IN_RUNS:
         width: tl.constexpr = ENCODING.element.width
+        stack_rows = matrix.to(tl.int64) * height + rows
         store_runs(out.data.base, stack_rows, stored_rows, first, length, codes, width)
     else:
         store_codes(out.data, matrix, rows, stored_rows, first, length, codes, ENCODING.element)

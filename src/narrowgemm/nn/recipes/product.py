@@ -1,22 +1,37 @@
 """`RecipeProduct`: x @ weight.T and both its gradients, on quantised operands."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from narrowgemm.nn.recipes import operators
 from narrowgemm.nn.recipes.recipe import Recipe, as_recipe
-from narrowgemm.operands.groups import Groups, group_of_rows
-from narrowgemm.ops.products import gemm, grouped_gemm
-from narrowgemm.ops.quantization import quantize
+from narrowgemm.operands.call import Call, check, check_wide, layout_of
+from narrowgemm.operands.groups import Groups
+from narrowgemm.ops import tracing
 
 
 class RecipeProduct(torch.nn.Module):
-    """The product of a layer that trains under a recipe. It holds any amax history."""
+    """The product of a layer that trains under a recipe. It holds any amax history.
 
-    def __init__(self, recipe: Recipe | str, device: torch.device | str | None = None) -> None:
+    Args:
+        matrices: how many histories a stack of weights gets: one for each matrix, or one for all.
+    """
+
+    amax_history: Tensor | None
+
+    def __init__(
+        self, recipe: Recipe | str, device: torch.device | str | None = None, matrices: int = 1
+    ) -> None:
         super().__init__()
         self.recipe = as_recipe(recipe)
+        shape = (3, matrices, self.recipe.amax_history)
+        history = torch.zeros(shape, dtype=torch.float32, device=device) if shape[2] else None
+        self.register_buffer("amax_history", history)
+        self._last_delayed: Tensor | None = None
 
     def forward(
         self,
@@ -26,39 +41,67 @@ class RecipeProduct(torch.nn.Module):
         groups: Groups | None = None,
         gather: Tensor | None = None,
     ) -> Tensor:
-        """`weight` is [N, K], or [E, N, K] with groups of rows."""
-        if gather is not None:
-            x = x[gather]
-        y: Tensor = _Product.apply(x.reshape(-1, x.shape[-1]), weight, self.recipe, groups)
-        if bias is not None and groups is not None:
-            rows = torch.cat([bias.expand(len(groups), -1), bias.new_zeros(1, y.shape[1])])
-            bias = rows[group_of_rows(groups, len(y))]
-        y = y if bias is None else y + bias.to(y.dtype)
-        return y.reshape(*x.shape[:-1], weight.shape[-2])
+        """`weight` is [N, K], or [E, N, K] with groups of rows. The rest is as in `grouped_gemm`.
+
+        The result has the dtype of `x`, or autocast's.
+        """
+        check_wide("x", x)
+        check_wide("weight", weight)
+        layer = Call(x, weight, groups, gather, bias, out_dtype=_result_dtype(x))
+        if groups is None and weight.ndim == 3:
+            raise ValueError(f"groups is None; expected Groups, for {len(weight)} weights")
+        shape = check(layer).shape
+        if layout_of(layer) == "depth":
+            raise ValueError("groups divide K; expected groups of rows")
+        if groups is None and x.ndim != 2:
+            layer = Call(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), *layer[1:])
+        record = self.amax_history if self.training else None
+        y = operators.multiply(self.recipe._spelling, layer, self._delayed(), record)
+        return y if y.ndim == len(shape) else y.view(shape)
+
+    def reset_parameters(self) -> None:
+        """Forgets the amax history."""
+        if self.amax_history is not None:
+            self.amax_history.zero_()
 
     def extra_repr(self) -> str:
         return str(self.recipe)
 
+    def _delayed(self) -> Tensor | None:
+        if self.amax_history is None:
+            return None
+        if tracing.is_traced():
+            return self.amax_history.amax(-1)
+        # A forward pass inside a backward pass is checkpointing's. By then another use of this
+        # layer may have added to the history, so it takes what the first pass took.
+        if self._last_delayed is None or torch._C._current_graph_task_id() == -1:
+            self._last_delayed = self.amax_history.amax(-1)
+        return self._last_delayed
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, recipe: Recipe, groups: Groups | None) -> Any:
-        ctx.save_for_backward(x, weight)
-        ctx.recipe, ctx.groups = recipe, groups
-        a, b = quantize(x, recipe.input, groups=groups), quantize(weight, recipe.weight)
-        return _multiply(a, b, groups, x.dtype)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The history moves, but is never cast, nor left unwritten by `to_empty`."""
+        history, self._last_delayed = self.amax_history, None
+        super()._apply(fn, recurse)
+        if history is not None and self.amax_history is not None:
+            device = self.amax_history.device
+            fresh = history.is_meta
+            self.amax_history = (
+                torch.zeros_like(history, device=device) if fresh else history.to(device)
+            )
+        return self
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        (x, weight), recipe, groups = ctx.saved_tensors, ctx.recipe, ctx.groups
-        a, b = quantize(dy, recipe.gradient, groups=groups), quantize(weight.mT, recipe.weight)
-        dx = _multiply(a, b, groups, x.dtype)
-        depth = groups and Groups(groups.kind, groups.values, "k", groups.total)
-        a, b = quantize(dy.T, recipe.gradient), quantize(x.T, recipe.input)
-        return dx, _multiply(a, b, depth, weight.dtype), None, None
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Weights that were saved without a history start a new one."""
+        key, history = f"{prefix}amax_history", self.amax_history
+        if history is not None:
+            saved = state_dict.get(key)
+            if saved is None:
+                saved = torch.zeros_like(history, device="cpu" if history.is_meta else None)
+            state_dict = state_dict | {key: saved.float()}
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-def _multiply(a: Any, b: Any, groups: Groups | None, dtype: torch.dtype) -> Any:
-    if groups is None:
-        return gemm(a, b, out_dtype=dtype)
-    return grouped_gemm(a, b, groups, out_dtype=dtype)
+def _result_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    autocasts = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocasts else x.dtype

@@ -1,9 +1,10 @@
 """`Recipe`: how the operands of a layer's three products are quantised."""
 
-from dataclasses import KW_ONLY, dataclass
+import functools
+from dataclasses import KW_ONLY, dataclass, field
 
 from narrowgemm.errors import require_one_of, wrong_type
-from narrowgemm.formats.format import Format, as_format
+from narrowgemm.formats.format import Format, as_format, from_spelling
 from narrowgemm.operands.call import PRECISIONS
 
 
@@ -29,16 +30,55 @@ class Recipe:
     amax_history: int = 0
     hadamard: bool = False
     stochastic_gradients: bool = False
-    precision: str = "high"
+    precision: str = "fast"
+    # All that the products depend on, as text, which torch.compile keeps constant.
+    _spelling: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("input", "weight", "gradient"):
             object.__setattr__(self, name, as_format(getattr(self, name), name))
+        for name in ("hadamard", "stochastic_gradients"):
+            if not isinstance(getattr(self, name), bool):
+                raise wrong_type(name, getattr(self, name), "True or False")
         require_one_of("precision", self.precision, PRECISIONS)
+        if type(self.amax_history) is not int:
+            raise wrong_type("amax_history", self.amax_history, "a number of steps")
+        if self.amax_history < 0:
+            raise ValueError(f"amax_history is {self.amax_history}; expected 0 or more steps")
+        if self.amax_history and not has_tensor_scales(self):
+            raise ValueError(
+                f"amax_history is {self.amax_history}; expected 0, unless all three formats have "
+                "one fp32 scale for the tensor, and hadamard is False"
+            )
+        words = [format._spelling for format in formats_of(self)]
+        words += [str(self.hadamard), str(self.stochastic_gradients), self.precision]
+        object.__setattr__(self, "_spelling", " ".join(words))
 
     def __str__(self) -> str:
         names = [name for name, known in NAMED_RECIPES.items() if known == self]
         return names[0] if names else repr(self)
+
+
+def formats_of(recipe: Recipe) -> tuple[Format, Format, Format]:
+    return as_format(recipe.input), as_format(recipe.weight), as_format(recipe.gradient)
+
+
+def has_tensor_scales(recipe: Recipe) -> bool:
+    """Whether one amax serves each tensor and its transpose."""
+    kinds = [(format.block, format.scale) for format in formats_of(recipe)]
+    return kinds == [("tensor", "fp32")] * 3 and not recipe.hadamard
+
+
+@functools.cache
+def recipe_from_spelling(spelling: str) -> Recipe:
+    """Without its `amax_history`, which is the module's concern."""
+    *formats, hadamard, stochastic, precision = spelling.split()
+    return Recipe(
+        *map(from_spelling, formats),
+        hadamard=hadamard == "True",
+        stochastic_gradients=stochastic == "True",
+        precision=precision,
+    )
 
 
 _E5M2_TENSOR = Format("e5m2", "tensor", "fp32")

@@ -1,0 +1,130 @@
+"""A layer's three products, each on operands that are quantised along the axis that it sums over.
+
+    y = x @ w.T          over K
+    dx = dy @ w          over N
+    dw = dy.T @ x        over the tokens
+
+A `Call` describes the layer: x is its `a`, and the master weight its `b`.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowgemm.formats.format import Format, block_sides
+from narrowgemm.formats.rules import as_rule
+from narrowgemm.nn.recipes.recipe import Recipe, formats_of
+from narrowgemm.operands.call import Call
+from narrowgemm.operands.epilogue import Epilogue
+from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.scaled_tensor import ScaledTensor
+from narrowgemm.ops import execution
+from narrowgemm.ops.quantization import draw_seed
+from narrowgemm.passes.quantize import quantize
+from narrowgemm.passes.route import sum_into_rows, take_rows
+from narrowgemm.passes.transposing import (
+    pad_groups,
+    quantize_transposed,
+    quantize_transposed_groups,
+)
+
+# Tokens are padded to a multiple of these, which the fastest kernels ask of K. FP8 sums are
+# promoted in steps of the second, so a group's row or tensor scale may change that often.
+_LEAST_CHUNK, _PROMOTED_CHUNK = 64, 128
+
+
+class Amaxes(NamedTuple):
+    """What tensor scales are set by, for each matrix or group. None leaves it to the quantiser."""
+
+    input: Tensor | None = None
+    weight: Tensor | None = None
+    gradient: Tensor | None = None
+
+
+def forward_call(recipe: Recipe, layer: Call, amaxes: Amaxes) -> Call:
+    (x, weight), (input_format, weight_format, _) = tensors_of(layer), formats_of(recipe)
+    b = _quantize_weight(weight, weight_format, amaxes.weight)
+    rows_are_apart = block_sides(input_format)[0] == 1 and input_format.scale != "e4m3"
+    if layer.gather is not None and rows_are_apart:  # once for each token, and not for each choice
+        a, gather = _quantize_rows(x, input_format), layer.gather
+    else:
+        rows = take_rows(x, layer.gather)
+        a, gather = _quantize_rows(rows, input_format, layer.groups, amaxes.input), None
+    return layer._replace(a=a, b=b, gather=gather, precision=recipe.precision)
+
+
+def input_gradient_call(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes) -> Call:
+    (x, weight), (_, weight_format, gradient_format) = tensors_of(layer), formats_of(recipe)
+    a = _quantize_rows(dy, gradient_format, layer.groups, amaxes.gradient, _seed(recipe, dy))
+    b = _quantize_weight(weight.mT, weight_format, amaxes.weight)
+    return Call(a, b, layer.groups, out_dtype=x.dtype, precision=recipe.precision)
+
+
+def weight_gradient_call(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes) -> Call:
+    (x, weight), (input_format, _, gradient_format) = tensors_of(layer), formats_of(recipe)
+    formats, rotates, seed = (gradient_format, input_format), recipe.hadamard, _seed(recipe, dy)
+    chunk = max(_LEAST_CHUNK, *(block_sides(each)[1] or _PROMOTED_CHUNK for each in formats))
+    call = Call(dy, x, out_dtype=weight.dtype, precision=recipe.precision)
+    if layer.groups is None:
+        a = quantize_transposed(
+            dy, gradient_format, multiple=chunk, rotates=rotates, amax=amaxes.gradient, seed=seed
+        )
+        b = quantize_transposed(x, input_format, multiple=chunk, rotates=rotates, amax=amaxes.input)
+        return call._replace(a=a, b=b)
+    padding = pad_groups(layer.groups, dy.shape[-2], chunk)
+    a, a_scales = quantize_transposed_groups(
+        dy.flatten(0, -2),
+        gradient_format,
+        padding,
+        rotates=rotates,
+        amax=amaxes.gradient,
+        seed=seed,
+    )
+    if layer.gather is not None:
+        rows = layer.gather[padding.rows].masked_fill_(padding.rows < 0, -1)
+        padding = padding._replace(rows=rows)
+    b, b_scales = quantize_transposed_groups(
+        x.flatten(0, -2), input_format, padding, rotates=rotates, amax=amaxes.input
+    )
+    scales = [each for each in (a_scales, b_scales) if each is not None]
+    alpha = math.prod(scales[1:], start=scales[0]) if scales else 1.0
+    return call._replace(a=a, b=b, groups=padding.groups, epilogue=Epilogue(alpha))
+
+
+def run(call: Call) -> Tensor:
+    result = execution.run(call)
+    assert isinstance(result, Tensor)
+    return result
+
+
+def input_gradient(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes) -> Tensor:
+    rows = run(input_gradient_call(recipe, layer, dy, amaxes))
+    return rows if layer.gather is None else sum_into_rows(rows, layer.gather, len(layer.a))
+
+
+def tensors_of(layer: Call) -> tuple[Tensor, Tensor]:
+    assert isinstance(layer.a, Tensor) and isinstance(layer.b, Tensor)
+    return layer.a, layer.b
+
+
+def _quantize_rows(
+    x: Tensor,
+    format: Format,
+    groups: Groups | None = None,
+    amax: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> ScaledTensor:
+    return quantize(x, format, as_rule(None, format), seed=seed, groups=groups, amax=amax)
+
+
+def _quantize_weight(weight: Tensor, format: Format, amax: Tensor | None) -> ScaledTensor:
+    """By whichever quantiser reads it in the order of its memory."""
+    if weight.numel() and weight.stride(-1) != 1:
+        return quantize_transposed(weight.mT, format, amax=amax)
+    return _quantize_rows(weight, format, amax=amax)
+
+
+def _seed(recipe: Recipe, dy: torch.Tensor) -> Tensor | None:
+    return draw_seed(None, dy.device) if recipe.stochastic_gradients else None

@@ -1,0 +1,30 @@
+"""Delayed scaling. A history is [3, matrices, steps], newest first: input, weight and gradient.
+
+Only a backward pass adds to it, so evaluation does not, nor does a forward pass that activation
+checkpointing runs again. Zero stands for a step that has not happened.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def in_force(measured: Sequence[Tensor], delayed: Tensor | None) -> Sequence[Tensor]:
+    """The amaxes that set the scales. A tensor's own serves until there is a history.
+
+    It also serves where it is not finite, since an old scale would saturate Inf out of sight.
+    """
+    if delayed is None:
+        return measured
+    own, past = torch.stack(list(measured)), delayed[: len(measured)]
+    return torch.where(own.isfinite() & (past > 0), past, own).unbind()
+
+
+def add_step(history: Tensor, measured: Sequence[Tensor]) -> None:
+    """An amax that is not finite leaves its own history as it was."""
+    newest = torch.stack([amax.detach() for amax in measured])[..., None]
+    if history.shape[1] == 1:
+        newest = newest.amax(1, keepdim=True)
+    moved = torch.cat([newest, history[..., :-1]], -1)
+    history.copy_(torch.where(newest.isfinite(), moved, history))

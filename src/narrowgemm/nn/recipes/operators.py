@@ -1,0 +1,121 @@
+"""A layer's forward and backward passes as one operator each, so compiled code has eager's bits."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowgemm.nn.recipes import calls, history
+from narrowgemm.nn.recipes.calls import Amaxes
+from narrowgemm.nn.recipes.recipe import has_tensor_scales, recipe_from_spelling
+from narrowgemm.operands.call import Call, check
+from narrowgemm.ops import tracing
+from narrowgemm.ops.autograd import Derivative, Request
+from narrowgemm.ops.gradients import sum_by_matrix
+from narrowgemm.passes.amax import amax_of_matrices
+from narrowgemm.passes.route import take_rows
+
+_INPUTS = ("a", "b", "bias")
+
+
+def multiply(spelling: str, layer: Call, delayed: Tensor | None, record: Tensor | None) -> Tensor:
+    """`delayed` is the largest of an amax history, and `record` a history to add this step to."""
+    if tracing.is_traced() or tracing.needs_operator((layer.a, layer.b, layer.bias)):
+        arguments = tracing.flatten(spelling, layer, delayed, record)
+        result: Tensor = torch.ops.narrowgemm.recipe_product(*arguments)[0]
+        return result
+    return _forward(spelling, layer, delayed, record)[0]
+
+
+def _forward(
+    spelling: str, layer: Call, delayed: Tensor | None, record: Tensor | None
+) -> list[Tensor]:
+    """The result, and under tensor scales the amaxes of the input and the weight."""
+    recipe, (x, weight) = recipe_from_spelling(spelling), calls.tensors_of(layer)
+    measured = []
+    if has_tensor_scales(recipe):
+        x = take_rows(x, layer.gather)
+        layer = layer._replace(a=x, gather=None)
+        measured = [amax_of_matrices(x, layer.groups), amax_of_matrices(weight)]
+    amaxes = Amaxes(*history.in_force(measured, delayed))
+    return [calls.run(calls.forward_call(recipe, layer, amaxes)), *measured]
+
+
+def _backward(
+    spelling: str,
+    layer: Call,
+    delayed: Tensor | None,
+    measured: Sequence[Tensor],
+    dy: Tensor,
+    names: Sequence[str],
+) -> list[Tensor]:
+    """The gradients that are named, and under tensor scales the amax of `dy`."""
+    recipe, dy = recipe_from_spelling(spelling), dy.contiguous()
+    own = [amax_of_matrices(dy, layer.groups)] if measured else []
+    amaxes = Amaxes(*history.in_force([*measured, *own], delayed))
+
+    def gradient(name: str) -> Tensor:
+        like: Tensor = getattr(layer, name)
+        if name == "bias":
+            return sum_by_matrix(dy, layer).sum_to_size(like.shape).to(like.dtype).contiguous()
+        if dy.numel() == 0 or 0 in layer.b.shape:
+            return like.new_zeros(like.shape)
+        if name == "a":
+            return calls.input_gradient(recipe, layer, dy, amaxes)
+        return calls.run(calls.weight_gradient_call(recipe, layer, dy, amaxes))
+
+    return [*map(gradient, names), *own]
+
+
+def _allocate_forward(spelling: str, layer: Call, *histories: Tensor | None) -> list[Tensor]:
+    x, result = calls.tensors_of(layer)[0], check(layer)
+    count = 2 * has_tensor_scales(recipe_from_spelling(spelling))
+    matrices = math.prod(layer.b.shape[:-2])
+    amaxes = [x.new_empty(matrices, dtype=torch.float32) for _ in range(count)]
+    return [x.new_empty(result.shape, dtype=result.dtype), *amaxes]
+
+
+def _allocate_backward(
+    spelling: str,
+    layer: Call,
+    delayed: Tensor | None,
+    measured: Sequence[Tensor],
+    dy: Tensor,
+    names: Sequence[str],
+) -> list[Tensor]:
+    likes = [*(getattr(layer, name) for name in names), *measured[:1]]
+    return [like.new_empty(like.shape) for like in likes]
+
+
+def _gradients(
+    request: Request, arguments: Any, incoming: Sequence[Tensor], measured: Sequence[Tensor]
+) -> dict[int, Tensor]:
+    spelling, layer, delayed, record = arguments
+    places = {name: getattr(request.places[1], name) for name in _INPUTS}
+    names = [name for name, place in places.items() if place in request.wanted]
+    flat = tracing.flatten(spelling, layer, delayed, measured, incoming[0], names)
+    found = torch.ops.narrowgemm.recipe_gradients(*flat)
+    if record is not None:
+        history.add_step(record, [*measured, found[-1]])
+    return {places[name]: gradient for name, gradient in zip(names, found, strict=False)}
+
+
+def _unread(request: Request) -> Collection[int]:
+    layer = request.places[1]
+    pairs = (layer.a, layer.b), (layer.b, layer.a)
+    return [layer.bias, *(place for place, reader in pairs if reader not in request.wanted)]
+
+
+def _updated(request: Request) -> Collection[int]:
+    return [place for place in request.places[3:] if place is not None]
+
+
+tracing.define(
+    "recipe_product",
+    _forward,
+    _allocate_forward,
+    Derivative(_gradients, _unread, _updated, kept=slice(1, None)),
+)
+tracing.define("recipe_gradients", _backward, _allocate_backward)

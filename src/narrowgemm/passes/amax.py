@@ -1,0 +1,35 @@
+"""Largest magnitudes, in fp32. NaN counts as the largest of all."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from narrowgemm.operands.groups import Groups, group_of_rows
+
+
+def amax_of_rows(x: Tensor) -> Tensor:
+    """[..., 1]."""
+    if x.device.type == "cpu":  # where torch's norm is not vectorised
+        return x.abs().amax(-1, keepdim=True).float()
+    amax: Tensor = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True, dtype=torch.float32)
+    return amax
+
+
+def amax_by_owner(amax: Tensor, owners: Tensor, count: int) -> Tensor:
+    """[count, C]: the largest of the rows of [R, C] that each owns, or zero."""
+    bits = amax.view(torch.int32) & 0x7FFFFFFF  # as integers, NaN compares largest
+    index = owners.reshape(-1, 1).expand(bits.shape)
+    largest = bits.new_zeros((count, bits.shape[1])).scatter_reduce_(0, index, bits, "amax")
+    return largest.view(torch.float32)
+
+
+def amax_of_matrices(x: Tensor, groups: Groups | None = None) -> Tensor:
+    """One for each matrix of a stack, or for each group of rows."""
+    count = math.prod(x.shape[:-2]) if groups is None else len(groups)
+    if x.numel() == 0:
+        return x.new_zeros(count, dtype=torch.float32)
+    if groups is None:
+        return amax_of_rows(x).view(count, -1).amax(1)
+    owners = group_of_rows(groups, x.shape[-2])
+    return amax_by_owner(amax_of_rows(x).view(-1, 1), owners, count + 1)[:count, 0]
