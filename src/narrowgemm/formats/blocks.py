@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.formats.codec import code_values, pack, round_to_codes
+from narrowgemm.formats.codec import code_values, pack, round_numbers, round_to_codes
 from narrowgemm.formats.format import Format, block_sides, element_of
 from narrowgemm.formats.noise import uniform_noise
 from narrowgemm.formats.rules import ERROR_UNITS, Rule, Scales, demand, divide, scales_for
@@ -42,7 +42,7 @@ def quantize_matrices(
         span = slice(first, first + step)
         values = x[:, span].float()
         if live is not None:
-            values = values.masked_fill(~_rows(live, span), 0)
+            values = (values.view(torch.int32) * _rows(live, span).int()).view(torch.float32)
         uniform = None
         if seed is not None:
             row_index = torch.arange(count * rows, device=x.device).view(count, rows, 1)[:, span]
@@ -53,6 +53,11 @@ def quantize_matrices(
         data[:, span] = pack(codes, element_of(format))
         scales.append(stored[:, :: block_rows or rows])
     return torch.cat(scales, 1) if block_rows else scales[0]
+
+
+def _amax_of_runs(values: Tensor) -> Tensor:
+    """Along the last axis of fp32 values. Integers compare faster, and with NaN the largest."""
+    return (values.view(torch.int32) & 0x7FFFFFFF).amax(-1).view(torch.float32)
 
 
 def _rows(tensor: Tensor, span: slice) -> Tensor:
@@ -74,7 +79,8 @@ def _quantize_chunk(
 
     def in_blocks(tensor: Tensor) -> Tensor:
         columns = block_columns or length
-        return F.pad(tensor, (0, -length % columns)).unflatten(-1, (-1, columns))
+        whole = F.pad(tensor, (0, -length % columns)) if length % columns else tensor
+        return whole.unflatten(-1, (-1, columns))
 
     def scaled(scales: Scales) -> Tensor:
         return blocks * scales.encode[..., None]
@@ -86,7 +92,7 @@ def _quantize_chunk(
         return _over_block_rows(units.sum(-1), block_rows, torch.sum)
 
     blocks = in_blocks(values)
-    amax = blocks.abs().amax(-1) if amax is None else amax.expand(*values.shape[:2], 1)
+    amax = _amax_of_runs(blocks) if amax is None else amax.expand(*values.shape[:2], 1)
     demanded = _over_block_rows(demand(amax, global_encode, format, rule), block_rows, torch.amax)
     finite = demanded.isfinite()
     best = scales_for(demanded, global_encode, global_decode, format, rule)
@@ -105,8 +111,8 @@ def _quantize_chunk(
 
     # A block that is not finite keeps its NaN in the scale, and gets zeros for codes.
     final = scaled(best._replace(encode=best.encode.masked_fill(~finite, torch.nan)))
-    final = final.nan_to_num(0.0).flatten(-2)[..., :length]
-    return round_to_codes(final, element, uniform), best.stored
+    final = final.nan_to_num_(0.0).flatten(-2)[..., :length]
+    return round_numbers(final, element, uniform), best.stored
 
 
 def _over_block_rows(

@@ -51,17 +51,26 @@ def check_packed(argument: str, codes: Tensor, element: Element) -> None:
 
 def round_to_codes(x: Tensor, element: Element, uniform: Tensor | None = None) -> Tensor:
     """One code for each fp32 value: the nearest, or a stochastic choice by `uniform` in [0, 1)."""
-    magnitude = x.abs().nan_to_num(0.0).clamp(max=element.max)
-    lowest = 128 - element.bias  # subnormals are spaced like the lowest binade
-    exponent = (magnitude.view(torch.int32) >> 23).clamp(min=lowest)
-    steps = magnitude * ((254 + element.mantissa_bits - exponent) << 23).view(torch.float32)
-    whole = steps.round() if uniform is None else steps.floor() + (uniform < steps.frac())
-    codes = ((exponent - lowest) << element.mantissa_bits) + whole.int()
-    negative = x.view(torch.int32) < 0
+    return round_numbers(x, element, uniform).masked_fill_(x.isnan(), element.nan_code)
+
+
+def round_numbers(x: Tensor, element: Element, uniform: Tensor | None = None) -> Tensor:
+    """As `round_to_codes`, but NaN gets any code. It avoids masks, which are slow on a CPU."""
+    magnitude = x.abs().clamp_(max=element.max)
+    lowest = (128 - element.bias) << 23  # subnormals are spaced like the lowest binade
+    binade = (magnitude.view(torch.int32) & 0x7F800000).clamp_(min=lowest)
+    shift = 23 - element.mantissa_bits
+    if uniform is None:
+        # Adding a number whose last place is the element's spacing rounds to nearest even.
+        steps = magnitude.add_(binade.view(torch.float32), alpha=2.0**shift).view(torch.int32)
+    else:
+        magnitude.div_(binade.view(torch.float32)).mul_(2.0**element.mantissa_bits)
+        steps = magnitude.frac().sub_(uniform).ceil_().add_(magnitude.floor_()).int()
+    codes = binade.sub_(lowest).bitwise_right_shift_(shift).add_(steps).to(torch.uint8)
+    sign = (x.view(torch.int32) >> (32 - element.bits)).to(torch.uint8)
     if element.specials == "fnuz":
-        negative = negative & (codes != 0)
-    codes = torch.where(negative, codes | element.sign_bit, codes)
-    return codes.masked_fill(x.isnan(), element.nan_code).to(torch.uint8)
+        sign.masked_fill_(codes == 0, 0)
+    return codes.bitwise_or_(sign.bitwise_and_(element.sign_bit))
 
 
 def code_values(codes: Tensor, element: Element) -> Tensor:

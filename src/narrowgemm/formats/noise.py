@@ -2,19 +2,22 @@
 
 from torch import Tensor
 
-# Odd multipliers below 2^31, so that a product with 32 bits fits a signed 64-bit integer.
-MIX_FIRST, MIX_SECOND = 0x21F0AAAD, 0x735A2D97
-_LOW_32 = 0xFFFFFFFF
+MIX_FIRST, MIX_SECOND = 0x21F0AAAD, 0x735A2D97  # odd, and below 2^31
 
 
 def uniform_noise(seed: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """A value in [0, 1) for each int64 row and column index. `seed` holds two 31-bit words."""
-    by_row = _mix(_mix((rows & _LOW_32) ^ seed[0]) ^ seed[1])
-    by_column = _mix((columns + seed[1]) & _LOW_32)
-    return (_mix(by_row ^ by_column) >> 8).float() * 2.0**-24
+    by_row = _mix(_mix((rows ^ seed[0]).int()) ^ seed[1])
+    by_column = _mix((columns + seed[1]).int())
+    return _shifted(_mix(by_row ^ by_column), 8).float().mul_(2.0**-24)
 
 
 def _mix(word: Tensor) -> Tensor:
-    word = ((word ^ (word >> 16)) * MIX_FIRST) & _LOW_32
-    word = ((word ^ (word >> 15)) * MIX_SECOND) & _LOW_32
-    return word ^ (word >> 15)
+    """In place, on int32 words, whose products wrap as unsigned ones do."""
+    word.bitwise_xor_(_shifted(word, 16)).mul_(MIX_FIRST)
+    word.bitwise_xor_(_shifted(word, 15)).mul_(MIX_SECOND)
+    return word.bitwise_xor_(_shifted(word, 15))
+
+
+def _shifted(word: Tensor, bits: int) -> Tensor:
+    return (word >> bits).bitwise_and_((1 << (32 - bits)) - 1)

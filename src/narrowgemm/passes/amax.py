@@ -11,7 +11,7 @@ from narrowgemm.operands.groups import Groups, group_of_rows
 def amax_of_rows(x: Tensor) -> Tensor:
     """[..., 1]."""
     if x.device.type == "cpu":  # where torch's norm is not vectorised
-        return x.abs().amax(-1, keepdim=True).float()
+        return torch.maximum(x.amax(-1, keepdim=True).abs(), x.amin(-1, keepdim=True).abs()).float()
     amax: Tensor = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True, dtype=torch.float32)
     return amax
 
