@@ -1,0 +1,163 @@
+"""The config of compressed-tensors, read and written."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from narrowgemm.checkpoint.documents import Section
+from narrowgemm.checkpoint.schemes import Method, Scheme, fp8_blocks
+from narrowgemm.formats.format import (
+    MXFP4,
+    NAMED_FORMATS,
+    NVFP4,
+    Format,
+    block_sides,
+    element_of,
+)
+
+NAME = "compressed-tensors"
+_FP8_PACKING = "float-quantized"
+_PACKINGS = {
+    NVFP4: "nvfp4-pack-quantized",
+    MXFP4: "mxfp4-pack-quantized",
+    NAMED_FORMATS["mxfp6_e2m3"]: "mxfp6-pack-quantized",
+    NAMED_FORMATS["mxfp8"]: "mxfp8-quantized",
+}
+_SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+# A repeated group can make a match take for ever, and no exporter writes one.
+_REPEATED_GROUP = re.compile(r"(?<!\\)\)[*+{]")
+
+
+def holds(format: Format) -> bool:
+    return format in _PACKINGS or (format.element, format.scale) == ("e4m3", "fp32")
+
+
+def scheme_for(format: Format, activations: Format | None, calibrated: bool) -> Scheme:
+    input_scale = ".input_global_scale" if activations == NVFP4 else ".input_scale"
+    return Scheme(
+        format,
+        data=".weight" if format.element == "e4m3" else ".weight_packed",
+        global_scale=".weight_global_scale" if format == NVFP4 else None,
+        activations=activations,
+        input_scale=input_scale if calibrated else None,
+        divides=True,
+    )
+
+
+def read_method(section: Section) -> Method:
+    for key in ("transform_config", "moe_sparsity_config"):
+        if section.entries.get(key):
+            raise section.fault(key, "none, since we cannot apply it")
+    if section.entries.get("sparsity_config"):
+        section.section("sparsity_config").choice("format", ["dense"])
+    groups = section.section("config_groups")
+    targets: dict[str, Scheme] = {}
+    patterns: dict[str, re.Pattern[str]] = {}
+    for name in groups.entries:
+        group = groups.section(name)
+        if group.has("weights"):
+            scheme = _read_scheme(group, section)
+            targets |= dict.fromkeys(group.list_of("targets", str), scheme)
+            patterns |= _patterns(group)
+    schemes = list(dict.fromkeys(targets.values()))
+
+    def choose(layer: str) -> Scheme | None:
+        """By name, then by pattern, then by class, as compressed-tensors does."""
+        if len(schemes) == 1:  # its targets may use the names that a loader gives to the modules
+            return schemes[0]
+        if layer in targets:
+            return targets[layer]
+        matching = (target for target in sorted(patterns) if patterns[target].match(layer))
+        return targets.get(next(matching, "Linear"))
+
+    return Method(NAME, schemes, choose, section.has("kv_cache_scheme"))
+
+
+def _patterns(group: Section) -> dict[str, re.Pattern[str]]:
+    targets = [target for target in group.list_of("targets", str) if target.startswith("re:")]
+    if any(_REPEATED_GROUP.search(target) for target in targets):
+        raise group.fault("targets", "patterns that repeat no group")
+    try:
+        return {target: re.compile(target.removeprefix("re:")) for target in targets}
+    except (re.error, RecursionError, OverflowError) as error:
+        raise group.fault("targets", f"regular expressions ({error})") from None
+
+
+def _read_scheme(group: Section, whole: Section) -> Scheme:
+    format = _read_format(group.section("weights"))
+    packings = [_PACKINGS[format]] if format in _PACKINGS else [_FP8_PACKING, "naive-quantized"]
+    if group.has("format"):
+        group.choice("format", packings)
+    else:
+        whole.choice("format", [*packings, "mixed-precision"])
+    if not group.has("input_activations"):
+        return scheme_for(format, None, calibrated=False)
+    inputs = group.section("input_activations")
+    dynamic = inputs.entries.get("dynamic")
+    if dynamic not in (None, False, True, "local"):
+        raise inputs.fault("dynamic", "true, false or 'local'")
+    return scheme_for(format, _read_format(inputs), calibrated=dynamic is not True)
+
+
+def _read_format(arguments: Section) -> Format:
+    arguments.choice("type", ["float"])
+    if not arguments.get("symmetric", bool, True):
+        raise arguments.fault("symmetric", "true")
+    strategies = ("tensor", "channel", "token", "block", "group", "tensor_group")
+    strategy, bits = arguments.choice("strategy", strategies), arguments.get("num_bits", int)
+    if bits == 8 and arguments.entries.get("scale_dtype") != _SCALE_DTYPES["e8m0"]:
+        if strategy in ("block", "group"):
+            return fp8_blocks(arguments, "group_size" if strategy == "group" else "block_structure")
+        arguments.choice("strategy", strategies[:3])
+        return NAMED_FORMATS["fp8_tensor" if strategy == "tensor" else "fp8_row"]
+    for format in _PACKINGS:
+        if (element_of(format).bits, format.block) == (bits, arguments.entries.get("group_size")):
+            return format
+    key = "group_size" if bits in (4, 6, 8) else "num_bits"
+    raise arguments.fault(key, "4 bits in groups of 16 or 32, 6 bits in groups of 32, or 8 bits")
+
+
+def describe(layers: Mapping[Scheme, Sequence[str]], ignored: Iterable[str]) -> dict[str, Any]:
+    """The `quantization_config` for these layers. The commonest scheme targets their class."""
+    ranked = sorted(layers, key=lambda scheme: -len(layers[scheme]))
+    groups = [_group(each, ["Linear"] if each is ranked[0] else layers[each]) for each in ranked]
+    packings = {group["format"] for group in groups}
+    return {
+        "quant_method": NAME,
+        "quantization_status": "compressed",
+        "format": packings.pop() if len(packings) == 1 else "mixed-precision",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": sorted(ignored),
+    }
+
+
+def _group(scheme: Scheme, targets: Sequence[str]) -> dict[str, Any]:
+    inputs = None
+    if scheme.activations is not None:
+        calibrated = "local" if scheme.activations == NVFP4 else False
+        inputs = _arguments(scheme.activations, "token")
+        inputs["dynamic"] = calibrated if scheme.input_scale else True
+    return {
+        "targets": list(targets),
+        "format": _PACKINGS.get(scheme.format, _FP8_PACKING),
+        "weights": _arguments(scheme.format, "channel") | {"dynamic": False},
+        "input_activations": inputs,
+    }
+
+
+def _arguments(format: Format, row: str) -> dict[str, Any]:
+    """`row` is the strategy that gives each row a scale."""
+    arguments: dict[str, Any] = {
+        "type": "float",
+        "num_bits": element_of(format).bits,
+        "symmetric": True,
+    }
+    if format.scale in _SCALE_DTYPES:
+        arguments["scale_dtype"] = _SCALE_DTYPES[format.scale]
+    if isinstance(format.block, str):
+        return arguments | {"strategy": row if format.block == "row" else "tensor"}
+    # FP8 weights go as tiles, even of one row, since only those may be partial.
+    if format.scale == "fp32" and row == "channel":
+        return arguments | {"strategy": "block", "block_structure": list(block_sides(format))}
+    strategy = "tensor_group" if format == NVFP4 else "group"
+    return arguments | {"strategy": strategy, "group_size": format.block}

@@ -1,0 +1,82 @@
+"""Which tensors of a float checkpoint are to be quantised, and why each other matrix is not."""
+
+import fnmatch
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from narrowgemm.checkpoint.experts import Stack, as_member
+from narrowgemm.checkpoint.shards import Stored
+from narrowgemm.checkpoint.writer import shape_refusal
+from narrowgemm.errors import require_one_of
+from narrowgemm.formats.elements import WIDE_DTYPES
+from narrowgemm.formats.format import Format
+
+_LEFT_BY_NAME = {
+    "it is the output head": r"(^|\.)(lm_head|embed_out)\.weight$",
+    "its name is that of an embedding": r"(embed\w*|_emb|wte|wpe|\bshared|_bias)\.weight$",
+    "its name is that of a router": r"\b(gate|router|router\.layer|shared_expert_gate)\.weight$",
+}
+
+
+@dataclass(frozen=True)
+class Role:
+    """The part that a tensor plays. A module's tensors are quantised together, or not at all."""
+
+    module: str
+    left_because: str | None = None
+    transposed: bool = False  # stored with N last
+    stack: Stack | None = None  # of fused experts
+
+
+def plan(
+    tensors: Mapping[str, Stored], known: Mapping[str, Role], format: Format, skip: Sequence[str]
+) -> dict[str, Role]:
+    """A role for each tensor of two or more axes. Those not `known` are judged by their names."""
+    roles = {
+        name: known.get(name) or _role_by_name(tensor)
+        for name, tensor in tensors.items()
+        if len(tensor.shape) > 1
+    }
+    reasons: dict[str, str] = {}
+    for pattern in skip:
+        matched = [
+            role.module
+            for name, role in roles.items()
+            if any(
+                fnmatch.fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in (name, role.module)
+            )
+        ]
+        if not matched:
+            parts = {part for name in roles for part in name.split(".")}
+            require_one_of("--skip", pattern, parts, "the name of a layer of the checkpoint")
+        reasons |= dict.fromkeys(matched, f"--skip names {pattern!r}")
+    for name, role in roles.items():
+        if not role.left_because and (refusal := _refusal(tensors[name], role, format)):
+            reasons.setdefault(role.module, refusal)
+    return {
+        name: replace(role, left_because=role.left_because or reasons.get(role.module))
+        for name, role in roles.items()
+    }
+
+
+def _role_by_name(tensor: Stored) -> Role:
+    name, member = tensor.name, as_member(tensor.name)
+    module = member.module if member and "expert" in member.module else name.removesuffix(".weight")
+    if name.endswith("bias"):
+        return Role(name, "it is a bias")
+    if len(tensor.shape) > 2:
+        return Role(
+            name, "it has over two axes, and is no stack of experts that transformers knows"
+        )
+    if not name.endswith(".weight"):
+        return Role(name, "it is not a layer's weight")
+    reasons = (reason for reason, pattern in _LEFT_BY_NAME.items() if re.search(pattern, name))
+    return Role(module, next(reasons, None))
+
+
+def _refusal(tensor: Stored, role: Role, format: Format) -> str | None:
+    if tensor.dtype not in WIDE_DTYPES:
+        return f"it has dtype {tensor.dtype}"
+    shape = tensor.shape[1:] if role.stack else tensor.shape
+    return shape_refusal(format, shape[::-1] if role.transposed else shape)

@@ -1,0 +1,127 @@
+"""A checkpoint, opened: every tensor accounted for, and none read yet."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from narrowgemm.checkpoint.documents import Section, read_json
+from narrowgemm.checkpoint.faults import raise_any
+from narrowgemm.checkpoint.folders import CONFIG, Location, locate
+from narrowgemm.checkpoint.methods import read_method
+from narrowgemm.checkpoint.packed import PackedWeight, gather
+from narrowgemm.checkpoint.schemes import Method
+from narrowgemm.checkpoint.shards import Stored, find_tensors
+from narrowgemm.operands.scaled_tensor import ScaledTensor
+
+Entry = Stored | PackedWeight
+
+# What exporters call the parts of quantised layers. None makes sense as a tensor by itself.
+_PART = re.compile(
+    r"((weight|input|output)_(scale(_\w+)?|global_scale|zero_point|packed|shape|g_idx)"
+    r"|_scale_inv|pre_quant_scale|\.activation_scale|\.qweight|\.qzeros|proj_(blocks|scales))$"
+)
+_CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$")
+
+
+class Reader:
+    """`entries` go by unquantised name. `cache_scales` are for a quantised KV cache."""
+
+    def __init__(self, path: Location, revision: str | None = None) -> None:
+        self.folder: Path = locate(path, revision)
+        self.config: Section = read_json(self.folder / CONFIG)
+        self.method = read_method(self.config)
+        tensors = find_tensors(self.folder)
+        self.nbytes = sum(tensor.nbytes for tensor in tensors.values())
+        self.packed = _gather_weights(self.method, tensors) if self.method else {}
+        declared = self.method is not None and self.method.quantizes_cache
+        names = [name for name in tensors if declared and _CACHE_SCALE.search(name)]
+        self.cache_scales = [tensors.pop(name) for name in names]
+        self._check_leftovers(tensors)
+        entries: dict[str, Entry] = {**tensors, **self.packed}
+        self.entries = {name: entries[name] for name in sorted(entries, key=_layer_order)}
+
+    def check_global_scales(self) -> None:
+        raise_any(
+            [
+                fault
+                for name in self.entries
+                if name in self.packed
+                for fault in self.packed[name].weight_scale_faults()
+            ]
+        )
+
+    def _check_leftovers(self, tensors: dict[str, Stored]) -> None:
+        layers = {name.removesuffix(".weight") for name in self.packed if name.endswith(".weight")}
+
+        def is_stray(tensor: Stored) -> bool:
+            layer, _, last = tensor.name.rpartition(".")
+            codes = tensor.dtype.itemsize == 1 and (
+                tensor.dtype.is_floating_point or last == "weight"
+            )
+            return bool(
+                codes
+                or tensor.name in self.packed
+                or (layer in layers and last != "bias")
+                or _PART.search(tensor.name)
+                or (self.method and _CACHE_SCALE.search(tensor.name))
+            )
+
+        why = (
+            f"it has no place in the {self.method.name} layout that {CONFIG} declares"
+            if self.method
+            else f"it belongs to a quantised layer, and {CONFIG} has no quantization_config"
+        )
+        raise_any(
+            [f"nothing consumed {each}: {why}" for each in tensors.values() if is_stray(each)]
+        )
+
+
+def load(
+    path: Location, *, device: torch.device | str = "cpu", revision: str | None = None
+) -> dict[str, Tensor | ScaledTensor]:
+    """A checkpoint's tensors by unquantised name, each quantised weight a `ScaledTensor`, K last.
+
+    Args:
+        path: a folder, or a name on the Hugging Face hub.
+        device: where the tensors go.
+        revision: of a hub name: a branch, tag or commit.
+
+    Raises:
+        CheckpointError: naming the file and the tensor at fault.
+    """
+    return dict(stream(path, device=device, revision=revision))
+
+
+def stream(
+    path: Location, *, device: torch.device | str = "cpu", revision: str | None = None
+) -> Iterator[tuple[str, Tensor | ScaledTensor]]:
+    """The items of `load`, each read when it is asked for. All is checked before the first."""
+    place, reader = torch.device(device), Reader(path, revision)
+    reader.check_global_scales()
+    return ((name, entry.read().to(place)) for name, entry in reader.entries.items())
+
+
+def _gather_weights(method: Method, tensors: dict[str, Stored]) -> dict[str, PackedWeight]:
+    """Takes every quantised weight's parts out of `tensors`."""
+    packed = {}
+    for name in list(tensors):
+        layer = _layer_of(tensors[name], method) if name in tensors else None
+        scheme = None if layer is None else method.choose(layer)
+        if layer is not None and scheme is not None and name == layer + scheme.data:
+            packed[layer + scheme.weight] = gather(layer, scheme, tensors)
+    return packed
+
+
+def _layer_of(tensor: Stored, method: Method) -> str | None:
+    """The layer whose codes this tensor would be. Wide `.weight`s were left unquantised."""
+    if tensor.dtype.itemsize > 1:
+        return None
+    endings = (scheme.data for scheme in method.schemes if tensor.name.endswith(scheme.data))
+    return next((tensor.name.removesuffix(ending) for ending in endings), None)
+
+
+def _layer_order(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(10), name)

@@ -1,0 +1,1 @@
+"""Code that needs another library, which is an extra."""

@@ -1,0 +1,13 @@
+"""Loads and saves transformers' models with their weights packed."""
+
+import importlib.util
+
+if importlib.util.find_spec("transformers") is None:
+    raise ModuleNotFoundError(
+        "this needs transformers: pip install 'narrowgemm[transformers]'", name="transformers"
+    )
+
+from narrowgemm.integrations.transformers.loading import from_pretrained
+from narrowgemm.integrations.transformers.saving import save_pretrained
+
+__all__ = ["from_pretrained", "save_pretrained"]

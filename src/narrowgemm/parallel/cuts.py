@@ -1,0 +1,96 @@
+"""Where an axis of a weight is cut, and how its tensors become DTensors.
+
+A DTensor can only be cut evenly. So an axis whose blocks do not divide among the ranks is padded
+with zeros at its end, which the products leave out. Gradients' norms, optimisers, FSDP and
+distributed checkpoints then see ordinary DTensors.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from narrowgemm.formats.elements import ceil_div
+from narrowgemm.formats.format import as_format, block_sides, element_of, scale_grid
+from narrowgemm.nn.stored import GLOBAL_SCALE
+from narrowgemm.nn.weighted import Weighted
+
+ROWS, COLUMNS = -2, -1
+
+
+class Cut(NamedTuple):
+    """One rank's part of an axis of `size`. Every rank holds `room`, padding included."""
+
+    axis: int
+    size: int
+    room: int
+    start: int
+    length: int
+    is_even: bool
+
+
+def cut_of(module: Weighted, axis: int, block: int, mesh: DeviceMesh) -> Cut:
+    """Both axes take the same unit, so that one layer's rows line up with the next's columns."""
+    recipe = module.recipe
+    if recipe is None:
+        formats = [each for each in (module.format, module.activations) if each is not None]
+    else:
+        formats = [as_format(each) for each in (recipe.input, recipe.weight, recipe.gradient)]
+    sides = [side or 1 for format in formats for side in block_sides(format)]
+    unit = math.lcm(block, *sides, *(element_of(format).pack_codes for format in formats))
+    size = module.out_features if axis == ROWS else module.in_features
+    room = ceil_div(size, unit * mesh.size()) * unit
+    start = min(mesh.get_local_rank() * room, size)
+    return Cut(axis, size, room, start, min(room, size - start), room * mesh.size() == size)
+
+
+def extents(module: Weighted, axis: int, length: int) -> dict[str, tuple[int, int]]:
+    """For each tensor that a cut along `axis` divides: its axis, and its part of `length`."""
+    found = {"bias": (-1, length)} if axis == ROWS else {}
+    format = module.format
+    if format is None:
+        return found | {"weight": (axis, length)}
+    data, global_scale = module._parameters[module._keys.data], module._buffers[GLOBAL_SCALE]
+    stored_length = length if axis == ROWS else element_of(format).row_bytes(length)
+    found[module._keys.data] = axis, stored_length
+    if block_sides(format)[axis]:
+        found[module._keys.scale] = axis, scale_grid(format, length, length)[axis]
+    if axis == ROWS and global_scale is not None and global_scale.ndim == data.ndim - 1:
+        found[GLOBAL_SCALE] = -1, length
+    return found
+
+
+def distribute(
+    module: Weighted, divided: dict[str, tuple[int, int]], mesh: DeviceMesh, source: int | None
+) -> None:
+    """Replaces the module's tensors. Their values come from rank `source`, unless that is None.
+
+    `divided` gives the axis, and each rank's room on it, of those that are not replicated.
+    """
+
+    def distributed(name: str, tensor: Tensor) -> DTensor:
+        if name not in divided:
+            return distribute_tensor(tensor.detach(), mesh, [Replicate()], src_data_rank=source)
+        axis, room = divided[name]
+        whole = padded(tensor.detach(), axis, room * mesh.size())
+        return distribute_tensor(whole, mesh, [Shard(axis % whole.ndim)], src_data_rank=source)
+
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        shards = distributed(name, parameter)
+        module._parameters[name] = torch.nn.Parameter(shards, parameter.requires_grad)
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        shards = distributed(name, buffer)
+        module._buffers[name] = shards if name in divided else shards.to_local()
+
+
+def padded(tensor: Tensor, axis: int, size: int) -> Tensor:
+    missing = size - tensor.shape[axis]
+    sides = (0, 0) * (tensor.ndim - 1 - axis % tensor.ndim) + (0, missing)
+    return torch.nn.functional.pad(tensor, sides) if missing else tensor
+
+
+def local(tensor: Any) -> Any:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,67 @@
+"""`ExpertParallel`, for torch's `parallelize_module`."""
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from narrowgemm.errors import wrong_type
+from narrowgemm.nn.experts import Experts
+from narrowgemm.nn.inputs import autocast
+from narrowgemm.nn.linear import GroupedLinear
+from narrowgemm.nn.stored import GLOBAL_SCALE, from_stored
+from narrowgemm.operands.scaled_tensor import ScaledTensor
+from narrowgemm.parallel.cuts import distribute, local
+from narrowgemm.parallel.experts import moe
+
+
+class ExpertParallel(ParallelStyle):
+    """Gives each rank an equal share of a `narrowgemm.nn.Experts`. Each brings its own tokens."""
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        if type(module) is not Experts:
+            raise wrong_type("module", module, "a narrowgemm.nn.Experts that is not yet sharded")
+        share, spare = divmod(module.num_experts, device_mesh.size())
+        if spare:
+            raise ValueError(
+                f"the module has {module.num_experts} experts; "
+                f"expected a multiple of the {device_mesh.size()} ranks"
+            )
+        if not module._is_one_call():
+            raise ValueError(
+                "the experts have static input scales, or two input formats; "
+                "expected inputs that are quantised dynamically to one format, or not at all"
+            )
+        for layer in (module.gate_up, module.down):
+            tensors = layer._parameters | layer._buffers
+            stacks = [name for name, each in tensors.items() if each is not None and each.ndim]
+            distribute(layer, dict.fromkeys(stacks, (0, share)), device_mesh, self.src_data_rank)
+        vars(module)["mesh"] = device_mesh
+        module.__class__ = ShardedExperts
+        return module
+
+
+class ShardedExperts(Experts):
+    mesh: DeviceMesh
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        y: Tensor = moe(
+            autocast(hidden_states),
+            _local_weight(self.gate_up),
+            _local_weight(self.down),
+            top_k_index,
+            top_k_weights,
+            group=self.mesh.get_group(),
+            activation=self.activation,
+            gate_up_bias=local(self.gate_up.bias),
+            down_bias=local(self.down.bias),
+            input_format=self.gate_up.activations,
+        )
+        return y.to(hidden_states.dtype)
+
+
+def _local_weight(layer: GroupedLinear) -> ScaledTensor:
+    assert layer.format is not None
+    names = layer._keys.data, layer._keys.scale, GLOBAL_SCALE
+    data, scale, global_scale = [local(getattr(layer, name)) for name in names]
+    return from_stored(data, scale, global_scale, layer.format, layer._padding)

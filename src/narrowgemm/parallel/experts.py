@@ -1,0 +1,113 @@
+"""`moe` with its experts spread over ranks."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from narrowgemm.errors import wrong_type
+from narrowgemm.formats.format import Format, as_format, block_sides
+from narrowgemm.formats.rules import output_rule
+from narrowgemm.operands.call import Call
+from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
+from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.ops import tracing
+from narrowgemm.ops.experts import _check_routing, _check_weights, _quantize_routed
+from narrowgemm.ops.products import grouped_gemm, straight_through
+from narrowgemm.ops.quantization import quantize
+from narrowgemm.ops.routing import combine, route
+from narrowgemm.parallel.exchange import Exchange, Send, send_quantized
+from narrowgemm.passes.route import Routing
+
+_SWIGLU = Gated()
+
+
+@torch.compiler.disable
+def moe(
+    x: Tensor,
+    gate_up: Operand,
+    down: Operand,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    group: dist.ProcessGroup | None = None,
+    activation: Gated | str | None = _SWIGLU,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    input_format: Format | str | None = None,
+    precision: str = "high",
+    backend: str | None = None,
+) -> Tensor:
+    """`narrowgemm.moe` of this rank's tokens, which travel to their experts and back.
+
+    Every rank of `group` calls it, with any number of tokens. It reads the number of rows for each
+    rank back from the device, so a CUDA graph cannot capture it.
+
+    Args:
+        gate_up, down, gate_up_bias, down_bias: this rank's E experts, as many on every rank.
+        topk_ids: count through all ranks' experts: rank r holds those from r * E.
+        group: by default, all ranks.
+        input_format: as in `narrowgemm.moe`. Tokens also travel to their experts in it.
+    """
+    format = None if input_format is None else as_format(input_format, "input_format")
+    if format is not None and block_sides(format)[0] > 1:
+        raise ValueError(
+            f"input_format is {format}, whose tiles span tokens that travel apart; "
+            "expected blocks within a row, such as 'fp8_1x128'"
+        )
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise wrong_type("group", group, "a ProcessGroup, such as mesh.get_group()")
+    fused = Epilogue(activation=activation, out_format=format)
+    _check_weights(x, gate_up, down, gate_up_bias, down_bias, fused)
+    _check_routing(x, topk_ids, topk_weights, None)
+    count, top_k = math.prod(x.shape[:-1]), topk_ids.shape[-1]
+    tokens = x.reshape(count, x.shape[-1])
+
+    experts = gate_up.shape[0] * dist.get_world_size(group)
+    outgoing = route(topk_ids.reshape(count, top_k), experts, None, backend)
+    exchange, incoming = _agree(outgoing.sizes, group, backend)
+    picked = outgoing.tokens[: sum(exchange.sent)]
+    arrived = Send.apply(tokens, picked, exchange, format is not None)
+
+    groups, gather = Groups.from_sizes(incoming.sizes), incoming.tokens
+    options: Any = {"precision": precision, "backend": backend}
+    if format is None:
+        hidden = grouped_gemm(
+            arrived, gate_up, groups, gather=gather, bias=gate_up_bias, epilogue=fused, **options
+        )
+        results = grouped_gemm(hidden, down, groups, bias=down_bias, out_dtype=x.dtype, **options)
+    else:
+        codes = send_quantized(_quantize_routed(tokens, format, outgoing.places), picked, exchange)
+        first = Call(codes, gate_up, groups, gather, gate_up_bias, fused, None, None, **options)
+        if tracing.wants_gradient((x, gate_up, gate_up_bias)):
+            apart = first._replace(
+                epilogue=Epilogue(activation=activation), out_dtype=torch.float32
+            )
+            wide = straight_through(arrived, apart)
+            hidden = quantize(wide, format, scale_rule=output_rule(format), groups=groups)
+        else:
+            wide = hidden = straight_through(arrived, first)
+        second = Call(hidden, down, groups, None, down_bias, NO_EPILOGUE, x.dtype, None, **options)
+        results = straight_through(wide, second)
+
+    rows = Send.apply(results, incoming.places[:, 0], exchange.reversed(), False)
+    if not len(rows):  # a dropped choice still points at a row
+        rows = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    y = combine(rows, outgoing.places, topk_weights.reshape(count, top_k), backend)
+    return y.reshape(*x.shape[:-1], down.shape[1])
+
+
+def _agree(
+    sizes: Tensor, group: dist.ProcessGroup | None, backend: str | None
+) -> tuple[Exchange, Routing]:
+    """Tells each rank what is coming. Rows arrive by sender; the routing sorts them by expert."""
+    ranks, coming = dist.get_world_size(group), torch.empty_like(sizes)
+    dist.all_to_all_single(coming, sizes, group=group)
+    sent, received = torch.stack([sizes, coming]).view(2, ranks, -1).sum(-1).tolist()
+    experts = len(sizes) // ranks
+    owners = torch.arange(experts, device=sizes.device).repeat(ranks)
+    ids = owners.repeat_interleave(coming, output_size=sum(received))
+    return Exchange(sent, received, group), route(ids[:, None], experts, None, backend)
