@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from support import BF16, E5M2, FP16, FP32, NAMES, UNNAMED, assert_same, ones, replaced, run_python
+from support import (
+    BF16,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    NAMES,
+    UNNAMED,
+    assert_same,
+    ones,
+    replaced,
+    run_python,
+)
 
 import narrowgemm as ng
 from narrowgemm.dispatch import KERNELS
@@ -46,11 +58,21 @@ def plan(first, second, m, target=HOPPER, n=4096, k=4096, **options):
         ("sm_80", BF16, "nvfp4", 200, "triton.portable"),
         ("sm_80", BF16, "nvfp4", 4096, "vendor.widen"),
         ("sm_75", FP16, "nvfp4", 1, "triton.portable"),
-        ("sm_90", "fp8_row", "fp8_row", 4096, "vendor.fp8"),
-        ("sm_90", "fp8_1x128", "fp8_128x128", 4096, "vendor.fp8_blocks"),
+        ("sm_90", BF16, "mxfp8", 16, "cuda.mma"),
+        ("sm_90", "nvfp4", "nvfp4", 16, "cuda.mma"),
+        ("sm_90", BF16, "fp8_row", 64, "cuda.wgmma"),
+        ("sm_90", BF16, "fp8_128x128", 64, "triton.portable"),
+        ("sm_90", E4M3, "fp8_row", 4096, "vendor.fp8"),
+        ("sm_90", E4M3, "fp8_row", 128, "cuda.wgmma"),
+        ("sm_90", "fp8_row", "fp8_row", 4096, "cuda.wgmma"),
+        ("sm_89", "fp8_row", "fp8_row", 4096, "vendor.fp8"),
+        ("sm_90", "fp8_1x128", "fp8_128x128", 4096, "cuda.wgmma"),
+        ("sm_90", "fp8_1x128", "fp8_1x128", 4096, "vendor.fp8_blocks"),
         ("sm_100", "fp8_1x128", "fp8_128x128", 4096, "triton.portable"),
-        ("sm_90", E5M2, E5M2, 64, "triton.portable"),
-        ("sm_90", "mxfp8", "mxfp4", 64, "triton.portable"),
+        ("sm_90", E5M2, E5M2, 64, "cuda.wgmma"),
+        ("sm_89", E5M2, E5M2, 64, "triton.portable"),
+        ("sm_90", "mxfp8", "mxfp4", 64, "cuda.wgmma"),
+        ("sm_90", "mxfp8", "mxfp6_e2m3", 64, "triton.portable"),
         ("sm_90", FP32, "nvfp4", 4096, "triton.portable"),
         ("cpu", FP32, "nvfp4", 1, "cpu.avx2"),
         ("mps", FP32, "nvfp4", 1, "eager.tiles"),
@@ -91,8 +113,28 @@ def test_reasons(options, kernel, reason):
 
 def test_precision_opens_and_closes_kernels():
     assert "exact" in plan("fp8_row", "fp8_row", 64, precision="exact").rejected["vendor.fp8"]
-    assert "dot='bf16'" in plan("fp8_row", "fp8_row", 64, precision="exact").details
-    assert plan("mxfp8", "mxfp4", 64, precision="fast").kernel == "cuda.wgmma"
+    exact = plan("fp8_row", "fp8_row", 64, precision="exact", backend="triton")
+    assert "dot='bf16'" in exact.details
+    assert plan("fp8_row", "fp8_row", 4096, precision="fast").kernel == "vendor.fp8"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "schedule"), [("cuda.wgmma", "cooperative"), ("cuda.wgmma_pingpong", "ping-pong")]
+)
+@pytest.mark.parametrize(
+    ("first", "second", "precision", "route"),
+    [
+        ("fp8_row", "fp8_row", "exact", "decoded for 16-bit tensor cores, after a pass over a;"),
+        ("fp8_row", "fp8_row", "high", "as stored, on FP8 tensor cores;"),
+        ("mxfp8", "mxfp4", "high", "decoded for 16-bit tensor cores, after a pass over a;"),
+        ("mxfp8", "mxfp4", "fast", "rebased for FP8 tensor cores, after a pass over a;"),
+    ],
+)
+def test_the_plan_names_the_schedule_and_the_route(
+    kernel, schedule, first, second, precision, route
+):
+    chosen = plan(first, second, 64, precision=precision, backend=kernel)
+    assert chosen.kernel == kernel and chosen.details.startswith(f"{schedule}; {route}")
 
 
 def test_each_operands_own_alignment_counts():

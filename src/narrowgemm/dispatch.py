@@ -12,8 +12,10 @@ from narrowgemm.problem import Problem
 
 # Fastest first, wherever several can serve a problem and none has a drawback.
 KERNELS: tuple[Kernel, ...] = (
+    vendor.FP8,
     *cuda.KERNELS,
-    *vendor.NATIVE,
+    vendor.FP8_BLOCKS,
+    vendor.BLOCK_SCALED,
     triton.BLOCK_SCALED,
     vendor.WIDEN,
     triton.PORTABLE,

@@ -33,8 +33,11 @@ class Kernel(ABC):
         return None
 
     def tile(self, problem: Problem, target: Target) -> object:
-        """The tiles that it would use, for `explain`."""
         return None
+
+    def details(self, problem: Problem, target: Target) -> str:
+        """How it would run, for `explain`."""
+        return str(self.tile(problem, target) or "")
 
     def takes_addresses(self, problem: Problem) -> bool:
         """Whether a launch reads only its tensors' addresses, and nothing of their shapes."""

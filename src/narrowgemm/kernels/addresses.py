@@ -84,7 +84,7 @@ def upload_table(entries: Sequence[bytes], device: torch.device) -> Tensor:
     """A list's arguments, one entry for each group, copied to the device without waiting."""
     table = torch.frombuffer(bytearray(b"".join(entries)), dtype=torch.uint8)
     if device.type == "cpu":
-        return table
+        return table.clone()  # aligned, as a GPU's would be
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             raise UnsupportedError(

@@ -63,12 +63,10 @@ def explain_calls(calls: Sequence[Call], results: Sequence[Result], target: Targ
     forms = [forms_of(call, result) for call, result in zip(calls, results, strict=True)]
     kernel, rejected = choose(forms, target, calls[0].backend)
     problem = largest([each.for_kernel(kernel) for each in forms])
-    details = [kernel.tile(problem, target)]
+    details = [kernel.details(problem, target)]
     if out_format_of(calls[0]) is not None and problem.out.format is None:
         details.append("then a pass that quantises the result")
-    return Plan(
-        kernel.backend, kernel.name, rejected, "; ".join(str(each) for each in details if each)
-    )
+    return Plan(kernel.backend, kernel.name, rejected, "; ".join(filter(None, details)))
 
 
 def _can_fuse(call: Call) -> bool:

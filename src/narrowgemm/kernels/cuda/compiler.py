@@ -14,7 +14,7 @@ class Variant(NamedTuple):
     """One build of source/<kernel>.cu, whose entry point is narrowgemm_<kernel>."""
 
     kernel: str
-    arch: str
+    arch: str  # sm_90 for machine code, compute_90 for PTX
     generated: tuple[tuple[str, str], ...]  # headers, by name
 
 
@@ -46,9 +46,10 @@ def build(variant: Variant) -> Build:
     files = {**_sources(), **dict(variant.generated)}
     name = f"{variant.kernel}.cu"
     (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
-    native = int(variant.arch[3:].rstrip("a")) in known
-    options = [b"-std=c++17", b"--ptxas-options=-v"]
-    options.append(f"--gpu-architecture={variant.arch if native else 'compute_80'}".encode())
+    arch = (
+        variant.arch if int(variant.arch.partition("_")[2].rstrip("a")) in known else "compute_80"
+    )
+    options = [b"-std=c++17", b"--ptxas-options=-v", f"--gpu-architecture={arch}".encode()]
     if _checked(nvrtc.nvrtcVersion()) >= (12, 9):
         options.append(b"--no-cache")  # we have our own, and a hit in NVRTC's comes without a log
     names, texts = [key.encode() for key in files], [text.encode() for text in files.values()]
@@ -60,7 +61,7 @@ def build(variant: Variant) -> Build:
         log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise CompileError(f"NVRTC could not compile {name} for {variant.arch}:\n{log}")
-        return Build(_fetch(program, "CUBIN" if native else "PTX"), log)
+        return Build(_fetch(program, "CUBIN" if arch.startswith("sm_") else "PTX"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

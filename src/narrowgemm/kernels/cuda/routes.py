@@ -29,8 +29,13 @@ def fp8_route(problem: Problem) -> Route | None:
             b.format is not None and block_sides(b.format)[0] >= PROMOTED_K
         )
         return Route.stored if uniform else None
-    rebases = problem.precision == "fast" and problem.instruction_scale == "e8m0"
-    return Route.rebased if rebases and b.format in (MXFP4, NAMED_FORMATS["mxfp8"]) else None
+    is_mx = problem.instruction_scale == "e8m0" and b.format in (MXFP4, NAMED_FORMATS["mxfp8"])
+    fits = problem.narrowest_tile <= 128  # more warpgroups leave no registers for partial sums
+    return Route.rebased if problem.precision == "fast" and is_mx and fits else None
+
+
+def hopper_route(problem: Problem) -> Route:
+    return fp8_route(problem) or Route.decoded
 
 
 def is_stored_fp8(spec: OperandSpec) -> bool:
@@ -51,6 +56,10 @@ def planes_of(problem: Problem) -> int:
     """fp16 tokens meet E8M0 scales as two rows of bf16 each: see split_fp16.cu."""
     is_mx = problem.b.format is not None and problem.b.format.scale == "e8m0"
     return 2 if is_mx and problem.a.data.dtype == torch.float16 else 1
+
+
+def typical_columns(problem: Problem) -> int:
+    return problem.typical_rows * planes_of(problem)
 
 
 def reads_a_itself(problem: Problem, route: Route) -> bool:

@@ -50,7 +50,7 @@ class WgmmaTile(Tile):
     teams: int = 1  # two take turns, in the ping-pong schedule
 
     def route(self, problem: Problem) -> Route:
-        return routes.fp8_route(problem) or Route.decoded
+        return routes.hopper_route(problem)
 
     def team_threads(self, route: Route) -> int:
         """A warpgroup for every 64 channels; or where tokens take that side, for 64 or 128."""

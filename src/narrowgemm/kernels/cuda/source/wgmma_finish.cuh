@@ -102,11 +102,9 @@ DEVICE int finish_in_place(const Arguments& args, const Work& work, const Produc
 DEVICE void finish_tile(const Arguments& args, const Work& work, const Epilogue& epilogue,
                         const float (&sums)[SUMS]) {
   int first = 0;
-  if constexpr (ROUNDS_IN_PLACE) {
-    first = finish_in_place(args, work, epilogue.product, sums);
-    if (!MAY_OVERFLOW) return;
-  }
-  FOR_ROLLED (; first < work.tokens * PLANES; first += CHUNK) {
+  if constexpr (ROUNDS_IN_PLACE) first = finish_in_place(args, work, epilogue.product, sums);
+  constexpr bool MAY_BE_LEFT = !ROUNDS_IN_PLACE || MAY_OVERFLOW;
+  FOR_ROLLED (; MAY_BE_LEFT && first < work.tokens * PLANES; first += CHUNK) {
     sync_team();  // the chunk before has been read
     stage_sums(sums, first);
     sync_team();

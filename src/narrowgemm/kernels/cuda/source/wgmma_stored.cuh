@@ -45,10 +45,12 @@ DEVICE void combine(Factors (&factors)[SLABS], const StepScales& scales, int sla
           scales.weights[i / 2] * power_of_two(BOOST) * scales.tokens[slab][i % 2];
 }
 
-// `first` is the part's first channel. `release` is called once shared memory has been read.
-template <class Release>
+// `first` is the part's first channel. `meanwhile` is called while the tensor cores work, and
+// `release` once they have read shared memory.
+template <class Meanwhile, class Release>
 DEVICE void multiply_part(float* sums, float (&partial)[PART / 2], bool adds, u32 tokens, u32 codes,
-                          const Factors& held, int step, int first, Release release) {
+                          const Factors& held, int step, int first, Meanwhile meanwhile,
+                          Release release) {
   wgmma_fence();
   wgmma_four<PART>(partial, adds, tokens, codes + first * (128 / 16));
   wgmma_commit();
@@ -57,6 +59,7 @@ DEVICE void multiply_part(float* sums, float (&partial)[PART / 2], bool adds, u3
     FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
       pin(factors[band][lower] =
               STEPPED ? __shfl_sync(WHOLE_WARP, held[band][lower], step, 4) : held[band][lower]);
+  meanwhile();
   wgmma_wait<0>();
   FOR_UNROLLED (float& sum : partial) pin(sum);
   release();
@@ -64,7 +67,8 @@ DEVICE void multiply_part(float* sums, float (&partial)[PART / 2], bool adds, u3
     pin(sums[i] += partial[i] * factors[(first + 2 * i) / BAND_CHANNELS][i / 2 % 2]);
 }
 
-// While one warpgroup adds up, another has the tensor cores. One with no tokens only keeps pace.
+// While one warpgroup adds up, another has the tensor cores, and all else waits for a shadow of
+// theirs. A warpgroup with no tokens only keeps pace.
 template <int LIVE_SLABS>
 DEVICE void multiply_slabs(float (&sums)[SUMS], Rings& rings, const Arguments& args,
                            const Task& task) {
@@ -80,19 +84,23 @@ DEVICE void multiply_slabs(float (&sums)[SUMS], Rings& rings, const Arguments& a
     rings.tokens = {rings.weights.stage, rings.weights.phase};
     const u32 tokens = uniform(rings.token_place() + team_thread() / 128 * (64 * 128 / 16));
     const u32 codes = uniform(rings.code_place());
-    if (STEPPED && LIVE_SLABS && step % 4 == 0) {
-      combine(factors, next, LIVE_SLABS);
-      next = StepScales(args, task.work, task.first + step + 4, LIVE_SLABS);
-    }
+    const bool takes_scales = STEPPED && step % 4 == 0;
+    if (takes_scales) combine(factors, next, LIVE_SLABS);
     wait(rings.weights.full(), rings.weights.phase);
     rings.wait_for_tokens();
     if constexpr (!LIVE_SLABS) __syncwarp(), release();
     FOR_UNROLLED (int slab = 0; slab < LIVE_SLABS; ++slab)
       FOR_UNROLLED (int first = 0; first < CHANNELS; first += PART)
-        multiply_part(sums + (slab * CHANNELS + first) / 2, partial, never(args),
-                      tokens + slab * SLAB * (128 / 16), codes, factors[slab], step, first, [&] {
-                        if (slab == LIVE_SLABS - 1 && first + PART == CHANNELS) release();
-                      });
+        multiply_part(
+            sums + (slab * CHANNELS + first) / 2, partial, never(args),
+            tokens + slab * SLAB * (128 / 16), codes, factors[slab], step, first,
+            [&] {
+              if (takes_scales && !slab && !first)
+                next = StepScales(args, task.work, task.first + step + 4, LIVE_SLABS);
+            },
+            [&] {
+              if (slab == LIVE_SLABS - 1 && first + PART == CHANNELS) release();
+            });
   }
 }
 

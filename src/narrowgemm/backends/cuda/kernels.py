@@ -1,33 +1,33 @@
-"""Our tuned NVIDIA kernels, for FP4 and FP8 weights in checkpoint layout."""
+"""What each CUDA kernel takes, and its launch."""
 
-import functools
-import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from narrowgemm.backends import cuda_tiles
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
+from narrowgemm.backends.cuda import mma_tiles, wgmma_tiles
+from narrowgemm.backends.cuda.staging import stager, with_whole_words
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
 from narrowgemm.hardware.instructions import block_scale_types
 from narrowgemm.hardware.target import Target, capability, has_compiler
-from narrowgemm.kernels.cuda import family, routes, split_fp16
+from narrowgemm.kernels.cuda import family, routes
 from narrowgemm.kernels.cuda.arguments import scale_alignment
 from narrowgemm.kernels.cuda.routes import Route
 from narrowgemm.operands.call import Call
-from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
-from narrowgemm.passes.rebase import rebase
-from narrowgemm.passes.widen import widen
-from narrowgemm.problem import ALIGNMENT, Problem
+from narrowgemm.problem import Problem
 
 _MXFP8 = (NAMED_FORMATS["mxfp8"], NAMED_FORMATS["mxfp8_e5m2"])
+_ROUTES = {
+    Route.decoded: "decoded for 16-bit tensor cores",
+    Route.rebased: "rebased for FP8 tensor cores",
+    Route.stored: "as stored, on FP8 tensor cores",
+}
 
 
 class Family(Kernel):
+    schedule: str
+
     @abstractmethod
     def tile(self, problem: Problem, target: Target) -> family.Tile: ...
 
@@ -52,28 +52,34 @@ class Family(Kernel):
             return "needs swizzled scales that are aligned to 4 bytes"
         return None
 
+    def details(self, problem: Problem, target: Target) -> str:
+        tile = self.tile(problem, target)
+        route = tile.route(problem)
+        staged = "" if routes.reads_a_itself(problem, route) else ", after a pass over a"
+        return f"{self.schedule}; {_ROUTES[route]}{staged}; {tile}"
+
     def takes_addresses(self, problem: Problem) -> bool:
         return problem.a.element is None
 
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         tile = self.tile(problem, target)
         run = family.prepare(tile, problem, target.arch, device)
-        stage = _stager(problem, tile.route(problem), target, device)
+        stage = stager(problem, tile.route(problem), target, device)
         if not self._overreads(problem):
             return lambda call: run(call, stage(call.a))
-        return lambda call: run(_with_whole_words(call), stage(call.a))
+        return lambda call: run(with_whole_words(call), stage(call.a))
 
     def prepare_list(
         self, problems: Sequence[Problem], target: Target, device: torch.device
     ) -> ListLaunch:
         tile = self.tile(largest(problems), target)
         run = family.prepare_list(tile, problems, target.arch, device)
-        stages = [_stager(each, tile.route(each), target, device) for each in problems]
+        stages = [stager(each, tile.route(each), target, device) for each in problems]
         overreads = any(map(self._overreads, problems))
 
         def launch(calls: Sequence[Call]) -> None:
             tokens = [stage(call.a) for stage, call in zip(stages, calls, strict=True)]
-            run([*map(_with_whole_words, calls)] if overreads else calls, tokens)
+            run([*map(with_whole_words, calls)] if overreads else calls, tokens)
 
         return launch
 
@@ -84,6 +90,7 @@ class Family(Kernel):
 
 class Mma(Family):
     name = "cuda.mma"
+    schedule = "warps split K"
     widest_tile = 64
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
@@ -98,16 +105,17 @@ class Mma(Family):
             return "would widen operands that FP8 tensor cores take as they are"
         if self.widest_tile < problem.narrowest_tile:
             return "would quantise blocks this long in a second pass"
-        return cuda_tiles.mma_drawback(problem, target)
+        return mma_tiles.drawback(problem, target)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
-        return cuda_tiles.choose_mma(problem, target)
+        return mma_tiles.choose(problem, target)
 
 
 class Wgmma(Family):
     """The cooperative schedule: a block's warpgroups share each tile."""
 
     name = "cuda.wgmma"
+    schedule = "cooperative"
     widest_tile = 256
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
@@ -127,7 +135,7 @@ class Wgmma(Family):
         return _token_refusal(problem)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
-        return cuda_tiles.choose_wgmma(problem, target)
+        return wgmma_tiles.choose_cooperative(problem, target)
 
     def _overreads(self, problem: Problem) -> bool:
         return scale_alignment(problem) < 4
@@ -137,51 +145,14 @@ class PingPong(Wgmma):
     """Two warpgroups take tiles in turn, so that one's epilogue hides behind the other's loop."""
 
     name = "cuda.wgmma_pingpong"
+    schedule = "ping-pong"
     widest_tile = 64
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
-        return cuda_tiles.choose_pingpong(problem, target)
+        return wgmma_tiles.choose_pingpong(problem, target)
 
 
 def _token_refusal(problem: Problem) -> str | None:
     if problem.a.scaling == "stepped" or not problem.a.holders:
         return f"needs tokens that bf16 or fp16 holds exactly, and a is {problem.a.name}"
     return None
-
-
-def _with_whole_words(call: Call) -> Call:
-    """Grows a storage of scales that ends inside a word."""
-    b = call.b
-    assert isinstance(b, ScaledTensor)
-    size = b.scale.untyped_storage().nbytes()
-    if size % 4 == 0:
-        return call
-    scale = b.scale.view(torch.uint8)
-    grown = F.pad(scale.as_strided((size,), (1,), 0), (0, -size % 4))
-    scale = grown.as_strided(scale.shape, scale.stride(), scale.storage_offset())
-    return call._replace(b=assemble(b.data, scale, b.format, b.global_scale, b.scale_layout, 0))
-
-
-def _stager(
-    problem: Problem, route: Route, target: Target, device: torch.device
-) -> Callable[[Any], Tensor]:
-    """Tokens are small beside weights, so those that the kernel cannot read take a pass first."""
-    if routes.reads_a_itself(problem, route):
-        return operator.attrgetter("data") if problem.a.format else lambda a: a
-    if route is Route.rebased:
-        return rebase
-    if route is Route.decoded and problem.a.element:
-        return functools.partial(widen, dtype=torch.bfloat16, boost=problem.a.least_exact_scale)
-    if routes.planes_of(problem) == 1:
-        return lambda a: _copied(a.data if problem.a.format else a)
-    rows = routes.token_matrices(problem) * problem.a_rows
-    split = split_fp16.prepare(rows, problem.k, target.arch, device)
-    aligned = problem.a.data.alignment == ALIGNMENT
-    return lambda a: split(a.contiguous() if aligned else _copied(a))
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-KERNELS = (Mma(), Wgmma(), PingPong())

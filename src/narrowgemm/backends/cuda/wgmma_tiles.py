@@ -1,0 +1,145 @@
+"""Chooses the tiles of wgmma.cu: it lists those that fit, and ranks them by a model of their time.
+
+The constants are an H100's. Those for decoded FP4 were fitted to sweeps over eleven models' shapes,
+and those for FP8 tensor cores to N = K = 8192.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from narrowgemm.formats.elements import ceil_div
+from narrowgemm.hardware.target import Target, multiprocessors
+from narrowgemm.kernels.cuda.routes import Route, hopper_route, typical_columns
+from narrowgemm.kernels.cuda.wgmma import WgmmaTile, stage_k
+from narrowgemm.problem import Problem
+
+_BYTES_PER_NANOSECOND = 2135  # of codes, which come with their scales
+
+
+class Job(NamedTuple):
+    """All that the choice depends on."""
+
+    route: Route
+    matrices: int
+    columns: int  # of a typical matrix
+    n: int
+    k: int
+    stage_k: int
+    narrowest: int
+    multiprocessors: int
+
+    @staticmethod
+    def of(problem: Problem, target: Target) -> "Job":
+        sizes = (problem.matrices, typical_columns(problem), problem.n, problem.k, stage_k(problem))
+        return Job(hopper_route(problem), *sizes, problem.narrowest_tile, multiprocessors(target))
+
+    def tile(self, columns: int, channels: int, **options: int) -> WgmmaTile:
+        permuted = self.route is Route.decoded and self.stage_k == 256 and columns <= 64
+        tile = WgmmaTile(columns, channels, self.multiprocessors, permuted=permuted)
+        return replace(tile, **options)  # type: ignore[arg-type]
+
+    def fits(self, columns: int, channels: int) -> bool:
+        """Whether the sums fit the registers, beside the partial ones of FP8 tensor cores."""
+        if channels % self.narrowest:
+            return False
+        if self.route is Route.stored:  # tokens take the 64-row side
+            return columns >= 64 and channels in (64, 128, 256) and columns * channels <= 256 * 128
+        if self.route is Route.rebased:
+            return channels <= 128
+        return columns * channels <= (256 * 128 if channels <= 192 else 64 * 256)
+
+    def blocks(self, tile: WgmmaTile) -> int:
+        tiles = ceil_div(self.columns, tile.columns) * ceil_div(self.n, tile.channels)
+        return self.matrices * tiles * tile.split
+
+
+def choose_cooperative(problem: Problem, target: Target) -> WgmmaTile:
+    job = Job.of(problem, target)
+    return _choose_dense(job) if problem.layout == "dense" else _choose_grouped(job)
+
+
+def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
+    """Each team is one warpgroup, with as large a tile as it can hold."""
+    job = Job.of(problem, target)
+    widest, channels = (128, 128) if job.route is Route.stored else (256, 64)
+    columns = min(widest, max(64, job.columns * (1 if problem.layout == "dense" else 2)))
+    return WgmmaTile(columns, channels, job.multiprocessors, adapts=True, teams=2)
+
+
+def _choose_grouped(job: Job) -> WgmmaTile:
+    """Sizes are unknown here, so a tile fits twice the typical group, and narrows as it goes."""
+    channels = max(job.narrowest, 128)
+    widths = [columns for columns in (32, 64, 128, 256) if job.fits(columns, channels)]
+    columns = next((each for each in widths if each >= 2 * job.columns), widths[-1])
+    if columns == 32 and job.narrowest <= 64:
+        return job.tile(32, 64, resident=2, adapts=True)
+    # Four warpgroups leave too few registers to decode during their own wgmma, but they overlap
+    # each other, and win where there are tiles enough.
+    plenty = job.matrices * ceil_div(job.n, 256) >= 3 * job.multiprocessors
+    if plenty and columns == 64 and job.tile(columns, channels).permuted:
+        channels = 256
+    return job.tile(columns, channels, adapts=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose_dense(job: Job) -> WgmmaTile:
+    return min(_candidates(job), key=functools.partial(_nanoseconds, job))
+
+
+def _candidates(job: Job) -> Iterator[WgmmaTile]:
+    is_stored = job.route is Route.stored
+    widest = min(256, max(64 if is_stored else 8, job.columns))
+    widths = {widest} if widest <= 32 else {widest, widest // 2, min(widest // 2, 64)}
+    for columns, channels, split in itertools.product(
+        sorted(widths), (64, 128, 192, 256), (1, 2, 4)
+    ):
+        # Every part of K must have work.
+        if not job.fits(columns, channels) or split * job.stage_k > max(job.k, job.stage_k):
+            continue
+        tile = job.tile(columns, channels, split=split)
+        crowded = job.blocks(tile) > job.multiprocessors
+        shares_tokens = job.route is Route.decoded and (columns, channels, split) == (256, 128, 1)
+        yield replace(
+            tile,
+            multicast=2 if crowded and shares_tokens else 1,
+            adapts=job.columns <= 1024 and (is_stored or columns == 256),
+        )
+        # With room to spare, an overlapping launch would deal its blocks out unevenly.
+        if crowded and channels == 64 and columns <= (64 if is_stored else 32):
+            yield replace(tile, resident=2, adapts=is_stored)
+
+
+def _step_nanoseconds(job: Job, tile: WgmmaTile) -> tuple[float, float]:
+    """For 128 of K: how long a block keeps its multiprocessor busy, and how long it takes alone."""
+    columns, groups = tile.columns, tile.team_threads(job.route) // 128
+    if job.route is Route.stored:
+        multiplying, loading = 0.031 * columns * tile.channels, 2 * (columns + tile.channels)
+        return max(multiplying, loading), 230 + multiplying / groups
+    if job.route is Route.rebased:
+        return groups * max(200, 1.76 * columns), 330 + 1.76 * columns
+    if tile.permuted:
+        return groups * (160 + 1.04 * columns) + 2.64 * columns, 200 + 2.64 * columns
+    return groups * max(408, 2.64 * columns), 200 + 2.4 * columns
+
+
+def _nanoseconds(job: Job, tile: WgmmaTile) -> float:
+    # Clusters of four do not divide the chip evenly.
+    usable = job.multiprocessors if tile.split <= 2 else job.multiprocessors * 17 // 20
+    per_multiprocessor = ceil_div(job.blocks(tile), max(usable, 1))
+    waves = ceil_div(per_multiprocessor, tile.resident)
+
+    busy, alone = _step_nanoseconds(job, tile)
+    steps = ceil_div(ceil_div(job.k, job.stage_k), tile.split) * job.stage_k // 128
+    math_time = steps * max(busy * per_multiprocessor, alone * waves)
+    memory_time = job.matrices * job.n * job.k * 128 / job.stage_k / _BYTES_PER_NANOSECOND
+
+    sums = tile.columns * tile.channels
+    finishing = 0.092 * sums
+    if tile.split > 1:
+        together = min(per_multiprocessor, tile.resident)
+        finishing += (1400 * math.log2(tile.split) + 0.058 * sums) / together
+    return waves * finishing + (math_time**4 + memory_time**4) ** 0.25
