@@ -1,22 +1,26 @@
 """Where kernels run, operands to run them on, and the checks of the precision contract."""
 
+import contextlib
 import dataclasses
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import emulator
 import pytest
 import torch
 import torch.utils._pytree as pytree
 
 import narrowgemm as ng
-from narrowgemm.formats.elements import ELEMENTS
 from narrowgemm.formats.format import NAMED_FORMATS, as_format
 from narrowgemm.operands.scaled_tensor import linear_scale_shape, tensors_of
+from narrowgemm.problem import operand_spec
 
 ROOT = Path(__file__).parents[1]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# `make emulate` sets this: tests of the CUDA kernels then run on a CPU, in the emulator.
+EMULATED = os.environ.get("EMULATE_CUDA") == "1"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FLOAT8 = (E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -46,7 +50,8 @@ class Site:
 
     def _call(self, function, arguments, options):
         options = {name: self.put(value) for name, value in options.items()}
-        return function(*self.put(arguments), backend=self.kernel, **options)
+        with emulator.emulating() if self.is_emulated else contextlib.nullcontext():
+            return function(*self.put(arguments), backend=self.kernel, **options)
 
     def gemm(self, *arguments, **options):
         return self._call(ng.gemm, arguments, options)
@@ -58,13 +63,19 @@ class Site:
         return self._call(ng.moe, arguments, options)
 
     @property
+    def is_emulated(self):
+        return self.device == "cpu" and self.kernel.startswith("cuda")
+
+    @property
     def has_fp8_cores(self):
-        return self.device == "cuda" and self.kernel.startswith(
-            ("cuda.wgmma", "vendor.fp8", "triton")
-        )
+        if self.kernel.startswith("triton"):
+            return self.device == "cuda"
+        return self.kernel.startswith(("cuda.wgmma", "vendor.fp8"))
 
 
 def site(kernel, device):
+    if kernel.startswith("cuda") and (EMULATED or device == "cpu"):
+        return pytest.param(Site(kernel, "cpu"), id=f"{kernel}@cpu", marks=[pytest.mark.emulated])
     marks = [pytest.mark.gpu] if device == "cuda" else []
     if kernel.startswith(("cuda.wgmma", "vendor.fp8")):
         marks.append(pytest.mark.hopper)
@@ -165,7 +176,7 @@ def assert_within_contract(actual, a, b, *, fp8_cores=False):
 def is_fp8(operand):
     if isinstance(operand, torch.Tensor):
         return operand.dtype in FLOAT8
-    return ELEMENTS[operand.format.element].bits == 8
+    return operand_spec(operand).is_bare_fp8
 
 
 class Guarded:

@@ -306,6 +306,7 @@ def test_ragged_fp8_stays_between_its_guards(site):
     guarded.assert_intact()
 
 
+@pytest.mark.full_size
 @on([TRITON[0], MMA, WGMMA, WIDEN])
 def test_a_result_past_two_to_the_31(site):
     a, b = site.put(integers(BF16, 131073, 32)), site.put(integers("nvfp4", 16384, 32))

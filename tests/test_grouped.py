@@ -179,7 +179,7 @@ def test_many_tiles_for_each_block_with_skewed_routing(site, rows, gathers):
     a, b = site.put(integers(BF16, rows, 832)), site.put(integers("mxfp4", 24, 1544, 832))
     sizes = torch.bincount(torch.randint(0, 24, (rows // 2,)), minlength=24)
     sizes[5] += rows // 2 - 3
-    gather = torch.randperm(rows, device="cuda") if gathers else None
+    gather = torch.randperm(rows, device=site.device) if gathers else None
     check_exact(site, a, b, ng.Groups.from_sizes(sizes.cuda()), gather=gather)
 
 

@@ -56,7 +56,7 @@ def pairs(cases):
 def check_exact(site, first, second, precision, rows):
     b = site.put(integers(second, 2, 328, 736))
     for m in rows:
-        a, guarded = site.put(integers(first, 2, m, 736)), Guarded((2, m, 328), BF16, "cuda")
+        a, guarded = site.put(integers(first, 2, m, 736)), Guarded((2, m, 328), BF16, site.device)
         result = site.gemm(a, b, out=guarded.out, precision=precision)
         assert_same(result, ng.reference.gemm(a, b, out_dtype=BF16))
         guarded.assert_intact()

@@ -54,14 +54,17 @@ class TestEachTile:
     def test_plain(self, site, tile):
         b = site.put(integers("nvfp4", 2, 648, 1312))
         for m in (1, 130, 583):
-            a, guarded = site.put(integers(BF16, 2, m, 1312)), Guarded((2, m, 648), FP32, "cuda")
+            a, guarded = (
+                site.put(integers(BF16, 2, m, 1312)),
+                Guarded((2, m, 648), FP32, site.device),
+            )
             assert_same(site.gemm(a, b, out=guarded.out), ng.reference.gemm(a, b))
             guarded.assert_intact()
 
     def test_fused(self, site, tile):
         a, b = site.put(integers(BF16, 300, 1024)), site.put(integers("mxfp4", 778, 1024))
         format, gated = ng.Format("e2m1", 16, "e8m0"), ng.Gated("relu", limit=64.0)
-        options = {"bias": torch.arange(778.0, device="cuda")}
+        options = {"bias": torch.arange(778.0, device=site.device)}
         values = ng.reference.gemm(a, b, epilogue=ng.Epilogue(activation=gated), **options)
         result = site.gemm(
             a, b, epilogue=ng.Epilogue(activation=gated, out_format=format), **options

@@ -1,0 +1,109 @@
+// Barriers in shared memory, and asynchronous copies. A copy is as unhelpful as the hardware may
+// be: it spoils its destination at once, and lands at some later time.
+
+typedef struct {
+  u16 expected, pending : 15, phase : 1;
+  int bytes;
+} Barrier;
+
+// What the host passes in place of the driver's opaque tensor map.
+typedef struct {
+  u64 address;
+  i64 item_bytes, columns, rows, matrices, row_stride, matrix_stride, box_rows;
+} TensorMap;
+
+typedef struct {
+  Thread* owner;
+  int instruction;
+  u32 shared, bytes, barrier;
+  u64 global, valid;
+  int column, row, matrix;
+} Copy;
+
+enum { MOST_COPIES = 1 << 16 };
+static Copy copies[MOST_COPIES];
+static u32 first_copy, end_copy;
+
+static Barrier* barrier_at(u32 address) { return (Barrier*)shared_at(address, 8, 8); }
+
+static void update_barrier(u32 address, int arrivals, int bytes) {
+  Barrier* const barrier = barrier_at(address);
+  require(barrier->pending >= arrivals, "a barrier gets more arrivals than it expects");
+  barrier->pending -= arrivals, barrier->bytes += bytes;
+  if (!barrier->pending && !barrier->bytes)
+    barrier->pending = barrier->expected, barrier->phase ^= 1;
+}
+
+static void land_box(const Copy* copy) {
+  const TensorMap* const map = (const TensorMap*)copy->global;
+  for (int i = 0; i < copy->bytes; i += 16) {
+    const i64 row = copy->row + i / 128, start = copy->column * map->item_bytes + i % 128;
+    const i64 left = map->columns * map->item_bytes - start, valid = left < 16 ? left : 16;
+    u8* const to = memset(shared_at(swizzled(copy->shared + i), 16, 16), 0, 16);
+    const u64 from = map->address + copy->matrix * map->matrix_stride + row * map->row_stride;
+    if (row >= 0 && row < map->rows && copy->matrix < map->matrices && valid > 0)
+      memcpy(to, global_at(from + start, valid, 16), valid);
+  }
+  update_barrier(copy->barrier, 0, -copy->bytes);
+}
+
+static void land_oldest_copy(void) {
+  const Copy* const copy = &copies[first_copy++ % MOST_COPIES];
+  current = copy->owner;
+  const int resumes_at = current->next;
+  current->next = copy->instruction;  // for the sake of a fault's report
+  switch (launch->instructions[copy->instruction].operation) {
+    case OP_copy_box: land_box(copy); break;
+    case OP_arrive_after_copies: update_barrier(copy->barrier, 1, 0); break;
+    case OP_store_async:
+      memcpy(global_at(copy->global, copy->bytes, 16), shared_at(copy->shared, copy->bytes, 16),
+             copy->bytes);
+      break;
+    case OP_copy_async:
+      memcpy(memset(shared_at(copy->shared, copy->bytes, copy->bytes), 0, copy->bytes),
+             global_at(copy->global, copy->valid, copy->bytes), copy->valid);
+  }
+  current->next = resumes_at, --current->copies;
+}
+
+static void enqueue(Thread* thread, Copy copy) {
+  require(end_copy - first_copy < MOST_COPIES, "too many copies are in flight");
+  copy.owner = thread, copy.instruction = thread->next, ++thread->copies;
+  copies[end_copy++ % MOST_COPIES] = copy;
+}
+
+static void start_box(Thread* thread, const Instruction* in) {
+  const TensorMap* const map = (const TensorMap*)global_at(R(thread, in, 2), 128, 64);
+  const u32 ranks = HAS(in, multicast) ? (u16)R(thread, in, 8) : 1 << thread->rank;
+  for (u32 rank = 0; ranks >> rank; ++rank) {
+    if (!(ranks >> rank & 1)) continue;
+    const u32 moved = (rank - thread->rank) << RANK_SHIFT;
+    const Copy copy = {.shared = R(thread, in, 0) + moved,
+                       .bytes = 128 * map->box_rows,
+                       .barrier = R(thread, in, 6) + moved,
+                       .global = (u64)map,
+                       .column = R(thread, in, 3),
+                       .row = R(thread, in, 4),
+                       .matrix = R(thread, in, 5)};
+    memset(shared_at(copy.shared, copy.bytes, 128), 0xFF, copy.bytes);
+    enqueue(thread, copy);
+  }
+}
+
+static void start_copy(Thread* thread, const Instruction* in) {
+  if (in->operation == OP_copy_box) return start_box(thread, in);
+  if (in->operation == OP_arrive_after_copies)
+    return enqueue(thread, (Copy){.barrier = R(thread, in, 0)});
+  const u32 bytes = R(thread, in, 4);
+  if (in->operation == OP_store_async) {
+    require(bytes % 16 == 0, "a bulk copy's size is no multiple of 16");
+    return enqueue(thread,
+                   (Copy){.global = R(thread, in, 0), .shared = R(thread, in, 2), .bytes = bytes});
+  }
+  const Copy copy = {.shared = R(thread, in, 0),
+                     .bytes = bytes,
+                     .global = R(thread, in, 2),
+                     .valid = (u32)R(thread, in, 5)};
+  memset(shared_at(copy.shared, bytes, bytes), 0xFF, bytes);
+  enqueue(thread, copy);
+}

@@ -1,0 +1,52 @@
+"""The CUDA kernels in the emulator: a few cases of each route, and faults that it must catch."""
+
+import emulator
+import pytest
+from support import BF16, FP32, Site, assert_same, integers, ints
+
+import narrowgemm as ng
+from narrowgemm.kernels.cuda import compiler
+
+pytestmark = pytest.mark.emulated
+
+
+def check(kernel, first=BF16, second="nvfp4", m=20, precision="high"):
+    a, b = integers(first, m, 1312), integers(second, 2, 136, 1312)
+    groups = ng.Groups.from_sizes(ints(m // 3, m // 2))
+    result = Site(kernel, "cpu").grouped_gemm(a, b, groups, precision=precision, out_dtype=BF16)
+    assert_same(result, ng.reference.grouped_gemm(a, b, groups, out_dtype=BF16))
+
+
+@pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.wgmma_pingpong"])
+@pytest.mark.parametrize(
+    ("first", "second", "precision"),
+    [(BF16, "nvfp4", "high"), ("fp8_1x128", "fp8_128x128", "high"), ("mxfp8", "mxfp4", "fast")],
+    ids=["decoded", "stored", "rebased"],
+)
+def test_routes(kernel, first, second, precision):
+    check(kernel, first, second, 150, precision)
+
+
+def test_k_split_over_a_cluster():
+    a, b = integers(BF16, 9, 4096), integers("mxfp4", 60, 4096)
+    assert "split=2" in ng.explain(a, b, target=emulator.TARGET).details
+    assert_same(Site("cuda.wgmma", "cpu").gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "file", "right", "wrong", "complaint"),
+    [
+        ("cuda.mma", "mma.cu", "quad), args.n - 1)", "quad), args.n)", "out of bounds"),
+        ("cuda.mma", "mma.cu", "LAYOUT != Layout::dense) wait", "false) wait", "kernel before"),
+        ("cuda.wgmma", "wgmma_decoded.cuh", "  release_tokens(spent);\n", "", "deadlocked"),
+        ("cuda.wgmma", "wgmma_decoded.cuh", "wgmma_wait<1>", "wgmma_wait<2>", "wgmma in flight"),
+    ],
+    ids=["bounds", "launch order", "deadlock", "early release"],
+)
+def test_it_catches(kernel, file, right, wrong, complaint, monkeypatch):
+    sources = compiler._sources()
+    assert sources[file].count(right) == 1
+    monkeypatch.setitem(sources, file, sources[file].replace(right, wrong))
+    monkeypatch.setattr(emulator, "_program", emulator._program.__wrapped__)
+    with pytest.raises(emulator.Fault, match=complaint):
+        check(kernel, m=20 if kernel == "cuda.mma" else 600)
