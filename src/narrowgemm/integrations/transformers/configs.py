@@ -30,7 +30,7 @@ def model_class_and_config(reader: Reader) -> tuple[type[PreTrainedModel], PreTr
     if not section.entries.get("architectures"):
         if config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise section.fault("architectures", "the name of the model's class")
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class], config
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class], config  # type: ignore[return-value]
     name = section.list_of("architectures", str)[0]
     with blaming(section.file):
         model_class = getattr(transformers, name, None)

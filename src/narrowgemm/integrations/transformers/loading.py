@@ -88,7 +88,7 @@ def from_pretrained(
     if generation is not None:
         model.generation_config = generation
     model.name_or_path = model.config.name_or_path = str(path)
-    return model.to(place)  # type: ignore[arg-type]
+    return model.to(place)
 
 
 def _sort_entries(
@@ -146,7 +146,8 @@ def _load_floats(
             stand_in = torch.zeros((), dtype=dtype, device="cpu").expand(matrix.weight.shape)
             state[f"{name}.{matrix.name}"] = stand_in
     options = {"attn_implementation": attn_implementation} if attn_implementation else {}
-    model, outcome = type(skeleton.model).from_pretrained(  # type: ignore[misc]
+    model_class: Any = type(skeleton.model)
+    model, outcome = model_class.from_pretrained(
         None,
         config=skeleton.config,
         state_dict=state,
