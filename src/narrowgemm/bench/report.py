@@ -12,10 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from narrowgemm.bench.ceilings import Ceilings
-from narrowgemm.bench.rows import HostRow, Measurement, ProductRow, QuantizeRow
+from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, Row, SpeedRow
 
 PLAIN = "torch"
-_ROW_TYPES = {"quantize": QuantizeRow, "host": HostRow}
+_ROW_TYPES = {
+    "quantize": QuantizeRow,
+    "host": HostRow,
+    "perplexity": PerplexityRow,
+    "generate": SpeedRow,
+    "decode": SpeedRow,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Report:
     precision: str = "high"
     ceilings: Ceilings | None = None
     peers: dict[str, str | None] = field(default_factory=dict)
+    model: str | None = None
 
     @property
     def products(self) -> list[ProductRow]:
@@ -73,8 +80,10 @@ def to_json(report: Report) -> str:
     return json.dumps(dataclasses.asdict(report) | derived, indent=2)
 
 
-def _with_ratios(row: Measurement) -> dict[str, Any]:
-    entry: dict[str, Any] = dataclasses.asdict(row) | {"speedup": row.speedup}
+def _with_ratios(row: Row) -> dict[str, Any]:
+    entry: dict[str, Any] = dataclasses.asdict(row)
+    if not isinstance(row, PerplexityRow):
+        entry["speedup"] = row.speedup
     if isinstance(row, ProductRow | QuantizeRow):
         entry["share_of_limit"] = row.share_of_limit
     if isinstance(row, ProductRow):

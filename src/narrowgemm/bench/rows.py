@@ -78,3 +78,33 @@ class HostRow(Measurement):
     kernel: str
     first_call_seconds: float
     cached_call_seconds: float
+
+
+@dataclass(frozen=True)
+class PerplexityRow:
+    """The float model has its dtype for a format, and no rule."""
+
+    format: str
+    scale_rule: str | None
+    activations: str | None
+    model_bytes: int
+    perplexity: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedRow:
+    """A whole model's time for one token. The plain time is that of the fastest float model."""
+
+    format: str
+    activations: str
+    mode: str
+    model_bytes: int
+    microseconds: float
+    plain_microseconds: float
+
+    @property
+    def speedup(self) -> float:
+        return self.plain_microseconds / self.microseconds
+
+
+Row = Measurement | PerplexityRow | SpeedRow

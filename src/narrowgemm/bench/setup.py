@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowgemm.bench.ceilings import Ceilings, measure_ceilings
 from narrowgemm.bench.peers.base import Peer
-from narrowgemm.bench.rows import Measurement
+from narrowgemm.bench.rows import Row
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand
@@ -61,4 +61,4 @@ class Job(NamedTuple):
 
     label: str
     row_count: int
-    run: Callable[[], Iterator[Measurement]]
+    run: Callable[[], Iterator[Row]]

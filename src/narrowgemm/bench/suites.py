@@ -1,14 +1,16 @@
 """From what the command was asked to the jobs that measure it."""
 
+import importlib.util
 from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from narrowgemm.bench import dense, grouped, host, layers, quantizing
+from narrowgemm.bench import decoding, dense, grouped, host, language, layers, quantizing
 from narrowgemm.bench.grouped import Routing
 from narrowgemm.bench.setup import Job, Setup, Shape
 from narrowgemm.bench.weights import model_jobs
+from narrowgemm.formats.format import NAMED_FORMATS
 
 
 class Suite(StrEnum):
@@ -17,13 +19,26 @@ class Suite(StrEnum):
     grouped = "grouped"
     quantize = "quantize"
     host = "host"
+    perplexity = "perplexity"
+    generate = "generate"
+    decode = "decode"
 
     @property
     def times_products(self) -> bool:
-        return self not in (Suite.quantize, Suite.host)
+        return self in (Suite.dense, Suite.models, Suite.grouped)
+
+    @property
+    def runs_model(self) -> bool:
+        return self.loads_model or self is Suite.decode
+
+    @property
+    def loads_model(self) -> bool:
+        return self in (Suite.perplexity, Suite.generate)
 
     @property
     def default_formats(self) -> Sequence[str]:
+        if self.runs_model:
+            return list(NAMED_FORMATS) if self is Suite.perplexity else ["nvfp4"]
         return quantizing.BLOCK_FORMATS if self is Suite.quantize else ("nvfp4", "mxfp4")
 
 
@@ -37,12 +52,27 @@ class Selection(NamedTuple):
     tokens: Sequence[int]
     shapes: Sequence[Shape]
     routings: Sequence[Routing]
+    model: str | None = None
+    scale_rules: Sequence[str] = ()
+
+    @property
+    def model_name(self) -> str | None:
+        return (self.model or language.DEFAULT_MODEL) if self.suite.loads_model else None
 
 
 def jobs(setup: Setup, selection: Selection) -> tuple[list[Job], int]:
     """Also returns how many tensors of a weights file were left out."""
     _check(setup, selection)
-    suite, quick, weights, match, tokens, shapes, routings = selection
+    suite, quick, weights, match, tokens, shapes, routings, _, scale_rules = selection
+    if suite.runs_model and importlib.util.find_spec("transformers") is None:
+        raise ValueError(f"--suite {suite} needs `pip install 'narrowgemm[transformers]'`")
+    if suite is Suite.decode:
+        return decoding.jobs(setup, quick), 0
+    if selection.model_name:
+        source = language.LanguageModel(selection.model_name)
+        if suite is Suite.generate:
+            return language.generation_jobs(setup, source, quick), 0
+        return language.perplexity_jobs(setup, source, quick, scale_rules), 0
     if weights is not None:
         return model_jobs(setup, weights, match, tokens or ([1] if quick else [1, 16]))
     if suite is Suite.grouped:
@@ -58,7 +88,16 @@ def jobs(setup: Setup, selection: Selection) -> tuple[list[Job], int]:
 
 
 def _check(setup: Setup, selection: Selection) -> None:
-    suite, _, weights, match, tokens, shapes, routings = selection
+    suite, _, weights, match, tokens, shapes, routings, model, scale_rules = selection
+    if model and not suite.loads_model:
+        raise ValueError("--model is for --suite perplexity and generate; give one of those too")
+    if scale_rules and suite is not Suite.perplexity:
+        raise ValueError("--scale-rule picks among the rows of --suite perplexity; give that too")
+    if suite.runs_model and (tokens or shapes or setup.backend or setup.precision != "high"):
+        raise ValueError(
+            f"--suite {suite} runs a whole model, so it takes no "
+            "--tokens, --shape, --backend or --precision"
+        )
     if weights and shapes:
         raise ValueError("--weights and --shape each set the shapes; give one")
     if (weights and suite is not Suite.dense) or (shapes and suite in ("grouped", "models")):

@@ -16,12 +16,14 @@ from narrowgemm import __version__
 from narrowgemm.bench import suites
 from narrowgemm.bench.checks import WrongResultError
 from narrowgemm.bench.grouped import Routing
+from narrowgemm.bench.language import DEFAULT_MODEL
 from narrowgemm.bench.peers import peers_for
 from narrowgemm.bench.products import DTYPES
 from narrowgemm.bench.report import Report, read_report, to_json
 from narrowgemm.bench.setup import Job, Setup, Shape
 from narrowgemm.bench.suites import Selection, Suite
 from narrowgemm.bench.weights import WeightsError
+from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.cli import options
 from narrowgemm.cli.bench_plot import check_plot_path, write_plot
 from narrowgemm.cli.bench_tables import print_report
@@ -34,6 +36,7 @@ from narrowgemm.operands.call import PRECISIONS
 _FAULTS = (
     WrongResultError,
     WeightsError,
+    CheckpointError,
     UnsupportedError,
     CompileError,
     torch.OutOfMemoryError,
@@ -55,7 +58,8 @@ def bench(
         Suite,
         typer.Option(
             help="Dense products on a grid or on models' shapes; grouped ones and MoE layers; "
-            "quantize; or the host's time."
+            "quantize; the host's time; a real model's perplexity, or its speed in generate; "
+            "or decode with Llama 8B's shapes."
         ),
     ] = Suite.dense,
     weights: Annotated[
@@ -69,13 +73,27 @@ def bench(
     match: Annotated[
         str, typer.Option(help="Only the matrices of --weights with such names.")
     ] = "*",
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A folder or hub name, for perplexity and generate.", show_default=DEFAULT_MODEL
+        ),
+    ] = None,
+    scale_rules: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--scale-rule",
+            help="For perplexity; may repeat. A format that has none of them takes its default.",
+            show_default="each",
+        ),
+    ] = None,
     formats: Annotated[
         list[str] | None,
         typer.Option(
             "--format",
             "-f",
             help="Of the weights; may repeat.",
-            show_default="nvfp4, mxfp4; to quantize, each block format",
+            show_default="nvfp4, mxfp4; to quantize, each block format; for perplexity, each",
         ),
     ] = None,
     activations: Annotated[
@@ -131,7 +149,17 @@ def bench(
         seconds = 0.1 if place.type == "cuda" else 0.3 if quick or weights else 1.5
         setup = Setup(place, plain, wanted, narrow, backend, seconds, precision, rivals)
         sides = [_shape(each) for each in shapes or ()]
-        selection = Selection(suite, quick, weights, match, tokens or [], sides, routings or [])
+        selection = Selection(
+            suite,
+            quick,
+            weights,
+            match,
+            tokens or [],
+            sides,
+            routings or [],
+            model,
+            scale_rules or [],
+        )
         jobs, skipped = suites.jobs(setup, selection)
     if skipped:
         typer.echo(f"Left out: {skipped} of the tensors, which are not float matrices.", err=True)
@@ -139,7 +167,7 @@ def bench(
     try:
         # What a peer prints must stay out of the JSON.
         with contextlib.redirect_stdout(sys.stderr), _current(place):
-            report = _empty_report(setup, suite)
+            report = _empty_report(setup, selection)
             _run(jobs, report)
     except _FAULTS as error:
         raise options.failure(error, status=1) from None
@@ -170,7 +198,8 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _empty_report(setup: Setup, suite: Suite) -> Report:
+def _empty_report(setup: Setup, selection: Selection) -> Report:
+    suite = selection.suite
     for peer in setup.peers:
         if peer.absence:
             typer.echo(printable(f"{peer.name} {peer.absence}"), err=True)
@@ -182,7 +211,8 @@ def _empty_report(setup: Setup, suite: Suite) -> Report:
         results=[],
         suite=str(suite),
         precision=setup.precision,
-        ceilings=None if suite is Suite.host else setup.ceilings,
+        ceilings=None if suite is Suite.host or suite.runs_model else setup.ceilings,
+        model=selection.model_name,
         peers={peer.name: peer.version for peer in setup.peers},
     )
 

@@ -6,7 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from narrowgemm.bench.report import PLAIN, Report, summarize
-from narrowgemm.bench.rows import HostRow, ProductRow, QuantizeRow
+from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, SpeedRow
 from narrowgemm.cli.report import plain_console, plain_table, printable
 
 Columns = dict[str, Callable[[Any], str]]
@@ -18,6 +18,10 @@ def print_report(report: Report) -> None:
     first = report.results[0]
     if isinstance(first, QuantizeRow):
         subject, parts = f"from {report.plain_dtype}", _quantize_parts(report)
+    elif isinstance(first, PerplexityRow):
+        subject, parts = f"{report.model} in {report.plain_dtype}", _perplexity_parts(report)
+    elif isinstance(first, SpeedRow):
+        subject, parts = report.model or "a random Llama", _speed_parts(report)
     else:
         subject = f"{first.activations} tokens, precision {report.precision}"
         parts = _host_parts(report) if isinstance(first, HostRow) else _product_parts(report)
@@ -126,6 +130,35 @@ def _host_parts(report: Report) -> Iterator[Table | str]:
     }
     yield from (_table(report.results, words, numbers), "")
     yield "Times are the host's. Each first call had a new process, whose start is left out."
+
+
+def _perplexity_parts(report: Report) -> Iterator[Table | str]:
+    words: Columns = {"weights": lambda row: row.format, "rule": lambda row: row.scale_rule or ""}
+    if report.results[-1].activations:
+        words["inputs"] = lambda row: row.activations or ""
+    numbers: Columns = {"model": _model_size, "perplexity": lambda row: f"{row.perplexity:.2f}"}
+    yield from (_table(report.results, words, numbers), "")
+    yield "The text is Python's help topics, in windows of 512 tokens. Gaps near 1% are noise."
+
+
+def _speed_parts(report: Report) -> Iterator[Table | str]:
+    words: Columns = {
+        "weights": lambda row: row.format,
+        "inputs": lambda row: row.activations,
+        "as": lambda row: row.mode,
+    }
+    numbers: Columns = {
+        "model": _model_size,
+        "a token": lambda row: _duration(row.microseconds),
+        "tokens/s": lambda row: f"{1e6 / row.microseconds:.1f}",
+        "speed": lambda row: f"{row.speedup:.2f}x",
+    }
+    yield from (_table(report.results, words, numbers), "")
+    yield "One sequence, greedy, its prompt left out. Speed is over the fastest float model."
+
+
+def _model_size(row: PerplexityRow | SpeedRow) -> str:
+    return f"{row.model_bytes / 1e6:,.0f} MB"
 
 
 def _ceilings(report: Report) -> Iterator[str]:

@@ -1,0 +1,160 @@
+"""A real language model, packed: its perplexity, and how fast it generates."""
+
+import copy
+import functools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from pydoc_data import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowgemm.bench import timing
+from narrowgemm.bench.checks import WrongResultError
+from narrowgemm.bench.rows import PerplexityRow, SpeedRow
+from narrowgemm.bench.setup import Job, Setup
+from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.errors import require_one_of
+from narrowgemm.formats.format import Format
+from narrowgemm.formats.rules import rules_for
+from narrowgemm.nn.packing import quantize_model
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_WINDOWS, _WINDOW = 8, 512
+_PROMPT_TOKENS, _NEW_TOKENS = 16, 32
+
+
+class LanguageModel:
+    """A float checkpoint, and the tokens of a text that every Python has."""
+
+    def __init__(self, name: str) -> None:
+        from narrowgemm.integrations.transformers import from_pretrained
+
+        reader = Reader(name)
+        if reader.packed:
+            raise ValueError(f"--model {name} is already quantised; expected a float model")
+        self.load = functools.partial(from_pretrained, reader.folder)
+        self.tokens = _tokens(str(reader.folder))
+
+
+def perplexity_jobs(
+    setup: Setup, source: LanguageModel, quick: bool, wanted_rules: Sequence[str]
+) -> list[Job]:
+    cases = []
+    for format in setup.formats:
+        rules = list(rules_for(format))
+        chosen = [rule for rule in rules if rule in wanted_rules] or rules[:1]
+        cases += [(format, rule) for rule in (chosen if wanted_rules or quick else rules)]
+    for rule in wanted_rules:
+        known = dict.fromkeys(each for format in setup.formats for each in rules_for(format))
+        require_one_of("--scale-rule", rule, known)
+    windows = source.tokens.view(_WINDOWS, _WINDOW)[: 1 if quick else _WINDOWS].to(setup.device)
+
+    def run() -> Iterator[PerplexityRow]:
+        plain = source.load(setup.dtype, setup.device)
+        yield PerplexityRow(_name(setup.dtype), None, None, *_score(plain, windows))
+        for format, rule in cases:
+            model = copy.deepcopy(plain)
+            quantize_model(model, format, setup.activations, scale_rule=rule)
+            inputs = None if setup.activations is None else str(setup.activations)
+            yield PerplexityRow(str(format), rule, inputs, *_score(model, windows))
+
+    return [Job("perplexity", 1 + len(cases), run)]
+
+
+def generation_jobs(setup: Setup, source: LanguageModel, quick: bool) -> list[Job]:
+    """A CPU has no native dtype for models, so there both are timed, on both sides."""
+    dtypes = (torch.bfloat16, torch.float32) if setup.device.type == "cpu" else (setup.dtype,)
+    prompt = source.tokens[None, :_PROMPT_TOKENS].to(setup.device)
+    count = _NEW_TOKENS // 8 if quick else _NEW_TOKENS
+
+    def run() -> Iterator[SpeedRow]:
+        models: dict[tuple[Format | None, torch.dtype], Any] = {
+            (None, dtype): source.load(dtype, setup.device) for dtype in dtypes
+        }
+        for format in setup.formats:
+            packed = copy.deepcopy(models[None, dtypes[0]])
+            quantize_model(packed, format, setup.activations)
+            models[format, dtypes[0]] = packed
+            models |= {(format, dtype): copy.deepcopy(packed).to(dtype) for dtype in dtypes[1:]}
+        samplers = [functools.partial(_step_time, each, prompt, count) for each in models.values()]
+        times = timing.medians(samplers, setup.device, setup.seconds)
+        for ((weights, dtype), model), microseconds in zip(models.items(), times, strict=True):
+            yield SpeedRow(
+                format=str(weights or _name(dtype)),
+                activations=str(
+                    setup.activations if weights and setup.activations else _name(dtype)
+                ),
+                mode="generate",
+                model_bytes=model_bytes(model),
+                microseconds=microseconds,
+                plain_microseconds=min(times[: len(dtypes)]),
+            )
+
+    return [Job("generate", len(dtypes) * (1 + len(setup.formats)), run)]
+
+
+def model_bytes(model: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _tokens(folder: str) -> Tensor:
+    from transformers import AutoTokenizer
+
+    text = "".join(topics.topics[key] for key in sorted(topics.topics))
+    count = _WINDOWS * _WINDOW
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{folder} has no tokenizer that can be used: {error}") from None
+    ids = tokenizer(text[: 16 * count], verbose=False)["input_ids"][:count]
+    if len(ids) < count:
+        raise ValueError(f"the tokenizer of {folder} gave {len(ids)} tokens; expected {count}")
+    return torch.tensor(ids)
+
+
+@torch.inference_mode()
+def _score(model: Any, windows: Tensor) -> tuple[int, float]:
+    """The model's bytes, and its perplexity over windows that see nothing of each other."""
+    losses = [
+        F.cross_entropy(model(window[None], use_cache=False).logits[0, :-1].float(), window[1:])
+        for window in windows
+    ]
+    perplexity = float(torch.stack(losses).mean().exp())
+    if not math.isfinite(perplexity):
+        raise WrongResultError(f"the model's perplexity is {perplexity}")
+    return model_bytes(model), perplexity
+
+
+class _Clock:
+    """A streamer, to which `generate` hands the prompt and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _step_time(model: Any, prompt: Tensor, count: int) -> float:
+    """Microseconds for each token after the first, which waits for the prompt."""
+    clock = _Clock()
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=count + 1,
+        max_new_tokens=count + 1,
+        do_sample=False,
+        streamer=clock,
+    )
+    return (clock.times[-1] - clock.times[1]) * 1e6 / count
