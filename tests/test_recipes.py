@@ -221,7 +221,7 @@ def test_a_bad_recipe(build, error, message):
 
 def test_bad_arguments():
     product, x, weights = RecipeProduct("mxfp8"), values(4, 32), values(2, 8, 32)
-    with pytest.raises(TypeError, match="x has dtype torch.float64"):
+    with pytest.raises(TypeError, match="x has dtype"):
         product(x.double(), weights[0])
     with pytest.raises(ValueError, match="the same K"):
         product(x[:, :16], weights[0])

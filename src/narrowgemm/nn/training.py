@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -17,7 +16,7 @@ from narrowgemm.passes.finish import activated
 
 
 def convert_for_training(
-    model: Module, recipe: Recipe | str = "mxfp8", *, skip: str | Iterable[str] = ()
+    model: Module, recipe: Recipe | str, *, skip: str | Iterable[str] = ()
 ) -> Report:
     """Makes a model's Linear layers and fused experts train under a recipe, in place.
 
@@ -98,5 +97,5 @@ class TrainingExperts(Module):
         return f"num_experts={self.num_experts}, activation={self.activation!r}"
 
     def _matrix(self, name: str) -> tuple[Tensor, Tensor | None]:
-        weight: torch.Tensor = getattr(self, name)
+        weight: Tensor = getattr(self, name)
         return weight.mT if self._transposed else weight, getattr(self, f"{name}_bias")

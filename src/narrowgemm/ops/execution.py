@@ -129,6 +129,13 @@ def run(call: Call) -> Operand:
     return _cached(_signature(outline, tensors), _prepare, call).run(call, tensors)
 
 
+def run_plain(call: Call) -> Tensor:
+    """For a call without an `out_format`."""
+    result = run(call)
+    assert isinstance(result, Tensor)
+    return result
+
+
 def run_list(calls: Sequence[Call]) -> list[Operand]:
     key = tuple(_signature(*take_apart(call)) for call in calls)
     outputs, launch = _cached(key, _prepare_list, calls)

@@ -12,8 +12,9 @@ from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.operands.call import Call, c_of, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE
 from narrowgemm.operands.groups import along, group_of_rows
-from narrowgemm.ops import execution, tracing
+from narrowgemm.ops import tracing
 from narrowgemm.ops.autograd import Derivative, Request
+from narrowgemm.ops.execution import run_plain
 from narrowgemm.ops.operand_gradients import gradient_of_a, gradient_of_b, multiply
 from narrowgemm.passes.finish import activation_gradient
 
@@ -79,7 +80,7 @@ def _run(call: Call, source: Tensor | None, incoming: Tensor, names: Sequence[st
     if epilogue.activation is not None:
         # The activation's input was never stored. One more product costs less than keeping it.
         bare = call._replace(epilogue=replace(epilogue, activation=None), out_dtype=torch.float32)
-        of_sums = activation_gradient(_result(bare), incoming, epilogue.activation)
+        of_sums = activation_gradient(run_plain(bare), incoming, epilogue.activation)
     # A quantised `a` leaves the result in fp32, where the layer itself works in 16 bits.
     is_16_bit = source is not None and source.element_size() < incoming.element_size()
     rounded = of_sums.to(inputs["a"].dtype if is_16_bit else incoming.dtype)
@@ -96,7 +97,7 @@ def _run(call: Call, source: Tensor | None, incoming: Tensor, names: Sequence[st
             sums = sum_by_matrix(of_sums, call)
             return sums if like.ndim == 2 else sums.sum(0)
         product = call._replace(bias=None, epilogue=NO_EPILOGUE, out_dtype=torch.float32)
-        factor = _result(product) if name == "alpha" else inputs["c"].float()
+        factor = run_plain(product) if name == "alpha" else inputs["c"].float()
         sums = sum_by_matrix((factor * of_sums).sum(-1, keepdim=True), call)
         return sums.sum() if like.numel() == 1 else sums
 
@@ -111,12 +112,6 @@ def _allocate(
 ) -> list[Tensor]:
     inputs = _inputs(call, source)
     return [inputs[name].new_empty(inputs[name].shape) for name in names]
-
-
-def _result(call: Call) -> Tensor:
-    result = execution.run(call)
-    assert isinstance(result, Tensor)
-    return result
 
 
 def _in_live_rows(values: Tensor, call: Call) -> Tensor:

@@ -14,7 +14,7 @@ from narrowgemm.operands.call import Call, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
 from narrowgemm.operands.groups import Groups, along, group_of_rows, spans
 from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.ops import execution
+from narrowgemm.ops.execution import run_plain
 from narrowgemm.passes.pieces import plain_pieces
 from narrowgemm.passes.route import sum_into_rows, take_rows
 
@@ -36,10 +36,7 @@ def multiply(
     """A product of the backward pass of `like`."""
     family = (like.backend or "").partition(".")[0]
     backend = family if family in _GENERAL_BACKENDS else None
-    call = Call(a, b, groups, None, None, epilogue, dtype, out, like.precision, backend)
-    result = execution.run(call)
-    assert isinstance(result, Tensor)
-    return result
+    return run_plain(Call(a, b, groups, None, None, epilogue, dtype, out, like.precision, backend))
 
 
 def gradient_of_a(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,6 @@ A `Call` describes the layer: x is its `a`, and the master weight its `b`.
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from narrowgemm.formats.format import Format, block_sides
@@ -20,10 +19,9 @@ from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import Epilogue
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
-from narrowgemm.ops import execution
 from narrowgemm.ops.quantization import draw_seed
 from narrowgemm.passes.quantize import quantize
-from narrowgemm.passes.route import sum_into_rows, take_rows
+from narrowgemm.passes.route import take_rows
 from narrowgemm.passes.transposing import (
     pad_groups,
     quantize_transposed,
@@ -93,17 +91,6 @@ def weight_gradient_call(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes
     return call._replace(a=a, b=b, groups=padding.groups, epilogue=Epilogue(alpha))
 
 
-def run(call: Call) -> Tensor:
-    result = execution.run(call)
-    assert isinstance(result, Tensor)
-    return result
-
-
-def input_gradient(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes) -> Tensor:
-    rows = run(input_gradient_call(recipe, layer, dy, amaxes))
-    return rows if layer.gather is None else sum_into_rows(rows, layer.gather, len(layer.a))
-
-
 def tensors_of(layer: Call) -> tuple[Tensor, Tensor]:
     assert isinstance(layer.a, Tensor) and isinstance(layer.b, Tensor)
     return layer.a, layer.b
@@ -126,5 +113,5 @@ def _quantize_weight(weight: Tensor, format: Format, amax: Tensor | None) -> Sca
     return _quantize_rows(weight, format, amax=amax)
 
 
-def _seed(recipe: Recipe, dy: torch.Tensor) -> Tensor | None:
+def _seed(recipe: Recipe, dy: Tensor) -> Tensor | None:
     return draw_seed(None, dy.device) if recipe.stochastic_gradients else None

@@ -13,9 +13,10 @@ from narrowgemm.nn.recipes.recipe import has_tensor_scales, recipe_from_spelling
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops import tracing
 from narrowgemm.ops.autograd import Derivative, Request
+from narrowgemm.ops.execution import run_plain
 from narrowgemm.ops.gradients import sum_by_matrix
 from narrowgemm.passes.amax import amax_of_matrices
-from narrowgemm.passes.route import take_rows
+from narrowgemm.passes.route import sum_into_rows, take_rows
 
 _INPUTS = ("a", "b", "bias")
 
@@ -40,7 +41,7 @@ def _forward(
         layer = layer._replace(a=x, gather=None)
         measured = [amax_of_matrices(x, layer.groups), amax_of_matrices(weight)]
     amaxes = Amaxes(*history.in_force(measured, delayed))
-    return [calls.run(calls.forward_call(recipe, layer, amaxes)), *measured]
+    return [run_plain(calls.forward_call(recipe, layer, amaxes)), *measured]
 
 
 def _backward(
@@ -63,8 +64,9 @@ def _backward(
         if dy.numel() == 0 or 0 in layer.b.shape:
             return like.new_zeros(like.shape)
         if name == "a":
-            return calls.input_gradient(recipe, layer, dy, amaxes)
-        return calls.run(calls.weight_gradient_call(recipe, layer, dy, amaxes))
+            rows = run_plain(calls.input_gradient_call(recipe, layer, dy, amaxes))
+            return rows if layer.gather is None else sum_into_rows(rows, layer.gather, len(like))
+        return run_plain(calls.weight_gradient_call(recipe, layer, dy, amaxes))
 
     return [*map(gradient, names), *own]
 
