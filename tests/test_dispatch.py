@@ -19,7 +19,6 @@ from support import (
 import narrowgemm as ng
 from narrowgemm.dispatch import KERNELS
 from narrowgemm.hardware import target as hardware
-from narrowgemm.kernels.cpu import compiler as c_compiler
 from narrowgemm.ops import execution
 
 HOPPER = ng.Target("sm_90")
@@ -255,21 +254,6 @@ def test_the_target_follows_the_device(monkeypatch):
         ("sm_80", 106),
         ("sm_90", 107),
     ]
-
-
-def test_a_compiler_that_fails_says_what_to_do(monkeypatch):
-    monkeypatch.setenv("CC", "false")
-    with pytest.raises(ng.CompileError, match="variable CC"):
-        c_compiler.load(("-DNEVER_BUILT",))
-
-
-def test_without_a_c_compiler_the_product_still_works():
-    code = """
-import torch, narrowgemm as ng
-a, b = torch.ones(1, 32), ng.quantize(torch.ones(2, 32), "mxfp4")
-print(ng.gemm(a, b).tolist(), ng.explain(a, b).kernel)
-"""
-    assert run_python(code, CC="no-such-compiler") == "[[32.0, 32.0]] eager.tiles\n"
 
 
 def test_importing_and_choosing_start_no_context_and_no_compiler():

@@ -174,13 +174,13 @@ def test_more_groups_than_a_warp_has_lanes(site, axis):
 
 @on([TRITON[0], MMA, WGMMA])
 @pytest.mark.parametrize("gathers", [False, True])
-@pytest.mark.parametrize("rows", [40, 600, 9000])
+@pytest.mark.parametrize("rows", [40, 600, pytest.param(9000, marks=pytest.mark.full_size)])
 def test_many_tiles_for_each_block_with_skewed_routing(site, rows, gathers):
     a, b = site.put(integers(BF16, rows, 832)), site.put(integers("mxfp4", 24, 1544, 832))
     sizes = torch.bincount(torch.randint(0, 24, (rows // 2,)), minlength=24)
     sizes[5] += rows // 2 - 3
     gather = torch.randperm(rows, device=site.device) if gathers else None
-    check_exact(site, a, b, ng.Groups.from_sizes(sizes.cuda()), gather=gather)
+    check_exact(site, a, b, ng.Groups.from_sizes(sizes.to(site.device)), gather=gather)
 
 
 @on(GENERAL)

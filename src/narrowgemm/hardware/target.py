@@ -154,11 +154,14 @@ def _release(argument: str, version: str) -> Version:
         raise ValueError(f"{argument} is {version!r}; expected a version such as '13.0'") from None
 
 
-def _installed_compilers() -> list[str]:
+def _installed_compilers(device: pytorch.device) -> list[str]:
+    """NVRTC is loaded only for a GPU, which is about to need it."""
     find = importlib.util.find_spec
     found = {
         "cc": c_compiler(),
-        "nvrtc": find("cuda") and find("cuda.bindings"),
+        "nvrtc": build.has_nvrtc()
+        if device.type == "cuda"
+        else find("cuda") and find("cuda.bindings"),
         "triton": find("triton"),
     }
     return [name for name, present in found.items() if present]
@@ -166,7 +169,7 @@ def _installed_compilers() -> list[str]:
 
 @functools.cache
 def _read(device: pytorch.device) -> Target:
-    version, compilers = str(pytorch.__version__), _installed_compilers()
+    version, compilers = str(pytorch.__version__), _installed_compilers(device)
     if device.type != "cuda":
         avx2 = pytorch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         return Target(device.type, torch=version, compilers=compilers, avx2=avx2)

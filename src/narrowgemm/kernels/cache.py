@@ -35,7 +35,7 @@ def cached(suffix: str, inputs: Iterable[str], build: Callable[[], bytes]) -> En
     try:
         return _write(folder / name, payload)
     except OSError:
-        return _write(_process_folder() / name, payload)
+        return _write(process_folder() / name, payload)
 
 
 def _own_folder() -> Path:
@@ -47,13 +47,14 @@ def _own_folder() -> Path:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
     except OSError:
-        return _process_folder()
+        return process_folder()
     if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
-        return _process_folder()
+        return process_folder()
     return folder.absolute()
 
 
-def _process_folder() -> Path:
+def process_folder() -> Path:
+    """Private, and gone when the process ends."""
     return _temporary_folder(os.getpid())
 
 

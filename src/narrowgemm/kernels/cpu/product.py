@@ -41,9 +41,7 @@ def prepare(spec: OperandSpec, avx2: bool) -> Product:
     function = load(_options(spec, avx2)).narrowgemm_product
     function.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
     parallel_for = _parallel_for()
-    tables = [
-        table.data_ptr() for table in _tables(spec.element, spec.format and spec.format.scale)
-    ]
+    tables = _tables(spec.element, spec.format and spec.format.scale)
     strides = []
     for view in (spec.data, spec.scale or spec.data):
         strides += [view.row_stride * view.dtype.itemsize, view.column_stride * view.dtype.itemsize]
@@ -67,7 +65,8 @@ def prepare(spec: OperandSpec, avx2: bool) -> Product:
                 base + matrix * step for base, step in zip(bases, matrix_bytes, strict=True)
             ]
             product = _PRODUCT.pack(
-                *(data, scales, *strides, global_scale, global_stride, *tables),
+                *(data, scales, *strides, global_scale, global_stride),
+                *map(Tensor.data_ptr, tables),
                 tokens.data_ptr() + 4 * start * token_stride,
                 *(packed.data_ptr(), sums.data_ptr() + 4 * start * sum_stride),
                 *(token_stride, sum_stride),
@@ -114,7 +113,7 @@ def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
 
 @functools.cache
 def _tables(element: Element | None, scale_type: str | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The last three fields of `Weights`. The cache keeps them alive."""
+    """The last three fields of `Weights`."""
     codes = torch.arange(256, dtype=torch.uint8, device="cpu")
     scales = (
         scale_values(codes, scale_type)
