@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import sys
 import tempfile
 
 import pytest
@@ -199,6 +200,14 @@ def uneven_shards_have_the_norm_of_the_whole(mesh):
     compare(model, single, torch.randn(8, 64))
     norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 1.0) for each in (model, single)]
     assert_all_near([norms], 2e-5)
+
+
+@case()
+def packing_needs_no_transformers(mesh):
+    """Here, since a rank is a fresh process."""
+    model = torch.nn.Sequential(torch.nn.Linear(64, 8))
+    assert ng.quantize_model(model).converted
+    assert "transformers" not in sys.modules
 
 
 @case()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from model_support import assert_near, rounded_twin, tiny_model
-from support import assert_same, assert_same_bytes, on_each_device, run_python
+from support import assert_same, assert_same_bytes, on_each_device
 from torch import nn
 
 import narrowgemm as ng
@@ -42,6 +42,16 @@ def test_a_transformers_model_computes_with_its_rounded_weights(kind, device):
         empty = tiny_model(kind)
     assert ng.quantize_model(empty) == report
     empty.load_state_dict(model.state_dict(), assign=True)
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "gpt2"])
+def test_a_model_under_a_recipe_is_packed_from_its_master_weights(kind):
+    plain, ids = tiny_model(kind), torch.randint(96, (2, 7))
+    trained = copy.deepcopy(plain)
+    ng.convert_for_training(trained, "fp8_delayed")
+    assert ng.quantize_model(trained) == ng.quantize_model(plain)
+    assert trained.state_dict().keys() == plain.state_dict().keys()
+    assert_same(trained(ids).logits, plain(ids).logits)
 
 
 def test_options_reach_every_layer():
@@ -160,7 +170,7 @@ def gated(function):
         (lambda: nn.utils.spectral_norm(nn.Linear(32, 32)), "weight_orig"),
         (lambda: nn.Conv1d(32, 32, 1), "Conv1d is neither"),
         (lambda: ng.nn.Linear(32, 32), "already packed, in nvfp4"),
-        (lambda: ng.nn.GroupedLinear(2, 32, 32, recipe="mxfp8"), "under a recipe"),
+        (lambda: type("Own", (ng.nn.Linear,), {})(32, 32, recipe="mxfp8"), "Own may compute"),
     ],
 )
 def test_what_cannot_be_packed_is_left_with_its_reason(build, reason):
@@ -265,11 +275,3 @@ def test_torchs_encoder_calls_its_packed_layers():
     twin = rounded_twin(source, report, "mxfp8")
     twin.use_nested_tensor = False
     assert_near(y[~padding], twin(x, src_key_padding_mask=padding)[~padding])
-
-
-def test_it_imports_no_transformers():
-    run_python(
-        "import sys, torch, narrowgemm as ng\n"
-        "assert ng.quantize_model(torch.nn.Linear(32, 8)).converted\n"
-        "assert 'transformers' not in sys.modules"
-    )

@@ -75,7 +75,7 @@ def quantize(
             raise FileExistsError(f"{output} is not empty; choose another, or pass --overwrite")
         reader = Reader(model, revision)
         tensors = _float_tensors(reader, output)
-        known, unpacked, note = _known_roles(reader)
+        known, unpacked, note = _known_roles(reader, tensors)
     with options.parsing():
         roles = plan(tensors, known, weights, skip or [])
     left = {name: role.left_because for name, role in roles.items() if role.left_because}
@@ -133,7 +133,9 @@ def _float_tensors(reader: Reader, output: Path) -> dict[str, Stored]:
     return {name: entry for name, entry in reader.entries.items() if isinstance(entry, Stored)}
 
 
-def _known_roles(reader: Reader) -> tuple[Mapping[str, Role], set[str], str | None]:
+def _known_roles(
+    reader: Reader, tensors: Mapping[str, Stored]
+) -> tuple[Mapping[str, Role], set[str], str | None]:
     """What transformers knows of the tensors, the layers that it says to leave, or else why not."""
     try:
         from narrowgemm.integrations.transformers.skeleton import Skeleton
@@ -141,7 +143,7 @@ def _known_roles(reader: Reader) -> tuple[Mapping[str, Role], set[str], str | No
         skeleton = Skeleton.of(reader)
     except (ImportError, CheckpointError) as error:
         return {}, set(), f"Layers were told apart by their names alone: {error}"
-    roles = {name: role for name in reader.entries if (role := skeleton.role(name))}
+    roles = {name: role for name, each in tensors.items() if (role := skeleton.role(each))}
     return roles, skeleton.left.keys() & skeleton.layers.keys(), None
 
 

@@ -47,8 +47,8 @@ class Send(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        rows = ctx.exchange.reversed().run(gradient)
-        return sum_into_rows(rows, *ctx.saved_tensors, ctx.count), None, None, None
+        (picked,), rows = ctx.saved_tensors, ctx.exchange.reversed().run(gradient)
+        return sum_into_rows(rows, picked, ctx.count), None, None, None
 
 
 def send_quantized(x: ScaledTensor, picked: Tensor, exchange: Exchange) -> ScaledTensor:

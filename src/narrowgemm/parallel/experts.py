@@ -80,7 +80,8 @@ def moe(
         )
         results = grouped_gemm(hidden, down, groups, bias=down_bias, out_dtype=x.dtype, **options)
     else:
-        codes = send_quantized(_quantize_routed(tokens, format, outgoing.places), picked, exchange)
+        quantized: Any = _quantize_routed(tokens, format, outgoing.places)
+        codes = send_quantized(quantized, picked, exchange)
         first = Call(codes, gate_up, groups, gather, gate_up_bias, fused, None, None, **options)
         if tracing.wants_gradient((x, gate_up, gate_up_bias)):
             apart = first._replace(

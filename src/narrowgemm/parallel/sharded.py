@@ -102,11 +102,11 @@ class Sharded(Weighted):
         return from_stored(*parts, self.format, -length % element_of(self.format).pack_codes), bias
 
 
-class ShardedLinear(Sharded, Linear):  # type: ignore[misc]
+class ShardedLinear(Sharded, Linear):
     pass
 
 
-class ShardedGroupedLinear(Sharded, GroupedLinear):  # type: ignore[misc]
+class ShardedGroupedLinear(Sharded, GroupedLinear):
     pass
 
 

@@ -6,11 +6,18 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    ConversionOps,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
 from narrowgemm.checkpoint.experts import DOWN, Member, as_member, stacks_for
 from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.integrations.transformers.configs import blaming, model_class_and_config
 from narrowgemm.nn.fused import Matrix
 from narrowgemm.nn.walking import Layer, find_layers
@@ -49,14 +56,15 @@ class Skeleton:
         with blaming(reader.config.file):
             return cls(model_class, config)
 
-    def own_name(self, name: str) -> tuple[str, bool]:
-        """The model's name for a tensor, and whether transformers rearranges it on the way."""
+    def own_name(self, name: str) -> tuple[str, list[ConversionOps]]:
+        """The model's name for a tensor, and how transformers rearranges it on the way."""
         own, pattern = rename_source_key(
             name, self._renamings, self._converters, self.model.base_model_prefix, self.state
         )
         if own not in self.state and name in self.state:
-            return name, False
-        return own, pattern is not None
+            return name, []
+        matching = (each for each in self._converters if pattern in each.source_patterns)
+        return own, next((each.operations for each in matching), [])
 
     def place(self, name: str) -> Place | None:
         own, rearranged = self.own_name(name)
@@ -65,10 +73,7 @@ class Skeleton:
             module = stem.rpartition(".")[0]
             if module in self.layers and self.layers[module].experts:
                 return Place(module, int(member.projection == DOWN), member._replace(module=module))
-        module, _, parameter = own.rpartition(".")
-        layer = self.layers.get(module)
-        names = [matrix.name for matrix in layer.matrices] if layer and not rearranged else []
-        return Place(module, names.index(parameter)) if parameter in names else None
+        return None if rearranged else self._place_of_own(own)
 
     def why_unpackable(self, name: str) -> str:
         own, rearranged = self.own_name(name)
@@ -77,19 +82,36 @@ class Skeleton:
             return self.left[module]
         return "transformers rearranges it as it loads" if rearranged else "it is no layer's weight"
 
-    def role(self, name: str) -> Role | None:
-        """For quantising a float checkpoint. None for a tensor that the model does not have."""
-        if name.endswith("bias"):
+    def role(self, tensor: Stored) -> Role | None:
+        """For quantising a float checkpoint. None for a bias, or what the model does not have."""
+        name, (own, operations) = tensor.name, self.own_name(tensor.name)
+        place, flipped = self.place(name), False
+        if len(tensor.shape) == 3 and own in self.state and _only_transposes(operations):
+            place = self._place_of_own(own)
+            is_exempt = operations[0].check_dims and tensor.shape == self.state[own].shape  # type: ignore[attr-defined]
+            flipped = not is_exempt
+        if name.endswith("bias") or (place is None and own not in self.state):
             return None
-        place = self.place(name)
         if place is None:
-            is_known = self.own_name(name)[0] in self.state
-            return Role(name, self.why_unpackable(name)) if is_known else None
+            return Role(name, self.why_unpackable(name))
         layer, reason = self.layers[place.module], self.left.get(place.module)
         if place.member:
             return Role(place.module, reason)
-        matrix = layer.matrices[place.matrix]
-        if layer.experts is None:
-            return Role(place.module, reason, matrix.transposed)
-        stack = stacks_for(layer.experts.activation)[place.matrix]
-        return Role(place.module, reason, matrix.transposed, stack)
+        transposed = layer.matrices[place.matrix].transposed != flipped
+        stack = stacks_for(layer.experts.activation)[place.matrix] if layer.experts else None
+        return Role(place.module, reason, transposed, stack)
+
+    def _place_of_own(self, own: str) -> Place | None:
+        module, _, parameter = own.rpartition(".")
+        names = (
+            [each.name for each in self.layers[module].matrices] if module in self.layers else []
+        )
+        return Place(module, names.index(parameter)) if parameter in names else None
+
+
+def _only_transposes(operations: list[ConversionOps]) -> bool:
+    """As for Qwen3-VL, whose stacks of experts are stored with N last."""
+    match operations:
+        case [Transpose(dim0=1, dim1=2)]:
+            return True
+    return False
