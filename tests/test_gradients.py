@@ -24,6 +24,7 @@ from support import (
     on_each_device,
     replaced,
 )
+from torch.autograd import forward_ad
 
 import narrowgemm as ng
 from narrowgemm.passes import pieces
@@ -298,6 +299,8 @@ def test_what_has_no_gradient_says_so():
     a, b = gaussian(FP32, 3, 64).requires_grad_(), gaussian("fp8_row", 8, 64)
     with pytest.raises(ng.UnsupportedError, match="out_format has no gradient"):
         ng.gemm(a, b, epilogue=ng.Epilogue(out_format="mxfp8"))
+    with forward_ad.dual_level(), pytest.raises(ng.UnsupportedError, match="forward mode"):
+        ng.gemm(forward_ad.make_dual(a.detach(), a.detach()), b)
     (first,) = torch.autograd.grad(ng.gemm(a, a).square().sum(), a, create_graph=True)
     for result in (
         ng.gemm(a, replaced(b, scale=b.scale.clone().requires_grad_())),

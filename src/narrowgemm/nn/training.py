@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm.nn.fused import FusedExperts, Matrix
+from narrowgemm.nn.inputs import shaped_like
 from narrowgemm.nn.linear import Linear
 from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe
 from narrowgemm.nn.walking import Layer, Report, find_layers, replace
@@ -91,7 +92,7 @@ class TrainingExperts(Module):
             activated(inner, self.activation), *self._matrix("down_proj"), groups
         )
         y = combine(rows, routing.places, top_k_weights.reshape(choices))
-        return y.view(hidden_states.shape).to(hidden_states.dtype)
+        return shaped_like(hidden_states, y).to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, activation={self.activation!r}"

@@ -63,7 +63,8 @@ def named_tensors(call: Call) -> Iterator[tuple[str, Tensor]]:
     """Every tensor of a call, by its argument's name."""
     epilogue, groups = call.epilogue, call.groups
     named: list[tuple[str, Any]] = [("a", call.a), ("b", call.b), ("bias", call.bias)]
-    named += [("alpha", epilogue.alpha), ("beta", epilogue.beta), ("c", c_of(call))]
+    if epilogue is not NO_EPILOGUE:
+        named += [("alpha", epilogue.alpha), ("beta", epilogue.beta), ("c", c_of(call))]
     named += [("out_global_scale", epilogue.out_global_scale), ("gather", call.gather)]
     if isinstance(groups, Groups):
         named += [("groups", groups.values), ("groups", groups.total)]
@@ -230,6 +231,8 @@ def _check_addends(call: Call, shape: tuple[int, ...]) -> None:
         each.append((call.b.shape[0] if call.groups is None else call.groups.values.shape[0],))
     if call.bias is not None:
         check_wide("bias", call.bias, shape[-1:], *[count + shape[-1:] for count in each])
+    if epilogue is NO_EPILOGUE:
+        return
     if reads_c(epilogue):
         check_wide("c", epilogue.c, shape)
     for name, value in (("alpha", epilogue.alpha), ("beta", epilogue.beta)):

@@ -71,7 +71,7 @@ class Epilogue:
         for name, value in (("alpha", self.alpha), ("beta", self.beta)):
             if not isinstance(value, Tensor):
                 _check_number(name, value, "a number or a tensor")
-        if self.c is None and reads_c(self):
+        if self.c is None and _has_beta(self):
             raise ValueError("beta is given without c; expected c too, or a beta of 0")
         if not isinstance(self.activation, Gated):
             require_one_of("activation", self.activation, (None, *ACTIVATIONS))
@@ -94,6 +94,11 @@ def _check_number(argument: str, value: object, expected: str) -> None:
 
 
 def reads_c(epilogue: Epilogue) -> bool:
+    """NO_EPILOGUE's numbers stay unread, here and elsewhere: torch.compile makes them symbolic."""
+    return epilogue is not NO_EPILOGUE and _has_beta(epilogue)
+
+
+def _has_beta(epilogue: Epilogue) -> bool:
     return isinstance(epilogue.beta, Tensor) or epilogue.beta != 0
 
 

@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from narrowgemm.errors import UnsupportedError
 from narrowgemm.formats.format import Format, from_spelling
 from narrowgemm.operands.call import Call
-from narrowgemm.operands.epilogue import Epilogue, Gated
+from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
 
@@ -42,6 +44,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "ScaledTensor": assemble,
     "Format": from_spelling,
     "Gated": lambda *values: Gated(**dict(zip(_FIELDS[Gated], values, strict=True))),
+    "no epilogue": lambda: NO_EPILOGUE,
     "tuple": lambda *items: items,
     "dtype": lambda name: getattr(torch, name),
 }
@@ -59,7 +62,13 @@ def flatten(*arguments: object) -> tuple[str, list[Tensor], list[float], list[in
     tensors: list[Tensor] = []
     floats: list[float] = []
     ints: list[int] = []
-    return _skeleton(arguments, tensors, floats, ints), tensors, floats, ints
+    skeleton = _skeleton(arguments, tensors, floats, ints)
+    # torch would drop these tangents without a word.
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise UnsupportedError("an input has a tangent, and there is no gradient in forward mode")
+    return skeleton, tensors, floats, ints
 
 
 def unflatten(
@@ -91,6 +100,8 @@ def _skeleton(value: Any, tensors: list[Tensor], floats: list[float], ints: list
         return f"('dtype', {str(value).removeprefix('torch.')!r})"
     if value is None or isinstance(value, str):
         return repr(value)
+    if value is NO_EPILOGUE:
+        return "('no epilogue',)"
     for kind, fields in _FIELDS.items():
         if isinstance(value, kind):
             parts = [_skeleton(getattr(value, field), tensors, floats, ints) for field in fields]

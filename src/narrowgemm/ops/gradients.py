@@ -49,10 +49,13 @@ def _unread(request: Request) -> Collection[int]:
     unread = [source]
     for call in calls:
         if call.epilogue.activation is None:
-            wanted = _wanted(_inputs(call, source), request)
-            readers = [(call.a, ("b", "alpha")), (call.b, ("a", "alpha"))]
-            readers += [(call.epilogue.c, ("beta",)), (call.bias, ())]
-            unread += [at for at, names in readers if not any(name in wanted for name in names)]
+            wanted = set(_wanted(_inputs(call, source), request))
+            readers = (
+                (call.a, {"b", "alpha"}),
+                (call.b, {"a", "alpha"}),
+                (call.epilogue.c, {"beta"}),
+            )
+            unread += [call.bias, *(at for at, names in readers if not names & wanted)]
     return [at for at in unread if isinstance(at, int)]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import NO_EPILOGUE
@@ -23,6 +24,7 @@ def is_traced() -> bool:
         or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()
+        or forward_ad._current_level >= 0
     )
 
 

@@ -104,7 +104,7 @@ def _in_safe_order(pending: Pending) -> list[Tensor]:
 
 def _gate_and_up(y: Tensor, gated: Gated) -> tuple[Tensor, Tensor]:
     if gated.layout == "halves":
-        gate, up = y.tensor_split(2, -1)
+        gate, up = y.chunk(2, -1)
         return gate, up
     return y[..., 0::2], y[..., 1::2]
 

@@ -69,8 +69,14 @@ def combine_gradients(
         from narrowgemm.kernels.triton.route_gradients import uncombine
 
         of_rows, of_weights = rows.new_zeros(rows.shape), weights.new_empty(weights.shape)
-        given = [each.contiguous() for each in (incoming, rows, places, weights)]
-        uncombine(*given, of_rows, of_weights)
+        uncombine(
+            incoming.contiguous(),
+            rows.contiguous(),
+            places,
+            weights.contiguous(),
+            of_rows,
+            of_weights,
+        )
         return of_rows, of_weights
     of_rows = rows.new_zeros((len(rows) + 1, rows.shape[1]))  # dropped slots write the last
     of_weights, incoming = weights.new_empty(weights.shape), incoming.float()

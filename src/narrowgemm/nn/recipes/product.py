@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from narrowgemm.nn.inputs import shaped_like
 from narrowgemm.nn.recipes import operators
 from narrowgemm.nn.recipes.recipe import Recipe, as_recipe
 from narrowgemm.operands.call import Call, check, check_wide, layout_of
@@ -50,14 +51,14 @@ class RecipeProduct(torch.nn.Module):
         layer = Call(x, weight, groups, gather, bias, out_dtype=_result_dtype(x))
         if groups is None and weight.ndim == 3:
             raise ValueError(f"groups is None; expected Groups, for {len(weight)} weights")
-        shape = check(layer).shape
+        check(layer)
         if layout_of(layer) == "depth":
             raise ValueError("groups divide K; expected groups of rows")
         if groups is None and x.ndim != 2:
             layer = Call(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), *layer[1:])
         record = self.amax_history if self.training else None
         y = operators.multiply(self.recipe._spelling, layer, self._delayed(), record)
-        return y if y.ndim == len(shape) else y.view(shape)
+        return y if groups is not None or x.ndim == 2 else shaped_like(x, y)
 
     def reset_parameters(self) -> None:
         """Forgets the amax history."""
