@@ -8,7 +8,7 @@ from offline_triton import compile_instead_of_launching
 
 import narrowgemm as ng
 from narrowgemm.formats.format import as_format
-from narrowgemm.passes import route, transposing
+from narrowgemm.passes import activations, route, transposing
 
 
 def main(arch):
@@ -23,6 +23,7 @@ def main(arch):
     )
     route.combine_gradients(x, x, places, places.float(), True)
     route.sum_into_rows(x, places[:, 0], 4, True)
+    activations.activation_gradient(x.float(), x[:, :512], ng.Gated(), x.dtype, True)
     for kernel in compiled:
         code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
         found = [

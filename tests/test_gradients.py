@@ -9,10 +9,12 @@ import torch.utils._pytree as pytree
 from support import (
     BF16,
     CPU,
+    DEVICES,
     E4M3,
     EAGER,
     FP16,
     FP32,
+    INTERPRETED,
     NAMES,
     TRITON,
     UNNAMED,
@@ -28,8 +30,14 @@ from torch.autograd import forward_ad
 
 import narrowgemm as ng
 from narrowgemm.passes import pieces
+from narrowgemm.passes.activations import activation_gradient
 
 GPT_OSS = ng.Gated("silu", layout="interleaved", alpha=1.702, limit=1.5, up_offset=1.0)
+each_activation = pytest.mark.parametrize(
+    "activation",
+    ["relu", "gelu", "gelu_tanh", "silu", ng.Gated(), ng.Gated("relu", limit=1.0), GPT_OSS],
+    ids=str,
+)
 # Norm-wise. A 16-bit gradient is rounded at most three times: after the activation, the product,
 # and the sum over a gather.
 TOLERANCE = {FP32: 2e-5, BF16: 2.0**-8, FP16: 2.0**-11}
@@ -116,14 +124,20 @@ def test_every_input_of_every_layout(site, layout):
 
 @on_each_device
 @pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=str)
-@pytest.mark.parametrize(
-    "activation",
-    ["relu", "gelu", "gelu_tanh", "silu", ng.Gated(), ng.Gated("relu", limit=1.0), GPT_OSS],
-    ids=str,
-)
+@each_activation
 def test_activations(activation, dtype, device):
     for layout in ("dense", "rows", "masked"):
         assert_gradients_match(everything(layout, dtype, activation), device, dtype=dtype)
+
+
+@pytest.mark.parametrize("device", DEVICES[0 if INTERPRETED else 1 :])
+@each_activation
+def test_the_activations_kernel_agrees_with_plain_pytorch(activation, device):
+    incoming = gaussian(BF16, 2, 2, 520)
+    sums = 3 * torch.randn(2, 2, 1040 if isinstance(activation, ng.Gated) else 520)
+    sums[0, 0, :4] = torch.tensor([0, 1.5, -50, 50])
+    found = activation_gradient(sums.to(device), incoming.to(device), activation, FP32, True)
+    torch.testing.assert_close(found.cpu(), activation_gradient(sums, incoming, activation, FP32))
 
 
 @pytest.mark.parametrize("layout", ["batched", "rows", "masked", "depth"])

@@ -194,7 +194,7 @@ def test_a_gradient_that_is_not_finite_stays_so(recipe, grouped, fault, device):
 
 
 def test_recipes_are_frozen_data_with_names():
-    recipe = as_recipe("MXFP8")
+    recipe = Recipe.named("MXFP8")
     assert recipe == Recipe("mxfp8", "mxfp8", ng.Format("e4m3", 32, "e8m0"))
     assert [str(each) for each in NAMED_RECIPES.values()] == list(NAMED_RECIPES)
     with pytest.raises(dataclasses.FrozenInstanceError):

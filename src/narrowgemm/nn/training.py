@@ -13,7 +13,7 @@ from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe
 from narrowgemm.nn.walking import Layer, Report, find_layers, replace
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops.routing import combine, route
-from narrowgemm.passes.finish import activated
+from narrowgemm.passes.activations import activated
 
 
 def convert_for_training(

@@ -16,7 +16,7 @@ from narrowgemm.ops import tracing
 from narrowgemm.ops.autograd import Derivative, Request
 from narrowgemm.ops.execution import run_plain
 from narrowgemm.ops.operand_gradients import gradient_of_a, gradient_of_b, multiply
-from narrowgemm.passes.finish import activation_gradient
+from narrowgemm.passes.activations import activation_gradient
 
 _INPUTS = ("a", "b", "bias", "c", "alpha", "beta")
 
@@ -79,14 +79,15 @@ def _gradients(
 
 def _run(call: Call, source: Tensor | None, incoming: Tensor, names: Sequence[str]) -> list[Tensor]:
     inputs, epilogue = _inputs(call, source), call.epilogue
-    of_sums = incoming.contiguous()
-    if epilogue.activation is not None:
-        # The activation's input was never stored. One more product costs less than keeping it.
-        bare = call._replace(epilogue=replace(epilogue, activation=None), out_dtype=torch.float32)
-        of_sums = activation_gradient(run_plain(bare), incoming, epilogue.activation)
     # A quantised `a` leaves the result in fp32, where the layer itself works in 16 bits.
     is_16_bit = source is not None and source.element_size() < incoming.element_size()
-    rounded = of_sums.to(inputs["a"].dtype if is_16_bit else incoming.dtype)
+    working, of_sums = inputs["a"].dtype if is_16_bit else incoming.dtype, incoming.contiguous()
+    if epilogue.activation is not None:
+        # The activation's input was never stored, so it takes one more product.
+        bare = call._replace(epilogue=replace(epilogue, activation=None), out_dtype=torch.float32)
+        dtype = working if {*names} <= {"a", "b"} else torch.float32
+        of_sums = activation_gradient(run_plain(bare), of_sums, epilogue.activation, dtype)
+    rounded = of_sums.to(working)
     if layout_of(call) == "masked":
         rounded = _in_live_rows(rounded, call)
 

@@ -20,7 +20,7 @@ class Recipe:
             steps. 0 takes the tensor's own amax. It needs formats with one fp32 scale.
         hadamard: spreads outliers over 16 tokens, in both inputs of the weight's gradient.
         stochastic_gradients: rounds gradients stochastically, from torch's seed.
-        precision: of the three products, as in `gemm`.
+        precision: of the three products, as in `gemm`. Only "fast" reaches every fast kernel.
     """
 
     input: Format | str
@@ -53,6 +53,11 @@ class Recipe:
         words = [format._spelling for format in formats_of(self)]
         words += [str(self.hadamard), str(self.stochastic_gradients), self.precision]
         object.__setattr__(self, "_spelling", " ".join(words))
+
+    @staticmethod
+    def named(name: str) -> "Recipe":
+        """One of the recipes that have a name, to read or to vary with `dataclasses.replace`."""
+        return as_recipe(name)
 
     def __str__(self) -> str:
         names = [name for name, known in NAMED_RECIPES.items() if known == self]
