@@ -44,10 +44,10 @@ def dense(m, format="nvfp4", n=8192, k=8192, dtype=BF16, **options):
     return Call(meta(dtype, m, k), meta(format, n, k), **options)
 
 
-def ragged(m, format="nvfp4", experts=32, **options):
+def ragged(m, format="nvfp4", experts=32, dtype=BF16, n=5760, **options):
     return Call(
-        meta(BF16, m, 2880),
-        meta(format, experts, 5760, 2880),
+        meta(dtype, m, 2880),
+        meta(format, experts, n, 2880),
         ng.Groups.from_sizes(indices(experts)),
         **options,
     )
@@ -83,6 +83,8 @@ FEW_TOKENS = {
     "16 fp16 mxfp4": dense(16, "mxfp4", dtype=FP16),
     "fused": dense(16, epilogue=EVERYTHING),
     "gathered": ragged(8, gather=indices(8), epilogue=SWIGLU),
+    "16 mxfp8": dense(16, "mxfp8"),
+    "16 fp8 blocks": dense(16, "fp8_128x128"),
     "along k": dense(16, groups=ng.Groups.from_ends(indices(4), "k")),
 }
 HOPPER = {
@@ -102,6 +104,23 @@ HOPPER = {
     "many rows": ragged(32768, "mxfp4"),
     "gathered few": ragged(64, gather=indices(64), epilogue=SWIGLU),
     "gathered many": ragged(32768, gather=indices(32768), epilogue=SWIGLU),
+}
+
+BLOCKS = {"format": "fp8_128x128", "dtype": "fp8_1x128"}
+MIXED = {"format": "mxfp4", "dtype": "mxfp8"}
+TO_FP4 = {
+    "gather": indices(32768),
+    "epilogue": ng.Epilogue(activation=ng.Gated(), out_format="mxfp4"),
+}
+# With the instruction that each must use: H for 16 bits, and Q for 8.
+ROUTES = {
+    "fp8 weights": (ragged(2048, "fp8_row"), "HGMMA"),
+    "mixed, fused": (ragged(32768, **MIXED, **TO_FP4), "HGMMA"),
+    "blocks, few": (dense(1, **BLOCKS), "QGMMA"),
+    "blocks": (dense(8192, **BLOCKS), "QGMMA"),
+    "blocks, fused": (ragged(32768, n=4096, **BLOCKS, **TO_FP4), "QGMMA"),
+    "rebased": (dense(8192, **MIXED, precision="fast"), "QGMMA"),
+    "rebased, fused": (ragged(32768, **MIXED, **TO_FP4, precision="fast"), "QGMMA"),
 }
 
 
@@ -131,6 +150,15 @@ def test_wgmma(case, tmp_path):
     built = build(WGMMA, HOPPER[case])
     assert "serialized" not in built.log
     assert {"HGMMA", "UTMALDG"} <= set(re.findall(r"[A-Z]+", disassembled(built, tmp_path)))
+
+
+@pytest.mark.parametrize("kernel", [WGMMA, PINGPONG], ids=["cooperative", "ping-pong"])
+@pytest.mark.parametrize("case", ROUTES)
+def test_each_route_on_each_schedule(case, kernel, tmp_path):
+    call, instruction = ROUTES[case]
+    built = build(kernel, call)
+    assert "serialized" not in built.log
+    assert set(re.findall(r"[A-Z]GMMA", disassembled(built, tmp_path))) == {instruction}
 
 
 @pytest.mark.parametrize("kernel", [MMA, WGMMA], ids=["mma", "wgmma"])

@@ -82,6 +82,7 @@ def test_fp8_sums_are_promoted(site, first, second, precision):
     assert_within_contract(result, a, b, fp8_cores=True)
 
 
+@pytest.mark.sanitized
 @on(HOPPER)
 @pairs([BLOCKS, MIXED, ("mxfp8_e5m2", "mxfp4", "high")])
 @pytest.mark.parametrize("rows", [40, 700])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import BF16, FP32, MMA, WGMMA, Guarded, assert_same, integers
+from support import BF16, FP32, MMA, WGMMA, Guarded, assert_same, integers, on
 
 import narrowgemm as ng
 from narrowgemm.backends import cuda
@@ -34,11 +34,14 @@ TILES = [
 ]
 
 
+def name_of(tile):
+    return "-".join(str(int(value)) for value in vars(tile).values())
+
+
 def cases():
     for tile in TILES:
         site = MMA if isinstance(tile, MmaTile) else WGMMA
-        name = "-".join(str(int(value)) for value in vars(tile).values())
-        yield pytest.param(*site.values, tile, marks=site.marks, id=f"{site.id}-{name}")
+        yield pytest.param(*site.values, tile, marks=site.marks, id=f"{site.id}-{name_of(tile)}")
 
 
 @pytest.fixture
@@ -71,3 +74,34 @@ class TestEachTile:
         )
         expected = ng.quantize(values.float(), format, scale_rule="rceil")
         assert_same(result.dequantize(), expected.dequantize())
+
+
+BLOCKS, MIXED = ("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp4")
+ON_FP8 = [
+    (BLOCKS, WgmmaTile(64, 64, 4, split=2, resident=2, adapts=True)),
+    (BLOCKS, WgmmaTile(64, 128, 4, split=4)),
+    (BLOCKS, WgmmaTile(128, 256, 4, adapts=True)),
+    (BLOCKS, WgmmaTile(256, 64, 4, adapts=True)),
+    (BLOCKS, WgmmaTile(256, 128, 4)),
+    (BLOCKS, WgmmaTile(256, 128, 4, split=2, adapts=True)),
+    (MIXED, WgmmaTile(32, 64, 4, split=2, resident=2)),
+    (MIXED, WgmmaTile(256, 128, 4, split=2, adapts=True)),
+    (("mxfp8", "mxfp8"), WgmmaTile(256, 128, 4)),
+    ((BF16, "mxfp8"), WgmmaTile(64, 192, 4, split=2)),
+    ((BF16, "fp8_row"), WgmmaTile(256, 128, 4, multicast=2)),
+]
+
+
+@on([WGMMA])
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(
+    ("kinds", "tile"), ON_FP8, ids=[f"{kinds[1]}-{name_of(tile)}" for kinds, tile in ON_FP8]
+)
+def test_tiles_of_the_other_routes(site, kinds, tile):
+    b = site.put(integers(kinds[1], 2, 392, 1312))
+    for m in (1, 130, 583):
+        a = site.put(integers(kinds[0], 2, m, 1312))
+        guarded = Guarded((2, m, 392), BF16, site.device)
+        result = site.gemm(a, b, out=guarded.out, precision="fast")
+        assert_same(result, ng.reference.gemm(a, b, out_dtype=BF16))
+        guarded.assert_intact()

@@ -18,6 +18,7 @@ from narrowgemm.kernels.cuda.wgmma import WgmmaTile, stage_k
 from narrowgemm.problem import Problem
 
 _BYTES_PER_NANOSECOND = 2135  # of codes, which come with their scales
+_WIDTHS = (8, 16, 32, 64, 128, 256)
 
 
 class Job(NamedTuple):
@@ -30,15 +31,21 @@ class Job(NamedTuple):
     k: int
     stage_k: int
     narrowest: int
+    is_gated: bool
     multiprocessors: int
 
     @staticmethod
     def of(problem: Problem, target: Target) -> "Job":
         sizes = (problem.matrices, typical_columns(problem), problem.n, problem.k, stage_k(problem))
-        return Job(hopper_route(problem), *sizes, problem.narrowest_tile, multiprocessors(target))
+        epilogue = (problem.narrowest_tile, problem.gate is not None)
+        return Job(hopper_route(problem), *sizes, *epilogue, multiprocessors(target))
+
+    @property
+    def decodes_fp4(self) -> bool:
+        return self.route is Route.decoded and self.stage_k == 256
 
     def tile(self, columns: int, channels: int, **options: int) -> WgmmaTile:
-        permuted = self.route is Route.decoded and self.stage_k == 256 and columns <= 64
+        permuted = self.decodes_fp4 and columns <= 64
         tile = WgmmaTile(columns, channels, self.multiprocessors, permuted=permuted)
         return replace(tile, **options)  # type: ignore[arg-type]
 
@@ -49,7 +56,9 @@ class Job(NamedTuple):
         if self.route is Route.stored:  # tokens take the 64-row side
             return columns >= 64 and channels in (64, 128, 256) and columns * channels <= 256 * 128
         if self.route is Route.rebased:
-            return channels <= 128
+            return channels <= 128 and columns <= (128 if self.is_gated else 256)
+        if channels == 256 and not self.decodes_fp4:
+            return self.narrowest == 256 and columns == 64
         return columns * channels <= (256 * 128 if channels <= 192 else 64 * 256)
 
     def blocks(self, tile: WgmmaTile) -> int:
@@ -65,7 +74,8 @@ def choose_cooperative(problem: Problem, target: Target) -> WgmmaTile:
 def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
     """Each team is one warpgroup, with as large a tile as it can hold."""
     job = Job.of(problem, target)
-    widest, channels = (128, 128) if job.route is Route.stored else (256, 64)
+    is_roomy = job.decodes_fp4 or (job.route is Route.rebased and not job.is_gated)
+    widest, channels = 256 if is_roomy else 128, 128 if job.route is Route.stored else 64
     columns = min(widest, max(64, job.columns * (1 if problem.layout == "dense" else 2)))
     return WgmmaTile(columns, channels, job.multiprocessors, adapts=True, teams=2)
 
@@ -73,14 +83,14 @@ def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
 def _choose_grouped(job: Job) -> WgmmaTile:
     """Sizes are unknown here, so a tile fits twice the typical group, and narrows as it goes."""
     channels = max(job.narrowest, 128)
-    widths = [columns for columns in (32, 64, 128, 256) if job.fits(columns, channels)]
-    columns = next((each for each in widths if each >= 2 * job.columns), widths[-1])
+    widths = [columns for columns in _WIDTHS if job.fits(columns, channels)]
+    columns = next((each for each in widths if each >= max(32, 2 * job.columns)), widths[-1])
     if columns == 32 and job.narrowest <= 64:
         return job.tile(32, 64, resident=2, adapts=True)
     # Four warpgroups leave too few registers to decode during their own wgmma, but they overlap
     # each other, and win where there are tiles enough.
     plenty = job.matrices * ceil_div(job.n, 256) >= 3 * job.multiprocessors
-    if plenty and columns == 64 and job.tile(columns, channels).permuted:
+    if plenty and columns == 64 and job.decodes_fp4:
         channels = 256
     return job.tile(columns, channels, adapts=True)
 
@@ -92,7 +102,8 @@ def _choose_dense(job: Job) -> WgmmaTile:
 
 def _candidates(job: Job) -> Iterator[WgmmaTile]:
     is_stored = job.route is Route.stored
-    widest = min(256, max(64 if is_stored else 8, job.columns))
+    least = next(width for width in _WIDTHS if job.fits(width, max(job.narrowest, 64)))
+    widest = min(256, max(least, job.columns))
     widths = {widest} if widest <= 32 else {widest, widest // 2, min(widest // 2, 64)}
     for columns, channels, split in itertools.product(
         sorted(widths), (64, 128, 192, 256), (1, 2, 4)

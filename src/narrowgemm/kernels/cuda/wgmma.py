@@ -89,19 +89,24 @@ class WgmmaTile(Tile):
         used = rings + sums if self.split == 1 else max(rings, sums)
         return Memory(weight_stages, token_stages, used + _BARRIER_BYTES)
 
-    def registers(self, route: Route) -> tuple[int, int]:
+    def registers(self, problem: Problem) -> tuple[int, int]:
         """For each math and each loader thread; zeros where an even share is enough."""
+        route = self.route(problem)
         groups = self.teams * self.team_threads(route) // 128
         even = _REGISTERS // (self.resident * 128 * (groups + 1)) // 8 * 8
         sums = self.columns * self.channels // self.team_threads(route)
-        if even >= sums + (0 if route is Route.decoded else min(sums, 64)) + 96 or even > 240:
+        decoding = 0 if stage_k(problem) == 256 else 16  # FP8 takes more than FP4
+        if (
+            even >= sums + (decoding if route is Route.decoded else min(sums, 64)) + 96
+            or even > 240
+        ):
             return 0, 0
         loader = 56 if self.channels > 128 and route is not Route.stored else 40
         return min(240, (even * (groups + 1) - loader) // groups // 8 * 8), loader
 
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
         problem, route = problems[0], self.route(problems[0])
-        (math_registers, loader_registers), memory = self.registers(route), self.memory(problem)
+        (math_registers, loader_registers), memory = self.registers(problem), self.memory(problem)
         macros: dict[str, Constant] = {
             "IS_LIST": is_list,
             "MAIN_LOOP": f'"wgmma_{route}.cuh"',

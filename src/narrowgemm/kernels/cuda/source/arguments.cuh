@@ -38,6 +38,9 @@ constexpr bool GATHERS = GATHER_TYPE != Type::none;
 constexpr int TILE_TOKENS = COLUMNS / PLANES;
 constexpr int TILE_OUTPUTS = GATED ? CHANNELS / 2 : CHANNELS;
 
+// False, unknown to the assembler.
+DEVICE bool never(const Arguments& args) { return args.k < 0; }
+
 DEVICE int output_width(const Arguments& args) { return GATED ? args.n / 2 : args.n; }
 
 // One tile of the result.

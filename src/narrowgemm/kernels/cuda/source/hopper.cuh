@@ -190,7 +190,9 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 // Four instructions, whose operand lists are generated for each width: sums[0 : WIDTH / 2] from
-// 64 rows times WIDTH rows, each 32 bytes of K. Unless `adds`, they start afresh.
+// 64 rows times WIDTH rows, each 32 bytes of K. Unless `adds`, they start afresh. Pass
+// `never` for that: the assembler would give each fresh set of sums registers of its own, start on
+// them before the last set is added up, and spill.
 //
 // The 64 rows are in registers, and the others at places `step` apart,
 template <int WIDTH>

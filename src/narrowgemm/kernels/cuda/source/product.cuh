@@ -47,7 +47,10 @@ class Product {
                       float otherwise) const {
     double sum = 0;
     FOR_ROLLED (int k = work.k_begin; k < work.k_end; ++k) {
-      sum += value_at(args.a, A, work.group, source, k) * value_at(args.b, B, work.group, row, k);
+      const int zero = k * never(args);  // or addresses are hoisted, into registers that sums need
+      const double token = value_at(args.a, A, work.group + zero, source + zero, k);
+      if (token - token != 0) return otherwise;
+      sum += token * value_at(args.b, B, work.group + zero, row + zero, k);
       if (sum - sum != 0) return otherwise;
     }
     return sum * alpha;

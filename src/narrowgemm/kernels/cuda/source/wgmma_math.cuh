@@ -31,7 +31,8 @@ DEVICE void multiply_tiles(const Arguments& args) {
     if constexpr (TEAMS > 1) wait(place.previous().done(), place.previous().phase);
     multiply_task(sums, rings, args, task, epilogue.product);
     if (TEAMS > 1 && threadIdx.x % 32 == 0) arrive(place.done());
-    const Work work = task.work;
+    const Work copy = task.work;  // where registers can be spared for it
+    const Work& work = MAY_OVERFLOW && !LIGHT_EPILOGUE ? task.work : copy;
     if constexpr (SPLITS_K) finish_split_tile(args, work, epilogue, sums);
     else finish_tile(args, work, epilogue, sums);
   });

@@ -186,10 +186,6 @@ DEVICE u32 read_scales(int stage, int lower, int skew, int first) {
   return bytes;
 }
 
-// False, unknown to the assembler. It would otherwise give each fresh set of sums registers of its
-// own, start on them before the last set is added up, and spill.
-DEVICE bool never(const Arguments& args) { return args.k < 0; }
-
 // Where a math thread is in both rings.
 struct Rings {
   WeightRing weights;
