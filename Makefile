@@ -2,27 +2,51 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-KERNEL_SOURCES := $(wildcard src/narrowgemm/kernels/*/source/*)
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
+C_SOURCES := $(wildcard src/narrowgemm/kernels/*/source/* tests/emulator/*.[ch])
 
-.PHONY: run test lint format
+.PHONY: run test lint format fuzz emulate sanitize asan install-check
 
 run: $(READY)
 	$(BIN)/narrowgemm bench --quick
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --dist worksteal
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@$(BIN)/clang-format --dry-run --Werror $(KERNEL_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	@$(BIN)/clang-format -i $(KERNEL_SOURCES)
+	@$(BIN)/clang-format -i $(C_SOURCES)
+
+# Plots by scenes, for each kernel: 640 cases, and a Hopper card has eight kernels.
+fuzz: $(READY)
+	PROPERTY_CASES=32x20 $(PYTEST) tests/test_properties.py -m "not emulated"
+
+emulate: $(READY)
+	EMULATE_CUDA=1 $(PYTEST) -m "emulated and not full_size"
+
+# With its cache, torch's allocator would hide an overrun inside a larger block.
+sanitize: $(READY)
+	set -e; for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --target-processes all --report-api-errors no $(PYTEST) -m "gpu and sanitized"; \
+	done
+
+# Python is not instrumented, so the runtime is loaded first, and C++'s for torch's exceptions.
+asan: $(READY)
+	CC="$(CC) -fsanitize=address -g" ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	  $(PYTEST) --capture=sys -k "cpu.avx2 or cpu.portable"
+
+install-check: $(READY)
+	PYTHON=$(PYTHON) tests/check_install.sh
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

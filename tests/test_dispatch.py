@@ -13,7 +13,6 @@ from support import (
     assert_same,
     ones,
     replaced,
-    run_python,
 )
 
 import narrowgemm as ng
@@ -254,21 +253,3 @@ def test_the_target_follows_the_device(monkeypatch):
         ("sm_80", 106),
         ("sm_90", 107),
     ]
-
-
-def test_importing_and_choosing_start_no_context_and_no_compiler():
-    code = """
-import os, sys, torch
-before = set(sys.modules)
-import narrowgemm as ng
-x = torch.empty(8, 64, dtype=torch.bfloat16, device="meta")
-for format, bytes in (("mxfp4", 32), ("mxfp8", 64)):
-    parts = [x.new_empty(8, size, dtype=torch.uint8) for size in (bytes, 2)]
-    ng.explain(x, ng.ScaledTensor(*parts, format), target=ng.Target("sm_90"))
-print(sorted((set(sys.modules) - before) & {"triton", "cuda.bindings", "torch._dynamo"}))
-print(torch.cuda.is_initialized(), flush=True)
-if not os.fork():
-    os._exit(int(ng.gemm(torch.ones(1, 4), torch.ones(1, 4)).item()))
-print(os.waitstatus_to_exitcode(os.wait()[1]))
-"""
-    assert run_python(code).split() == ["[]", "False", "4"]

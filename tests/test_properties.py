@@ -104,6 +104,7 @@ def assert_exact(plot, arguments, result, truth):
     return assert_same(result.dequantize(), expected.dequantize())
 
 
+@pytest.mark.sanitized
 @on(SITES.values())
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + PLOTS))
 def test_random_products(site, seed):
