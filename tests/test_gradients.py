@@ -208,6 +208,13 @@ def test_a_16_bit_gradient_is_the_exact_one_rounded(format):
     assert (found != exact.to(BF16)).float().mean() < 0.01
 
 
+def test_a_16_bit_result_of_fp32_tokens_gives_them_an_fp32_gradient():
+    a, b, incoming = gaussian(FP32, 9, 64), gaussian("fp8_row", 32, 64), gaussian(BF16, 9, 32)
+    (found,) = gradients(ng.gemm, {"a": a, "b": b, "out_dtype": BF16}, incoming)
+    exact = incoming.double() @ ng.reference.dequantize(b)
+    assert (found - exact).norm() <= TOLERANCE[FP32] * exact.norm()
+
+
 def test_a_frozen_layer_keeps_only_its_packed_weight():
     b, saved = gaussian("nvfp4", 32, 64), []
     hidden = 2 * gaussian(BF16, 9, 64).requires_grad_()

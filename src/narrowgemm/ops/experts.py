@@ -59,14 +59,12 @@ def moe(
     groups, gather = Groups.from_sizes(routing.sizes), routing.tokens
     if format is not None and tracing.wants_gradient((x, gate_up, gate_up_bias)):
         # A product that quantises its result would end the backward pass, so that is a step apart.
-        first = Call(
-            _quantize_routed(tokens, format, routing.places),
-            *(gate_up, groups, gather, gate_up_bias, Epilogue(activation=activation)),
-            *(torch.float32, None, precision, backend),
-        )
+        a, plain = _quantize_routed(tokens, format, routing.places), Epilogue(activation=activation)
+        rest = (None, precision, backend)
+        first = Call(a, gate_up, groups, gather, gate_up_bias, plain, torch.float32, *rest)
         wide = straight_through(tokens, first)
         hidden = quantize(wide, format, scale_rule=output_rule(format), groups=groups)
-        second = Call(hidden, down, groups, None, down_bias, NO_EPILOGUE, x.dtype, *first[7:])
+        second = Call(hidden, down, groups, None, down_bias, NO_EPILOGUE, x.dtype, *rest)
         rows = straight_through(wide, second)
     else:
         hidden = grouped_gemm(

@@ -92,8 +92,7 @@ def _fill(
     arrange: Arrange,
     transposed: bool = False,
 ) -> None:
-    working = torch.float32 if out.dtype == torch.float32 else incoming.dtype
-    for piece in plain_pieces(other, working, keeps_matrices=call.b.ndim == 3):
+    for piece in plain_pieces(other, incoming.dtype, keeps_matrices=call.b.ndim == 3):
         alpha = call.epilogue.alpha
         if piece.scale is not None:
             alpha = piece.scale * (alpha.float() if isinstance(alpha, Tensor) else alpha)

@@ -52,7 +52,7 @@ def _piece(first: int, columns: ScaledTensor, dtype: torch.dtype, keeps_matrices
         if scale.numel() == 1 or (keeps_matrices and scale.shape[-2] == 1):
             return Piece(first, widen(columns, holder), scale=scale.flatten())
     # An fp32 scale that varies along the sum cannot wait for it. Two bf16 terms keep 16 bits of
-    # each value, far more than a 16-bit gradient shows, and still run on tensor cores.
+    # each value, far more than the other operand has, and still run on tensor cores.
     values = columns.dequantize()
     leading = values.bfloat16()
     return Piece(first, leading, values.sub_(leading).bfloat16())

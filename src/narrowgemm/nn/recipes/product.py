@@ -11,6 +11,7 @@ from narrowgemm.nn.inputs import shaped_like
 from narrowgemm.nn.recipes import operators
 from narrowgemm.nn.recipes.recipe import Recipe, as_recipe
 from narrowgemm.operands.call import Call, check, check_wide, layout_of
+from narrowgemm.operands.epilogue import NO_EPILOGUE
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops import tracing
 
@@ -48,7 +49,8 @@ class RecipeProduct(torch.nn.Module):
         """
         check_wide("x", x)
         check_wide("weight", weight)
-        layer = Call(x, weight, groups, gather, bias, out_dtype=_result_dtype(x))
+        # torch 2.11 cannot compile a Call's default epilogue.
+        layer = Call(x, weight, groups, gather, bias, NO_EPILOGUE, _result_dtype(x))
         if groups is None and weight.ndim == 3:
             raise ValueError(f"groups is None; expected Groups, for {len(weight)} weights")
         check(layer)
