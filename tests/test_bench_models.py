@@ -1,4 +1,4 @@
-"""The suites of `narrowgemm bench` that run a whole model."""
+"""The suites of `narrowgemm bench` that run a whole model, or a training step."""
 
 import json
 
@@ -76,6 +76,15 @@ def test_decode(device, mode):
     assert packed["model_bytes"] < plain["model_bytes"]
 
 
+def test_training(tmp_path):
+    options = ["--recipe", "mxfp8", "--shape", "64x128", "-m", 32, "--device", "cpu", "--json"]
+    text = bench("--suite", "training", *options).stdout
+    (row,) = json.loads(text)["results"]
+    assert (row["format"], row["m"], row["n"], row["k"]) == ("mxfp8", 32, 64, 128)
+    (tmp_path / "saved.json").write_text(text)
+    assert f"{row['errors'][2]:.1%}" in bench("--report", tmp_path / "saved.json").stdout
+
+
 class NoHostTraffic(TorchDispatchMode):
     """What a CUDA graph cannot capture: reading a value, or making a tensor from one."""
 
@@ -106,6 +115,9 @@ def test_a_decoding_step_is_generates_and_can_be_captured_and_compiled():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
+        (["--recipe", "nvfp4"], "--recipe picks"),
+        (["--suite", "training", "-f", "nvfp4"], "takes no --format"),
+        (["--suite", "training", "--recipe", "nvfp"], "Did you mean 'nvfp4'"),
         (["--model", "x"], "--model is for"),
         (["--suite", "decode", "--scale-rule", "mse"], "--scale-rule picks"),
         (["--suite", "generate", "-m", "4"], "takes no --tokens"),

@@ -147,6 +147,12 @@ def test_a_pattern_outranks_the_class_in_compressed_tensors(tmp_path):
     assert_same_values(load(write_checkpoint(tmp_path, tensors, config)), expected)
 
 
+def test_a_models_own_scales_are_no_parts_of_a_weight(tmp_path):
+    names = ["altup.correct_output_scale", "per_layer_input_scale", "router.per_expert_scale"]
+    tensors = {name: torch.rand(3) for name in names}
+    assert_same_values(load(write_checkpoint(tmp_path, tensors, MODELOPT)), tensors)
+
+
 @pytest.fixture
 def sharded(tmp_path):
     expected = {f"layers.{i}.weight": gaussian("nvfp4", 4, 32) for i in (2, 10)}

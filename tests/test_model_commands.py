@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from checkpoint_support import (
     INDEX,
     MODELOPT,
@@ -84,6 +85,28 @@ def test_quantize_takes_experts_one_by_one_or_fused(tmp_path, architecture):
         results.append(logits(ng.from_pretrained(tmp_path / f"{name}4")))
     ng.quantize_model(model, "mxfp4")
     assert all(torch.equal(result, logits(model)) for result in results)
+
+
+def test_quantize_turns_stacks_that_transformers_would(tmp_path):
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 96, "num_experts": 2, "head_dim": 32}
+    text = sizes | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=text | {"vocab_size": 8, "num_experts_per_tok": 1},
+        vision_config=vision | {"num_heads": 1, "patch_size": 2, "deepstack_visual_indexes": []},
+        architectures=["Qwen3VLMoeForConditionalGeneration"],
+    )
+    state = transformers.Qwen3VLMoeForConditionalGeneration(config).state_dict()
+    stored = {
+        name: each.mT.contiguous() if each.ndim == 3 else each for name, each in state.items()
+    }
+    source = write_checkpoint(tmp_path / "in", stored, None, **config.to_dict())
+    run("quantize", source, "-o", tmp_path / "out")
+    name = "model.language_model.layers.0.mlp.experts"
+    loaded = ng.from_pretrained(tmp_path / "out").get_submodule(name)
+    for part in ("gate_up", "down"):
+        expected = ng.quantize(state[f"{name}.{part}_proj"], "nvfp4")
+        assert torch.equal(getattr(loaded, part).packed.dequantize(), expected.dequantize())
 
 
 def test_quantize_accounts_for_every_matrix_and_file(source, tmp_path):

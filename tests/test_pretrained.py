@@ -194,7 +194,9 @@ def test_transformers_reads_it_through_compressed_tensors(
     for name in packed_formats(model):
         own = f"{name}_proj" if "experts" in name else f"{name}.weight"
         expected = model.get_submodule(name).packed.dequantize(dtype)
-        torch.testing.assert_close(theirs.get_parameter(own).data, expected, rtol=2**-7, atol=0)
+        torch.testing.assert_close(
+            theirs.get_parameter(own).data.to(dtype), expected, rtol=2**-7, atol=0
+        )
 
 
 def test_a_packed_head_stays_packed_and_a_packed_embedding_is_decoded_aloud(mixture, tmp_path):
@@ -203,6 +205,16 @@ def test_a_packed_head_stays_packed_and_a_packed_embedding_is_decoded_aloud(mixt
         model = ng.from_pretrained(folder)
     assert packed_formats(model) == {"lm_head": "nvfp4"}
     assert_close_logits(model, dequantised_twin(folder, tmp_path / "twin"))
+
+
+def test_loading_never_holds_a_packed_weight_in_floats(tmp_path):
+    model = tiny_model("gpt_oss", BF16, intermediate_size=2048, num_local_experts=8)
+    ng.quantize_model(model)
+    ng.save_pretrained(model, tmp_path)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        ng.from_pretrained(tmp_path)
+    largest = max(event.cpu_memory_usage for event in profile.events() if "empty" in event.name)
+    assert largest == model.get_submodule(EXPERTS).gate_up.packed.data.nbytes
 
 
 def without(prefix):

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 
 from narrowgemm.bench.ceilings import Ceilings
 from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, Row, SpeedRow
+from narrowgemm.bench.training import TrainingRow
 
 PLAIN = "torch"
 _ROW_TYPES = {
     "quantize": QuantizeRow,
     "host": HostRow,
+    "training": TrainingRow,
     "perplexity": PerplexityRow,
     "generate": SpeedRow,
     "decode": SpeedRow,

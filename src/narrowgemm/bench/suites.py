@@ -6,7 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from narrowgemm.bench import decoding, dense, grouped, host, language, layers, quantizing
+from narrowgemm.bench import decoding, dense, grouped, host, language, layers, quantizing, training
 from narrowgemm.bench.grouped import Routing
 from narrowgemm.bench.setup import Job, Setup, Shape
 from narrowgemm.bench.weights import model_jobs
@@ -19,6 +19,7 @@ class Suite(StrEnum):
     grouped = "grouped"
     quantize = "quantize"
     host = "host"
+    training = "training"
     perplexity = "perplexity"
     generate = "generate"
     decode = "decode"
@@ -37,6 +38,8 @@ class Suite(StrEnum):
 
     @property
     def default_formats(self) -> Sequence[str]:
+        if self is Suite.training:
+            return ()
         if self.runs_model:
             return list(NAMED_FORMATS) if self is Suite.perplexity else ["nvfp4"]
         return quantizing.BLOCK_FORMATS if self is Suite.quantize else ("nvfp4", "mxfp4")
@@ -54,6 +57,7 @@ class Selection(NamedTuple):
     routings: Sequence[Routing]
     model: str | None = None
     scale_rules: Sequence[str] = ()
+    recipes: Sequence[str] = ()
 
     @property
     def model_name(self) -> str | None:
@@ -63,7 +67,7 @@ class Selection(NamedTuple):
 def jobs(setup: Setup, selection: Selection) -> tuple[list[Job], int]:
     """Also returns how many tensors of a weights file were left out."""
     _check(setup, selection)
-    suite, quick, weights, match, tokens, shapes, routings, _, scale_rules = selection
+    suite, quick, weights, match, tokens, shapes, routings, _, scale_rules, recipes = selection
     if suite.runs_model and importlib.util.find_spec("transformers") is None:
         raise ValueError(f"--suite {suite} needs `pip install 'narrowgemm[transformers]'`")
     if suite is Suite.decode:
@@ -82,13 +86,24 @@ def jobs(setup: Setup, selection: Selection) -> tuple[list[Job], int]:
         return dense.model_shape_jobs(setup, quick, tokens), 0
     if suite is Suite.quantize:
         return quantizing.jobs(setup, shapes), 0
+    if suite is Suite.training:
+        return training.jobs(setup, quick, shapes, tokens, recipes), 0
     if suite is Suite.host:
         return host.jobs(setup, quick, shapes, tokens), 0
     return dense.grid_jobs(setup, quick, shapes, tokens), 0
 
 
 def _check(setup: Setup, selection: Selection) -> None:
-    suite, _, weights, match, tokens, shapes, routings, model, scale_rules = selection
+    suite, _, weights, match, tokens, shapes, routings, model, scale_rules, recipes = selection
+    if recipes and suite is not Suite.training:
+        raise ValueError("--recipe picks among the rows of --suite training; give that too")
+    if suite is Suite.training and (
+        setup.formats or setup.activations or setup.backend or setup.precision != "high"
+    ):
+        raise ValueError(
+            "in --suite training a --recipe sets everything, so it takes no "
+            "--format, --activations, --backend or --precision"
+        )
     if model and not suite.loads_model:
         raise ValueError("--model is for --suite perplexity and generate; give one of those too")
     if scale_rules and suite is not Suite.perplexity:

@@ -13,7 +13,11 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 Location = str | os.PathLike[str]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*"]
+_SMALL_FILES = [
+    *(f"*.{ending}" for ending in ("json", "txt", "jinja", "model", "tiktoken", "md", "py")),
+    "LICENSE*",
+    "NOTICE*",
+]
 
 
 def locate(path: Location, revision: str | None = None) -> Path:

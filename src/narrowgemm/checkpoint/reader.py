@@ -20,7 +20,7 @@ Entry = Stored | PackedWeight
 
 # What exporters call the parts of quantised layers. None makes sense as a tensor by itself.
 _PART = re.compile(
-    r"((weight|input|output)_(scale(_\w+)?|global_scale|zero_point|packed|shape|g_idx)"
+    r"((^|\.|proj_)(weight|input|output)_(scale(_\w+)?|global_scale|zero_point|packed|shape|g_idx)"
     r"|_scale_inv|pre_quant_scale|\.activation_scale|\.qweight|\.qzeros|proj_(blocks|scales))$"
 )
 _CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$")

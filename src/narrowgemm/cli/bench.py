@@ -58,8 +58,8 @@ def bench(
         Suite,
         typer.Option(
             help="Dense products on a grid or on models' shapes; grouped ones and MoE layers; "
-            "quantize; the host's time; a real model's perplexity, or its speed in generate; "
-            "or decode with Llama 8B's shapes."
+            "quantize; the host's time; a training step; a real model's perplexity, or its speed "
+            "in generate; or decode with Llama 8B's shapes."
         ),
     ] = Suite.dense,
     weights: Annotated[
@@ -86,6 +86,10 @@ def bench(
             help="For perplexity; may repeat. A format that has none of them takes its default.",
             show_default="each",
         ),
+    ] = None,
+    recipes: Annotated[
+        list[str] | None,
+        typer.Option("--recipe", help="For training; may repeat.", show_default="each"),
     ] = None,
     formats: Annotated[
         list[str] | None,
@@ -159,6 +163,7 @@ def bench(
             routings or [],
             model,
             scale_rules or [],
+            recipes or [],
         )
         jobs, skipped = suites.jobs(setup, selection)
     if skipped:
@@ -211,7 +216,7 @@ def _empty_report(setup: Setup, selection: Selection) -> Report:
         results=[],
         suite=str(suite),
         precision=setup.precision,
-        ceilings=None if suite is Suite.host or suite.runs_model else setup.ceilings,
+        ceilings=setup.ceilings if suite.times_products or suite is Suite.quantize else None,
         model=selection.model_name,
         peers={peer.name: peer.version for peer in setup.peers},
     )

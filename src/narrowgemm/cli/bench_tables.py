@@ -7,6 +7,7 @@ from rich.table import Table
 
 from narrowgemm.bench.report import PLAIN, Report, summarize
 from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, SpeedRow
+from narrowgemm.bench.training import TrainingRow
 from narrowgemm.cli.report import plain_console, plain_table, printable
 
 Columns = dict[str, Callable[[Any], str]]
@@ -18,6 +19,8 @@ def print_report(report: Report) -> None:
     first = report.results[0]
     if isinstance(first, QuantizeRow):
         subject, parts = f"from {report.plain_dtype}", _quantize_parts(report)
+    elif isinstance(first, TrainingRow):
+        subject, parts = f"{report.plain_dtype} tensors", _training_parts(report)
     elif isinstance(first, PerplexityRow):
         subject, parts = f"{report.model} in {report.plain_dtype}", _perplexity_parts(report)
     elif isinstance(first, SpeedRow):
@@ -130,6 +133,22 @@ def _host_parts(report: Report) -> Iterator[Table | str]:
     }
     yield from (_table(report.results, words, numbers), "")
     yield "Times are the host's. Each first call had a new process, whose start is left out."
+
+
+def _training_parts(report: Report) -> Iterator[Table | str]:
+    words: Columns = {
+        "recipe": lambda row: row.format,
+        "M x N x K": lambda row: f"{row.m}x{row.n}x{row.k}",
+        "kernels": lambda row: ", ".join(dict.fromkeys(row.kernels)),
+    }
+    numbers: Columns = {
+        "errors of y, dx, dw": lambda row: " ".join(f"{error:.1%}" for error in row.errors),
+        "time": lambda row: _duration(row.microseconds),
+        "F.linear": lambda row: _duration(row.plain_microseconds),
+        "speed": lambda row: f"{row.speedup:.2f}x",
+    }
+    yield from (_table(report.results, words, numbers), "")
+    yield "Times are of forward plus backward, quantisers included. Errors are against float64."
 
 
 def _perplexity_parts(report: Report) -> Iterator[Table | str]:

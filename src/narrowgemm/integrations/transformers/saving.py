@@ -62,8 +62,9 @@ def save_pretrained(
         for name, tensor in revert_weight_conversion(skeleton.model, floats).items():
             writer.add(name, tensor)
         for module_name, module in packed.items():
-            for place, *weight in _weights_of(module_name, module):
-                writer.add(customary.get(place) or _own_name(skeleton, place), *weight)  # type: ignore[arg-type]
+            for place, matrix, activations, input_scale in _weights_of(module_name, module):
+                name = customary.get(place) or _own_name(skeleton, place)
+                writer.add(name, matrix, activations, input_scale)
         writer.unquantized |= skeleton.layers.keys() - packed.keys()
         if model.can_generate():
             model.generation_config.to_json_file(writer.stage / GENERATION_CONFIG)
