@@ -320,9 +320,14 @@ class Mixed(torch.nn.Module):
 
 
 def fully_sharded(model, mesh, **options):
-    for child in model.children():
-        fully_shard(child, mesh=mesh, **options)
-    return fully_shard(model, mesh=mesh, **options)
+    packed = {each for each in model.parameters() if not each.is_floating_point()}
+    shards_integers = torch.__version__ >= "2.13"
+    for module in (*model.children(), model):
+        fully_shard(
+            module, mesh=mesh, ignored_params=None if shards_integers else packed, **options
+        )
+    assert not shards_integers or all(isinstance(each, DTensor) for each in model.parameters())
+    return model
 
 
 @case(
@@ -355,6 +360,20 @@ def data_parallel(mesh, wrapper, recipe):
         if first.requires_grad:
             first.grad += second.grad
     assert_all_near(pairs + gradient_pairs(model, singles[0]), 2e-5)
+
+
+@case({"inner": 80, "weights": "nvfp4"}, {"inner": 96, "recipe": "mxfp8"})
+def fsdp_takes_tensor_parallel_shards(mesh, inner, **options):
+    grid = dist.init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+    single = Mlp(inner, **options)
+    compare(fully_sharded(split(single, grid["tensor"]), grid["data"]), single, torch.randn(4, 64))
+
+
+@case()
+def shards_can_start_on_the_meta_device(mesh):
+    single, model = Mlp(80), split(Mlp(80, device="meta"), mesh)
+    model.to_empty(device="cpu").load_state_dict(split(single, mesh).state_dict())
+    compare(model, single, torch.randn(3, 64))
 
 
 @case()
