@@ -9,13 +9,13 @@ from torch import Tensor
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.fused import UnknownExperts, describe_experts
-from narrowgemm.nn.inputs import autocast, quantized_product
+from narrowgemm.nn.inputs import autocast, quantized_product, shaped_like
 from narrowgemm.nn.linear import GroupedLinear
 from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops.experts import moe
 from narrowgemm.ops.products import grouped_gemm
-from narrowgemm.passes.route import combine, route
+from narrowgemm.ops.routing import combine, route
 
 _SWIGLU = Gated()
 
@@ -68,12 +68,7 @@ class Experts(torch.nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[..., H], and the routing as [..., k]. Ids of no expert are dropped."""
         x, gate_up, down = autocast(hidden_states), self.gate_up, self.down
-        format = gate_up.activations
-        is_static = gate_up.input_scale is not None or down.input_scale is not None
-        is_trained = format is not None and torch.is_grad_enabled()
-        if is_static or is_trained or format != down.activations:
-            y = self._step_by_step(x, top_k_index, top_k_weights)
-        else:
+        if self._is_one_call():
             y = moe(
                 x,
                 gate_up.packed,
@@ -83,17 +78,25 @@ class Experts(torch.nn.Module):
                 activation=self.activation,
                 gate_up_bias=gate_up._parameters["bias"],
                 down_bias=down._parameters["bias"],
-                input_format=format,
+                input_format=gate_up.activations,
             )
-        return y if x is hidden_states else y.to(hidden_states.dtype)
+        else:
+            y = self._step_by_step(x, top_k_index, top_k_weights)
+        return shaped_like(x, y.to(hidden_states.dtype))
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
 
+    def _is_one_call(self) -> bool:
+        """`moe` takes one input format, and finds its scales itself."""
+        gate_up, down = self.gate_up, self.down
+        is_dynamic = gate_up.input_scale is None and down.input_scale is None
+        return is_dynamic and gate_up.activations == down.activations
+
     def _step_by_step(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Each product quantises its own input, expert by expert."""
         count, top_k = math.prod(x.shape[:-1]), ids.shape[-1]
-        routing = route(ids.reshape(count, top_k), self.num_experts, None, False)
+        routing = route(ids.reshape(count, top_k), self.num_experts)
         groups = Groups.from_sizes(routing.sizes)
         rows = x.reshape(count, x.shape[-1])[routing.tokens]
         for layer, activation in ((self.gate_up, self.activation), (self.down, None)):
@@ -105,5 +108,4 @@ class Experts(torch.nn.Module):
                 rows = quantized_product(
                     rows, layer.activations, layer.input_scale, weight, bias, groups, epilogue
                 )
-        y = combine(rows, routing.places, weights.reshape(count, top_k), False)
-        return y.view(*x.shape[:-1], y.shape[-1])
+        return combine(rows, routing.places, weights.reshape(count, top_k))

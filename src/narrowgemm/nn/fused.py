@@ -8,7 +8,7 @@ import copy
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,8 @@ from narrowgemm.operands.epilogue import ACTIVATIONS, Gated
 _NAMES = ("gate_up_proj", "up_proj")
 # Tokens of these sizes meet an activation's bend, and any clamp.
 _MAGNITUDES = (0.5, 2.0, 30.0, 3000.0)
+# The hidden and the intermediate size of a small probe: unequal, so that a transpose cannot fit.
+_SMALL = (56, 24)
 # GELU and its tanh approximation differ by over 1e-4.
 _TOLERANCE = 1e-5
 
@@ -69,68 +71,87 @@ def describe_experts(module: Module) -> FusedExperts:
         raise UnknownExperts(f"it also holds {', '.join(sorted(others))}")
     if any(isinstance(child, torch.nn.Dropout) and child.p for child in module.modules()):
         raise UnknownExperts("it applies dropout")
-    with torch.no_grad(), torch.device("cpu"):
-        transposed, activation = _identify(module, tensors, first)
-    gate_up, down = [
-        Matrix(name, tensors[name], tensors.get(f"{name}_bias"), transposed)
-        for name in (first, "down_proj")
-    ]
-    return FusedExperts(gate_up, down, activation)
-
-
-def _identify(module: Module, tensors: dict[str, Tensor], first: str) -> tuple[bool, Gated | str]:
-    generator = torch.Generator().manual_seed(0)
-    probes = {name: _random_like(tensor, generator) for name, tensor in tensors.items()}
-    experts, tokens = probes[first].shape[0], len(_MAGNITUDES)
-    chosen = [0, experts - 1][:experts]
-    ids = torch.tensor([chosen[::-1] if token % 2 else chosen for token in range(tokens)])
-    weights = torch.rand(ids.shape, generator=generator, dtype=torch.float64) + 0.5
-    reason = "it does not compute down(activation(gate) * up) with an activation that moe has"
-    for transposed in (False, True):
-        gate_up, down = [
-            Matrix(name, probes[name], probes.get(f"{name}_bias"), transposed)
-            for name in (first, "down_proj")
-        ]
-        (_, rows, width), (_, columns, inner) = gate_up.k_last()[0].shape, down.k_last()[0].shape
-        if columns != width or rows not in (inner, 2 * inner):
-            continue
-        x = torch.randn(tokens, width, generator=generator, dtype=torch.float64)
-        x *= torch.tensor(_MAGNITUDES)[:, None] / math.sqrt(width)
-        try:
-            expected = _own_forward(module, probes, x.clone(), ids.clone(), weights.clone())
-        except Exception as error:  # whatever code of unknown origin may raise
-            reason = f"its forward failed on (hidden_states, top_k_index, top_k_weights): {error}"
-            continue
-        if not isinstance(expected, Tensor) or expected.shape != x.shape:
-            continue
-        candidates = list(_gates(module) if rows == 2 * inner else ACTIVATIONS)
-        results = x.new_zeros(len(candidates), tokens, width)
-        for expert in chosen:
-            hidden = _project(gate_up, expert, x)
-            activated = torch.stack([_activate(hidden, each) for each in candidates])
-            share = (weights * (ids == expert)).sum(1, keepdim=True)
-            results += share * _project(down, expert, activated)
-        misses = ((results - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).amax(
-            -1
-        )
-        if misses.min() < _TOLERANCE:
-            return transposed, candidates[int(misses.argmin())]
+    reason = "the shapes of its weights do not fit each other"
+    # Small weights are quick. A forward that relies on its own sizes needs them at full size.
+    for most in (_SMALL, (math.inf, math.inf)):
+        ran = False
+        for transposed in (False, True):
+            gate_up, down = [
+                Matrix(name, tensors[name], tensors.get(f"{name}_bias"), transposed)
+                for name in (first, "down_proj")
+            ]
+            try:
+                activation = _identify(module, gate_up, down, most)
+            except UnknownExperts as error:
+                reason = str(error) or reason
+                continue
+            if activation is not None:
+                return FusedExperts(gate_up, down, activation)
+            ran = True
+        if ran:
+            raise UnknownExperts("it does not compute what moe does, with any of moe's activations")
     raise UnknownExperts(reason)
 
 
-def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """Rows overlap in memory, so that a stack of any size takes next to none."""
-    strides = (3, 2, 1)[-tensor.ndim :]
-    values = torch.randn(3 * sum(tensor.shape), generator=generator, dtype=torch.float64)
-    return values.as_strided(tensor.shape, strides)
+@torch.no_grad()
+def _identify(
+    module: Module, gate_up: Matrix, down: Matrix, most: tuple[float, float]
+) -> Gated | str | None:
+    """The activation that explains the module's result, if any. Raises if it cannot be run so."""
+    (experts, rows, width), down_shape = gate_up.k_last()[0].shape, down.k_last()[0].shape
+    inner = down_shape[2]
+    if down_shape[:2] != (experts, width) or rows not in (inner, 2 * inner):
+        raise UnknownExperts
+    is_gated, width, inner = rows != inner, int(min(width, most[0])), int(min(inner, most[1]))
+    generator = torch.Generator().manual_seed(0)
+    gate_up = _random_like(gate_up, (experts, (1 + is_gated) * inner, width), generator)
+    down = _random_like(down, (experts, width, inner), generator)
+    chosen = [0, experts - 1][:experts]
+    ids = torch.tensor([chosen, chosen[::-1]] * (len(_MAGNITUDES) // 2), device="cpu")
+    weights = _random(ids.shape, generator).abs() + 0.5
+    x = _random((len(ids), width), generator)
+    x *= x.new_tensor(_MAGNITUDES)[:, None] / math.sqrt(width)
+    try:
+        expected = _own_forward(module, (gate_up, down), x.clone(), ids.clone(), weights.clone())
+    except Exception as error:  # whatever code of unknown origin may raise
+        raise UnknownExperts(
+            f"its forward failed on (hidden_states, top_k_index, top_k_weights): {error}"
+        ) from error
+    if not isinstance(expected, Tensor) or expected.shape != x.shape:
+        return None
+    candidates: list[Gated | str] = list(_gates(module) if is_gated else ACTIVATIONS)
+    results = x.new_zeros(len(candidates), *x.shape)
+    for expert in chosen:
+        hidden = _project(gate_up, expert, x)
+        activated = torch.stack([_activate(hidden, each) for each in candidates])
+        share = (weights * (ids == expert)).sum(1, keepdim=True)
+        results += share * _project(down, expert, activated)
+    misses = ((results - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).amax(-1)
+    return candidates[int(misses.argmin())] if misses.min() < _TOLERANCE else None
 
 
-def _own_forward(module: Module, tensors: dict[str, Tensor], *arguments: Tensor) -> object:
+def _random(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+
+def _random_like(matrix: Matrix, shape: tuple[int, int, int], generator: torch.Generator) -> Matrix:
+    """`shape` has K last. Rows overlap in memory, so a stack of any size takes next to none."""
+    weight = _random([3 * sum(shape)], generator).as_strided(shape, (3, 2, 1))
+    bias = None if matrix.bias is None else _random(shape[:2], generator)
+    return matrix._replace(weight=weight.mT if matrix.transposed else weight, bias=bias)
+
+
+def _own_forward(module: Module, matrices: Sequence[Matrix], *arguments: Tensor) -> object:
     twin = copy.copy(module)
-    vars(twin)["_parameters"] = module._parameters | tensors
+    parameters = vars(twin)["_parameters"] = dict(module._parameters)
+    for matrix in matrices:
+        parameters |= {matrix.name: matrix.weight, f"{matrix.name}_bias": matrix.bias}
     forward = type(module).forward
-    # transformers wraps the plain definition in a choice among kernels, which take no float64.
-    return (inspect.unwrap(forward) if hasattr(module, "has_gate") else forward)(twin, *arguments)
+    if hasattr(module, "has_gate"):
+        # transformers wraps the plain definition in a choice among kernels, which take no float64.
+        forward = inspect.unwrap(forward)
+    with torch.device("cpu"):
+        return forward(twin, *arguments)
 
 
 def _project(matrix: Matrix, expert: int, x: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format, element_of
-from narrowgemm.operands.epilogue import Epilogue, check_scale_number
+from narrowgemm.operands.call import Call
+from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, check_scale_number
 from narrowgemm.operands.groups import Groups
-from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, assemble
-from narrowgemm.ops.products import gemm, grouped_gemm
+from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
+from narrowgemm.ops.products import straight_through
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.passes.quantize import global_scale_for
 
@@ -21,6 +23,12 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
+    """A result with the leading axes of `x`. FSDP loses its hook on a view changed in place."""
+    shape = (*x.shape[:-1], rows.shape[-1])
+    return torch.ops.aten._unsafe_view(rows, shape) if rows.requires_grad else rows.view(shape)
+
+
 def checked_input_scale(
     scale: Tensor | float, format: Format | None, weight: ScaledTensor
 ) -> Tensor:
@@ -31,6 +39,8 @@ def checked_input_scale(
             f"input_scale is given, and activations is {format}; expected a format with a scale "
             "for the whole input, such as 'nvfp4' or 'fp8_tensor'"
         )
+    if not isinstance(scale, Tensor | int | float):
+        raise wrong_type("input_scale", scale, "a number or a tensor")
     check_scale_number("input_scale", scale)
     if not isinstance(scale, Tensor):
         return torch.full((), scale, dtype=torch.float32, device=device)
@@ -64,16 +74,12 @@ def quantized_product(
     weight: ScaledTensor,
     bias: Tensor | None,
     groups: Groups | None = None,
-    epilogue: Epilogue | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     """The gradient passes straight through the quantiser."""
-    quantized = quantize_input(x, format, scale, groups)
-    a: Operand = quantized
-    if x.requires_grad and torch.is_grad_enabled():
-        a = quantized.dequantize() + (x - x.detach())
-    if groups is None:
-        return gemm(a, weight, bias=bias, out_dtype=x.dtype)
-    return grouped_gemm(a, weight, groups, bias=bias, epilogue=epilogue, out_dtype=x.dtype)
+    a = quantize_input(x, format, scale, groups)
+    call = Call(a, weight, groups, None, bias, epilogue, x.dtype, None, "high", None)
+    return straight_through(x, call)
 
 
 def _has_one_scale(format: Format) -> bool:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format
-from narrowgemm.nn.inputs import autocast, quantized_product
+from narrowgemm.nn.inputs import autocast, quantized_product, shaped_like
 from narrowgemm.nn.recipes import Recipe
 from narrowgemm.nn.weighted import Weighted, initial_tensors
 from narrowgemm.operands.groups import Groups, check_indices
 from narrowgemm.ops.products import gemm, grouped_gemm
 
 
-class Linear(Weighted, torch.nn.Linear):  # type: ignore[misc]
+class Linear(Weighted, torch.nn.Linear):
     """A `torch.nn.Linear` whose weight is packed, or trains under a recipe.
 
     The result has the input's dtype, or autocast's. Gradients reach the input and the bias, and
@@ -57,16 +57,19 @@ class Linear(Weighted, torch.nn.Linear):  # type: ignore[misc]
         return module.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        bias = self._parameters["bias"]
+        weight = self.weight if self.format is None else self.packed
+        return self._multiply(weight, self._parameters["bias"], input)
+
+    def _multiply(self, weight: Any, bias: Tensor | None, input: Tensor) -> Tensor:
         if self.format is None:
-            return self.product(input, self._parameters["weight"], bias)
+            return self.product(input, weight, bias)
         x = autocast(input)
         if self.activations is None:
-            return gemm(x, self.packed, bias=bias)
+            return gemm(x, weight, bias=bias)
         # As one matrix, so that a scale for the whole input does not depend on the batch's shape.
         rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
-        y = quantized_product(rows, self.activations, self.input_scale, self.packed, bias)
-        return y.view(*x.shape[:-1], y.shape[-1])
+        y = quantized_product(rows, self.activations, self.input_scale, weight, bias)
+        return shaped_like(x, y)
 
 
 class GroupedLinear(Weighted):
@@ -117,18 +120,26 @@ class GroupedLinear(Weighted):
 
     def forward(self, input: Tensor, groups: Groups, gather: Tensor | None = None) -> Tensor:
         """`input` is [M, K], or [E, M, K] for masked groups. The rest is as in `grouped_gemm`."""
-        bias = self._parameters["bias"]
+        weight = self.weight if self.format is None else self.packed
+        return self._multiply(weight, self._parameters["bias"], input, groups, gather)
+
+    def _multiply(
+        self,
+        weight: Any,
+        bias: Tensor | None,
+        input: Tensor,
+        groups: Groups,
+        gather: Tensor | None = None,
+    ) -> Tensor:
         if self.format is None:
-            return self.product(input, self._parameters["weight"], bias, groups, gather)
+            return self.product(input, weight, bias, groups, gather)
         x = autocast(input)
         if self.activations is None:
-            return grouped_gemm(x, self.packed, groups, gather=gather, bias=bias)
+            return grouped_gemm(x, weight, groups, gather=gather, bias=bias)
         if not isinstance(groups, Groups):
             raise wrong_type("groups", groups, "a Groups, such as Groups.from_sizes(sizes)")
         rows = x if gather is None else _gathered(x, gather)
-        return quantized_product(
-            rows, self.activations, self.input_scale, self.packed, bias, groups
-        )
+        return quantized_product(rows, self.activations, self.input_scale, weight, bias, groups)
 
     def extra_repr(self) -> str:
         return f"num_groups={self.num_groups}, {super().extra_repr()}"

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -9,8 +10,9 @@ from torch.nn import Module
 from narrowgemm.formats.format import Format, as_format
 from narrowgemm.formats.rules import as_rule
 from narrowgemm.nn.experts import Experts
-from narrowgemm.nn.fused import Matrix
+from narrowgemm.nn.fused import FusedExperts, Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
+from narrowgemm.nn.training import TrainingConv1D, TrainingExperts
 from narrowgemm.nn.walking import Layer, Report, find_layers, replace
 from narrowgemm.nn.weighted import Weighted
 
@@ -25,6 +27,8 @@ def quantize_model(
 ) -> Report:
     """Packs a model's Linear layers and fused experts, in place. An error leaves it unchanged.
 
+    Layers that train under a recipe are packed from their master weights.
+
     Args:
         weights: their format.
         activations: a format that each layer quantises its input to.
@@ -37,12 +41,13 @@ def quantize_model(
     format = as_format(weights, "weights")
     input_format = None if activations is None else as_format(activations, "activations")
     as_rule(scale_rule, format)
-    layers, left = find_layers(model, skip)
+    layers, left = find_layers(model, skip, _trained_layer)
     layers = _without_tied(model, layers, left)
     first_users: dict[tuple[int, bool], Weighted] = {}
 
-    def pack(name: str, matrix: Matrix, kind: type[Weighted]) -> Weighted:
+    def pack(name: str, matrix: Matrix) -> Weighted:
         weight, bias = matrix.k_last()
+        kind = Linear if weight.ndim == 2 else GroupedLinear
         key = id(matrix.weight), matrix.transposed
         if key in first_users:
             return _sharing(first_users[key], bias)
@@ -56,8 +61,8 @@ def quantize_model(
 
     def packed(layer: Layer) -> Module:
         if layer.experts is None:
-            return pack(layer.names[0], layer.matrices[0], Linear)
-        gate_up, down = [pack(layer.names[0], each, GroupedLinear) for each in layer.matrices]
+            return pack(layer.names[0], layer.matrices[0])
+        gate_up, down = [pack(layer.names[0], each) for each in layer.matrices]
         return Experts(gate_up, down, layer.experts.activation)  # type: ignore[arg-type]
 
     replace(model, [(layer.module, packed(layer)) for layer in layers])
@@ -68,6 +73,21 @@ def quantize_model(
         for name in layer.names
     }
     return Report(converted, left)
+
+
+def _trained_layer(names: tuple[str, ...], module: Any) -> Layer | str:
+    """The master weights of a module that trains under a recipe."""
+    kind = type(module)
+    if kind is TrainingExperts:
+        gate_up, down = [
+            Matrix(name, getattr(module, name), getattr(module, f"{name}_bias"), module._transposed)
+            for name in (module._first_name, "down_proj")
+        ]
+        return Layer(names, module, (gate_up, down), FusedExperts(gate_up, down, module.activation))
+    if kind not in (Linear, GroupedLinear, TrainingConv1D):
+        return f"{kind.__name__} may compute more than its recipe's product"
+    matrix = Matrix("weight", module.weight, module.bias, kind is TrainingConv1D)
+    return Layer(names, module, (matrix,), None)
 
 
 def _without_tied(model: Module, layers: list[Layer], left: dict[str, str]) -> list[Layer]:

@@ -21,9 +21,11 @@ class ReadOnlyWeight(Tensor):
     _decode: Callable[[], Tensor]
 
     def __new__(cls, like: Tensor, device: torch.device, decode: Callable[[], Tensor]) -> Any:
-        weight = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=like.dtype, device=device
-        )
+        # A view must be an inference tensor only if its base is one, so none is.
+        with torch.inference_mode(False):
+            weight = Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), dtype=like.dtype, device=device
+            )
         weight._decode = decode
         return weight
 
@@ -35,8 +37,12 @@ class ReadOnlyWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ == "__set__" and func.__self__.__name__ == "data":
+        assigned = func.__self__.__name__ if func.__name__ == "__set__" else None
+        wants_gradient = assigned == "requires_grad" or func is Tensor.requires_grad_
+        if assigned == "data" or (wants_gradient and all((*args[1:], *(kwargs or {}).values()))):
             raise RuntimeError(READ_ONLY)
+        if func is Tensor.data_ptr:
+            raise RuntimeError("a packed weight has no float memory; take the address of a clone()")
         if func in _DIRECT_READS:
             args = _decoded(args)
         with torch._C.DisableTorchFunctionSubclass():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm.formats.format import Format
-from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale
+from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble, linear_scale
 
 GLOBAL_SCALE = "global_scale"
 # What the keys of a weight start with, in this layout and in those of other libraries.
@@ -45,6 +45,18 @@ def stored_parts(weight: ScaledTensor) -> tuple[Tensor, Tensor, Tensor | None]:
         as_bits(scale) if weight.format.scale == "fp32" else scale.view(torch.uint8).contiguous(),
         None if global_scale is None else as_bits(global_scale),
     )
+
+
+def from_stored(
+    data: Tensor, scale: Tensor, global_scale: Tensor | None, format: Format, padding: int
+) -> ScaledTensor:
+    scale = scale.view(torch.float32) if format.scale == "fp32" else scale
+    if global_scale is not None:
+        global_scale = global_scale.view(torch.float32)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            # DDP rewrites buffers at each call. Autograd must not take that for a change.
+            global_scale = global_scale.data
+    return assemble(data, scale, format, global_scale, "linear", padding)
 
 
 def checked_entries(

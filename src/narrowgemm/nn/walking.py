@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,13 +63,18 @@ class Layer:
     experts: FusedExperts | None
 
 
+# The layer that a module under a recipe holds, given the module's names.
+Trained = Callable[[tuple[str, ...], Module], Layer | str]
+
+
 def find_layers(
-    model: Module, skip: str | Iterable[str] = ()
+    model: Module, skip: str | Iterable[str] = (), trained: Trained | None = None
 ) -> tuple[list[Layer], dict[str, str]]:
     """The layers to convert, and the reason for leaving each other module that holds a matrix.
 
     A name in `skip` is any run of the dotted parts of a module's name, with shell wildcards. It
-    covers what is inside that module. One that matches nothing is an error.
+    covers what is inside that module. One that matches nothing is an error. Modules that train
+    under a recipe are left, unless `trained` is there to describe them.
     """
     if not isinstance(model, Module):
         raise wrong_type("model", model, "a torch.nn.Module")
@@ -79,14 +84,15 @@ def find_layers(
     names_of = defaultdict(list)
     for name, module in modules.items():
         names_of[id(module)].append(name)
-    layers, left = [], {}
+    layers: list[Layer] = []
+    left: dict[str, str] = {}
     for names in names_of.values():
         module = modules[names[0]]
         if not _holds_matrix(module):
             continue
         parents = [modules[name.rpartition(".")[0]] for name in names if name]
         named = [why for pattern, why in reasons.items() if _matches(pattern, names)]
-        found = named[0] if named else _examine(tuple(names), module, parents)
+        found = named[0] if named else _examine(tuple(names), module, parents, trained)
         if isinstance(found, Layer):
             layers.append(found)
         else:
@@ -142,15 +148,20 @@ def _holds_matrix(module: Module) -> bool:
     )
 
 
-def _examine(names: tuple[str, ...], module: Module, parents: list[Module]) -> Layer | str:
+def _examine(
+    names: tuple[str, ...], module: Module, parents: list[Module], trained: Trained | None
+) -> Layer | str:
     """The layer, or the reason that the module is none."""
     kind = type(module)
     if isinstance(module, Weighted) and module.format is not None:
         return f"it is already packed, in {module.format}"
-    if any(isinstance(child, RecipeProduct) for child in module.children()):
+    has_recipe = any(isinstance(child, RecipeProduct) for child in module.children())
+    if has_recipe and trained is None:
         return "it already trains under a recipe"
     is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
-    if not (isinstance(module, torch.nn.Linear) or is_conv1d or holds_experts(module)):
+    if not (
+        isinstance(module, torch.nn.Linear) or has_recipe or is_conv1d or holds_experts(module)
+    ):
         return f"{kind.__name__} is neither a Linear nor fused experts"
     if "forward" in vars(module):
         return "its forward has been replaced, as offloading does"
@@ -161,6 +172,8 @@ def _examine(names: tuple[str, ...], module: Module, parents: list[Module]) -> L
             return f"its {name} is a {type(tensor).__name__}, not a plain Parameter"
         if tensor.dtype not in WIDE_DTYPES:
             return f"its {name} has dtype {tensor.dtype}"
+    if has_recipe and trained is not None:
+        return trained(names, module)
     if holds_experts(module):
         try:
             experts = describe_experts(module)

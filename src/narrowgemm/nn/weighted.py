@@ -16,7 +16,7 @@ from narrowgemm.nn.inputs import checked_input_scale
 from narrowgemm.nn.read_only import READ_ONLY, ReadOnlyWeight
 from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe
 from narrowgemm.operands.call import check_wide
-from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
+from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.quantization import quantize
 
 
@@ -66,15 +66,9 @@ class Weighted(Module):
         if format is None:
             raise ValueError("this module trains under a recipe, so its weight is not packed")
         keys, parameters = self._keys, self._parameters
-        scale, global_scale = parameters[keys.scale], self._buffers[stored.GLOBAL_SCALE]
-        return assemble(
-            parameters[keys.data],
-            scale.view(torch.float32) if format.scale == "fp32" else scale,
-            format,
-            None if global_scale is None else global_scale.view(torch.float32),
-            "linear",
-            self._padding,
-        )
+        data, scale = parameters[keys.data], parameters[keys.scale]
+        global_scale = self._buffers[stored.GLOBAL_SCALE]
+        return stored.from_stored(data, scale, global_scale, format, self._padding)
 
     @property
     def input_scale(self) -> Tensor | None:
@@ -87,15 +81,18 @@ class Weighted(Module):
         """The master weight under a recipe. Otherwise a read-only stand-in for the packed one."""
         if self.format is None:
             return self._parameters["weight"]
-        packed, dtype = self.packed, self._dtype
         if torch.compiler.is_compiling():
-            return packed.dequantize(dtype)
-        like = torch.empty(packed.shape, dtype=dtype, device="meta")
-        return ReadOnlyWeight(like, packed.device, lambda: packed.dequantize(dtype).contiguous())
+            return self._decoded()
+        data = self._parameters[self._keys.data]
+        shape = (*data.shape[:-2], self.out_features, self.in_features)
+        like = torch.empty(shape, dtype=self._dtype, device="meta")
+        return ReadOnlyWeight(like, data.device, self._decoded)
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
-        raise RuntimeError(READ_ONLY)
+        # PEFT, as it unloads an adapter, assigns a module its own weight.
+        if not (isinstance(value, ReadOnlyWeight) and value._decode == self._decoded):
+            raise RuntimeError(READ_ONLY)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         if name == "weight" and self.format is not None:
@@ -107,6 +104,7 @@ class Weighted(Module):
         with torch.no_grad():
             if self.format is None:
                 _draw(self.weight, self.in_features)
+                self.product.reset_parameters()
             else:
                 packed = self.packed
                 values = torch.empty(packed.shape, dtype=self._dtype, device=packed.device)
@@ -126,6 +124,9 @@ class Weighted(Module):
             "activations": self.activations,
         }
         return ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+
+    def _decoded(self) -> Tensor:
+        return self.packed.dequantize(self._dtype).contiguous()
 
     def _set_up(
         self,
@@ -154,7 +155,7 @@ class Weighted(Module):
                 raise wrong_type("weight", weight, "a float tensor, for a recipe to train")
             self.recipe = as_recipe(recipe)
             self._parameters["weight"] = _as_parameter(weight)
-            self.product = RecipeProduct(self.recipe, device=weight.device)
+            self.product = RecipeProduct(self.recipe, weight.device, math.prod(weight.shape[:-2]))
         else:
             floats = [tensor.dtype for tensor in (weight, bias) if isinstance(tensor, Tensor)]
             self._dtype = dtype or (*floats, torch.get_default_dtype())[0]
