@@ -1,8 +1,11 @@
 """The CUDA kernels in the emulator: a few cases of each route, and faults that it must catch."""
 
+import runpy
+
 import emulator
 import pytest
-from support import BF16, FP32, Site, assert_same, integers, ints
+import torch
+from support import BF16, FP32, ROOT, Site, assert_same, integers, ints
 
 import narrowgemm as ng
 from narrowgemm.kernels.cuda import compiler
@@ -31,6 +34,13 @@ def test_k_split_over_a_cluster():
     a, b = integers(BF16, 9, 4096), integers("mxfp4", 60, 4096)
     assert "split=2" in ng.explain(a, b, target=emulator.TARGET).details
     assert_same(Site("cuda.wgmma", "cpu").gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
+
+
+def test_the_sweep_of_tiles_times_each_and_marks_the_choice():
+    sweep = runpy.run_path(str(ROOT / "tools" / "sweep_tiles.py"))["sweep"]
+    with emulator.emulating():
+        lines = list(sweep("mxfp8,mxfp8,3,8,64,fast", torch.device("cpu"), emulator.TARGET))
+    assert sorted("*" in line for line in lines) == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Chooses the tiles of wgmma.cu: it lists those that fit, and ranks them by a model of their time.
 
 The constants are an H100's. Those for decoded FP4 were fitted to sweeps over eleven models' shapes,
-and those for FP8 tensor cores to N = K = 8192.
+and those for FP8 tensor cores to N = K = 8192. tools/sweep_tiles.py makes such sweeps.
 """
 
 import functools
@@ -97,10 +97,10 @@ def _choose_grouped(job: Job) -> WgmmaTile:
 
 @functools.lru_cache(maxsize=1024)
 def _choose_dense(job: Job) -> WgmmaTile:
-    return min(_candidates(job), key=functools.partial(_nanoseconds, job))
+    return min(candidates(job), key=functools.partial(nanoseconds, job))
 
 
-def _candidates(job: Job) -> Iterator[WgmmaTile]:
+def candidates(job: Job) -> Iterator[WgmmaTile]:
     is_stored = job.route is Route.stored
     least = next(width for width in _WIDTHS if job.fits(width, max(job.narrowest, 64)))
     widest = min(256, max(least, job.columns))
@@ -137,7 +137,7 @@ def _step_nanoseconds(job: Job, tile: WgmmaTile) -> tuple[float, float]:
     return groups * max(408, 2.64 * columns), 200 + 2.4 * columns
 
 
-def _nanoseconds(job: Job, tile: WgmmaTile) -> float:
+def nanoseconds(job: Job, tile: WgmmaTile) -> float:
     # Clusters of four do not divide the chip evenly.
     usable = job.multiprocessors if tile.split <= 2 else job.multiprocessors * 17 // 20
     per_multiprocessor = ceil_div(job.blocks(tile), max(usable, 1))
