@@ -5,7 +5,6 @@ import functools
 import math
 import time
 from collections.abc import Iterator, Sequence
-from pydoc_data import topics
 from typing import Any
 
 import torch
@@ -106,6 +105,8 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _tokens(folder: str) -> Tensor:
+    from pydoc_data import topics
+
     from transformers import AutoTokenizer
 
     text = "".join(topics.topics[key] for key in sorted(topics.topics))
