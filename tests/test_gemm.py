@@ -156,6 +156,17 @@ def test_every_edge_of_the_cpus_tiles(site, format):
         assert_same(site.gemm(a, b), ng.reference.gemm(a, b))
 
 
+@on(CPU)
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_a_whole_layer_in_c_gives_the_bits_of_its_passes(site, dtype):
+    """A tensor alpha of one sends the call through passes."""
+    b, bias = gaussian("nvfp4", 37, 192), gaussian(BF16, 37)
+    bias[:3] = torch.tensor([torch.nan, torch.inf, 3.39e38])
+    for a in (gaussian(dtype, 1, 1, 192), gaussian(dtype, 192, 9).T, gaussian(dtype, 2, 16, 192)):
+        passes = site.gemm(a, b, bias=bias, epilogue=ng.Epilogue(alpha=torch.ones(())))
+        assert_same(site.gemm(a, b, bias=bias), passes)
+
+
 @on([FP8])
 @pytest.mark.parametrize("m", [1, 257])
 @pytest.mark.parametrize("out_dtype", [BF16, FP32], ids=str)

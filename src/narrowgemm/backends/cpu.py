@@ -35,9 +35,15 @@ class Compiled(Kernel):
             return "needs a CPU with AVX2"
         return None
 
+    def takes_addresses(self, problem: Problem) -> bool:
+        return product.is_linear(problem)
+
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
+        if product.is_linear(problem):
+            return product.prepare_linear(problem, self._avx2)
         multiply = product.prepare(problem.b, self._avx2)
         only_sums = problem.is_bare and not problem.gather
+        has_addends = problem.bias or problem.alpha or problem.beta
 
         def tokens_and_sums(call: Call) -> tuple[Tensor, Tensor]:
             a, out = gathered_rows(call), call.out
@@ -64,7 +70,7 @@ class Compiled(Kernel):
             ]
             tokens, sums = tokens_and_sums(call._replace(a=with_row_scales(call.a)))
             multiply(tokens, call.b, sums, parts, range(problem.k))
-            finish(sums, Pending(), with_addends_by_row(call))
+            finish(sums, Pending(), with_addends_by_row(call) if has_addends else call)
             zero_rows_outside(call.out, bounds[0][0], bounds[-1][1])
 
         if problem.layout == "rows" and problem.m <= _FEW_ROWS:

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,14 @@ from narrowgemm.formats.elements import ELEMENTS, Element, ceil_div
 from narrowgemm.formats.format import NVFP4, block_sides
 from narrowgemm.kernels.addresses import addresses_of_parts
 from narrowgemm.kernels.cpu.compiler import load
+from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.problem import OperandSpec
+from narrowgemm.problem import OperandSpec, Problem, View
 
-# `Weights` of weights.h, then the rest of `Product` of product.c.
-_PRODUCT = struct.Struct("=2Q4qQq3Q3Q2q4q")
+# `Weights` of weights.h, then the rest of `Product` of product.c, or of `Linear` of linear.h.
+_PRODUCT, _LINEAR = [struct.Struct(f"=2Q4qQq3Q{rest}") for rest in ("3Q2q4q", "Q3q" * 3 + "3q")]
+_PLAIN_DTYPES = (torch.bfloat16, torch.float32)
+_LINEAR_TOKENS = 32  # beyond which its conversions, on one thread, cost more than they save
 _STRIP_TOKENS, _RUN = 16, 32
 _WHOLE_AXIS_SHIFT = 62
 _AVX2_OPTIONS = ("-mavx2", "-mfma", "-mf16c")
@@ -36,17 +39,27 @@ class Part(NamedTuple):
 Product = Callable[[Tensor, Operand, Tensor, Iterable[Part], range], None]
 
 
+class _Kernel:
+    """A build for the weights, or the stack, that `spec` describes, global scale included."""
+
+    def __init__(self, name: str, spec: OperandSpec, avx2: bool) -> None:
+        self._function = getattr(load(_options(spec, avx2)), f"narrowgemm_{name}")
+        self._function.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
+        self._parallel_for = _parallel_for()
+        self._tables = _tables(spec.element, spec.format and spec.format.scale)
+        self._strides = (*_row_strides(spec.data), *_row_strides(spec.scale or spec.data))
+        global_stride = spec.global_scale.row_stride if spec.global_scale else 0
+        self._rest = (global_stride, *[table.data_ptr() for table in self._tables])
+
+    def __call__(self, layout: struct.Struct, weights: Sequence[int], *rest: int) -> None:
+        data, scales, global_scale = weights
+        packed = layout.pack(data, scales, *self._strides, global_scale, *self._rest, *rest)
+        if self._function(packed, self._parallel_for):
+            raise RuntimeError("the product ran out of memory, or torch's thread pool failed")
+
+
 def prepare(spec: OperandSpec, avx2: bool) -> Product:
-    """`spec` describes the weights, or a stack of them. Their global scale is applied too."""
-    function = load(_options(spec, avx2)).narrowgemm_product
-    function.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
-    parallel_for = _parallel_for()
-    tables = _tables(spec.element, spec.format and spec.format.scale)
-    strides = []
-    for view in (spec.data, spec.scale or spec.data):
-        strides += [view.row_stride * view.dtype.itemsize, view.column_stride * view.dtype.itemsize]
-    global_stride = spec.global_scale.row_stride if spec.global_scale else 0
-    views = (spec.data, spec.scale, spec.global_scale)
+    kernel, views = _Kernel("product", spec, avx2), (spec.data, spec.scale, spec.global_scale)
     matrix_bytes = [view.matrix_stride * view.dtype.itemsize if view else 0 for view in views]
 
     def multiply(
@@ -54,28 +67,55 @@ def prepare(spec: OperandSpec, avx2: bool) -> Product:
     ) -> None:
         m, n = sums.shape
         room = ceil_div(m, _STRIP_TOKENS) * _STRIP_TOKENS * (len(depth) + 2 * _RUN)
-        packed = tokens.new_empty(room)
-        bases, token_stride, sum_stride = (
-            addresses_of_parts(weights),
-            tokens.stride(0),
-            sums.stride(0),
-        )
+        packed, token_stride, sum_stride = tokens.new_empty(room), tokens.stride(0), sums.stride(0)
+        bases = list(zip(addresses_of_parts(weights), matrix_bytes, strict=True))
+        first_token, scratch, first_sum = tokens.data_ptr(), packed.data_ptr(), sums.data_ptr()
         for matrix, start, end in parts:
-            data, scales, global_scale = [
-                base + matrix * step for base, step in zip(bases, matrix_bytes, strict=True)
-            ]
-            product = _PRODUCT.pack(
-                *(data, scales, *strides, global_scale, global_stride),
-                *map(Tensor.data_ptr, tables),
-                tokens.data_ptr() + 4 * start * token_stride,
-                *(packed.data_ptr(), sums.data_ptr() + 4 * start * sum_stride),
-                *(token_stride, sum_stride),
+            kernel(
+                _PRODUCT,
+                [base + matrix * step for base, step in bases],
+                first_token + 4 * start * token_stride,
+                *(scratch, first_sum + 4 * start * sum_stride, token_stride, sum_stride),
                 *(end - start, n, depth.start, depth.stop),
             )
-            if function(product, parallel_for):
-                raise RuntimeError("torch's thread pool could not run the product")
 
     return multiply
+
+
+def is_linear(problem: Problem) -> bool:
+    """Whether `prepare_linear` serves it."""
+    views = (problem.a.data, problem.bias or problem.a.data, problem.out.data)
+    is_one_matrix = problem.layout == "dense" and problem.matrices == 1
+    return (
+        is_one_matrix
+        and problem.m <= _LINEAR_TOKENS
+        and problem._replace(bias=None).is_bare
+        and all(view.dtype in _PLAIN_DTYPES for view in views)
+    )
+
+
+def prepare_linear(problem: Problem, avx2: bool) -> Callable[[Call], None]:
+    """The whole call in C, from its addresses alone."""
+    kernel, sizes = _Kernel("linear", problem.b, avx2), (problem.m, problem.n, problem.k)
+    tokens, bias, out = [
+        (view.dtype.itemsize, *_row_strides(view))
+        for view in (problem.a.data, problem.bias or problem.a.data, problem.out.data)
+    ]
+
+    def launch(call: Any) -> None:
+        kernel(
+            _LINEAR,
+            addresses_of_parts(call.b),
+            *(call.a.data_ptr(), *tokens),
+            *(0 if call.bias is None else call.bias.data_ptr(), *bias),
+            *(call.out.data_ptr(), *out, *sizes),
+        )
+
+    return launch
+
+
+def _row_strides(view: View) -> tuple[int, int]:
+    return view.row_stride * view.dtype.itemsize, view.column_stride * view.dtype.itemsize
 
 
 def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:

@@ -75,3 +75,5 @@ int32_t narrowgemm_product(Product* p, ParallelFor* parallel_for) {
   const int32_t status = parallel_for(0, ceil_div(p->m, STRIP_TOKENS), 1, pack_strips, p);
   return status ? status : parallel_for(0, p->n, grain_rows, multiply_many, p);
 }
+
+#include "linear.h"
