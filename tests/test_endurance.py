@@ -63,14 +63,13 @@ def test_memory_stays_flat_over_100000_calls_with_changing_m(device, monkeypatch
 
 
 def dense(backend, m=1, n=1, k=1):
-    a, b = integers(BF16, 16 * m, 256 * k), integers("nvfp4", 64 * n, 256 * k)
+    a, b = integers(BF16, 40 * m, 256 * k), integers("nvfp4", 64 * n, 256 * k)
     return lambda: ng.gemm(a, b, backend=backend)
 
 
 def listed(count):
     a, b = [integers(BF16, 3, 32)] * 4 * count, [integers("nvfp4", 8, 32)] * 4 * count
-    outs = [torch.empty(3, 8) for _ in a]
-    return lambda: ng.grouped_gemm(a, b, out=outs)
+    return lambda: ng.grouped_gemm(a, b, out=list(torch.empty(len(a), 3, 8)))
 
 
 def layer(tokens=1, experts=1):

@@ -36,13 +36,9 @@ def apartness_test(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bo
 
 
 def _sharing_memory(calls: Sequence[Call]) -> list[list[Argument]]:
-    """Tensors whose storages touch. Those from NumPy or DLPack may overlap without being one."""
+    """Tensors whose spans of addresses touch, whatever storages they belong to."""
     spans = [
-        (
-            tensor.untyped_storage().data_ptr(),
-            tensor.untyped_storage().nbytes(),
-            (call, name, tensor),
-        )
+        (tensor.data_ptr(), _reach(tensor, _axes(tensor)), (call, name, tensor))
         for call in calls
         for name, tensor in named_tensors(call)
         if tensor.numel()
