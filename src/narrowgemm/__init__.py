@@ -1,11 +1,11 @@
 """Scaled and grouped matrix multiplication in NVFP4, MXFP4, MXFP6, MXFP8 and FP8, for PyTorch.
 
-The names here, and those in `reference`, `compat` and `testing`, are the public interface. Every
-other module is internal.
+The names here, and those that `checkpoint`, `compat`, `nn`, `parallel`, `reference` and `testing`
+export, are the public interface. Every other module is internal.
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from narrowgemm import reference
 from narrowgemm.dispatch import Plan
@@ -22,6 +22,12 @@ from narrowgemm.ops.experts import moe
 from narrowgemm.ops.products import explain, gemm, grouped_gemm
 from narrowgemm.ops.quantization import quantize
 
+if TYPE_CHECKING:
+    from narrowgemm import checkpoint, compat, nn, parallel, testing
+    from narrowgemm.integrations.transformers import from_pretrained, save_pretrained
+    from narrowgemm.nn.packing import quantize_model
+    from narrowgemm.nn.training import convert_for_training
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -36,21 +42,44 @@ __all__ = [
     "Target",
     "UnsupportedError",
     "cat",
+    "checkpoint",
+    "compat",
+    "convert_for_training",
     "decode",
     "encode",
     "explain",
+    "from_pretrained",
     "gemm",
     "grouped_gemm",
     "moe",
+    "nn",
+    "parallel",
     "quantize",
+    "quantize_model",
     "reference",
+    "save_pretrained",
     "stack",
     "supports",
+    "testing",
 ]
 
+# Most programs need few of these, so they load on first use.
+_PACKAGES = ("checkpoint", "compat", "nn", "parallel", "testing")
+_FUNCTIONS = {
+    "convert_for_training": "nn.training",
+    "from_pretrained": "integrations.transformers",
+    "quantize_model": "nn.packing",
+    "save_pretrained": "integrations.transformers",
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """Most programs need neither, so they load on first use."""
-    if name in ("compat", "testing"):
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _FUNCTIONS:
+        return getattr(importlib.import_module(f"{__name__}.{_FUNCTIONS[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
