@@ -61,7 +61,7 @@ def test_a_run_is_plotted(tmp_path):
         ("speed.pdf", "ends in .svg or .png"),
         ("absent/speed.svg", "cannot write"),
         ("folder.svg", "cannot write"),
-        ("kept.svg", "narrowgemm[matplotlib]"),
+        ("kept.svg", "pip install matplotlib"),
     ],
 )
 def test_a_plot_is_refused_before_measuring(tmp_path, monkeypatch, name, message):

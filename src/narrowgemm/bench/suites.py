@@ -69,7 +69,7 @@ def jobs(setup: Setup, selection: Selection) -> tuple[list[Job], int]:
     _check(setup, selection)
     suite, quick, weights, match, tokens, shapes, routings, _, scale_rules, recipes = selection
     if suite.runs_model and importlib.util.find_spec("transformers") is None:
-        raise ValueError(f"--suite {suite} needs `pip install 'narrowgemm[transformers]'`")
+        raise ValueError(f"--suite {suite} needs `pip install 'transformers>=5.17'`")
     if suite is Suite.decode:
         return decoding.jobs(setup, quick), 0
     if selection.model_name:

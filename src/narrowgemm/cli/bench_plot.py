@@ -35,7 +35,7 @@ def check_plot_path(path: Path) -> None:
         importlib.import_module("matplotlib")
     except ImportError:
         raise ValueError(
-            "--plot needs matplotlib; install it with `pip install 'narrowgemm[matplotlib]'`"
+            "--plot needs matplotlib; install it with `pip install matplotlib`"
         ) from None
     try:
         with path.open("r+b") if path.exists() else tempfile.TemporaryFile(dir=path.parent):

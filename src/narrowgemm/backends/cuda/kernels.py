@@ -34,7 +34,7 @@ class Family(Kernel):
     def refusal(self, problem: Problem, target: Target) -> str | None:
         b = problem.b
         if not has_compiler(target, "nvrtc"):
-            return "needs NVRTC and cuda-bindings: install narrowgemm[compilers]"
+            return "needs NVRTC and cuda-bindings, which the `compilers` extra installs"
         is_fp4 = b.format in (NVFP4, MXFP4)
         if not (is_fp4 or b.format in _MXFP8 or routes.is_stored_fp8(b)):
             return f"needs nvfp4, mxfp4, mxfp8 or FP8 weights, and b is {b.name}"

@@ -4,7 +4,7 @@ import importlib.util
 
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError(
-        "this needs transformers: pip install 'narrowgemm[transformers]'", name="transformers"
+        "this needs transformers: pip install 'transformers>=5.17'", name="transformers"
     )
 
 from narrowgemm.integrations.transformers.loading import from_pretrained
