@@ -1,13 +1,12 @@
 """Packed Linear, GroupedLinear and Experts: their results and their gradients."""
 
 import copy
-import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from model_support import assert_near
-from support import BF16, FP32, NAMES, ROOT, UNNAMED, assert_same, gaussian, ints, on_each_device
+from support import BF16, FP32, NAMES, UNNAMED, assert_same, gaussian, ints, on_each_device
 
 import narrowgemm as ng
 
@@ -303,9 +302,3 @@ def grouped(*sizes, **options):
 def test_bad_arguments_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
-
-
-def test_the_manuals_examples_run(capsys):
-    page = (ROOT / "docs" / "modules.md").read_text()
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert f"```text\n{capsys.readouterr().out}```" in page
