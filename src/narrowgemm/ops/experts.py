@@ -1,6 +1,7 @@
 """`moe`: a whole mixture-of-experts layer."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +13,10 @@ from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
 from narrowgemm.operands.groups import Groups, check_indices
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.ops import tracing
-from narrowgemm.ops.products import grouped_gemm, straight_through
+from narrowgemm.ops.products import straight_through
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.ops.routing import combine, route
+from narrowgemm.passes.route import Routing
 
 _SWIGLU = Gated()
 
@@ -48,53 +50,59 @@ def moe(
         precision, backend: as in `gemm`.
     """
     format = None if input_format is None else as_format(input_format, "input_format")
-    hidden_epilogue = Epilogue(activation=activation, out_format=format)
-    _check_weights(x, gate_up, down, gate_up_bias, down_bias, hidden_epilogue)
-    _check_routing(x, topk_ids, topk_weights, expert_map)
+    layer = Layer(gate_up, down, gate_up_bias, down_bias, activation, format, precision, backend)
+    layer.check(x, topk_ids, topk_weights, expert_map)
     count, top_k = math.prod(x.shape[:-1]), topk_ids.shape[-1]
     tokens = x.reshape(count, x.shape[-1])
     ids, weights = topk_ids.reshape(count, top_k), topk_weights.reshape(count, top_k)
 
     routing = route(ids, gate_up.shape[0], expert_map, backend)
-    groups, gather = Groups.from_sizes(routing.sizes), routing.tokens
-    if format is not None and tracing.wants_gradient((x, gate_up, gate_up_bias)):
-        # A product that quantises its result would end the backward pass, so that is a step apart.
-        a, plain = _quantize_routed(tokens, format, routing.places), Epilogue(activation=activation)
-        rest = (None, precision, backend)
-        first = Call(a, gate_up, groups, gather, gate_up_bias, plain, torch.float32, *rest)
-        wide = straight_through(tokens, first)
-        hidden = quantize(wide, format, scale_rule=output_rule(format), groups=groups)
-        second = Call(hidden, down, groups, None, down_bias, NO_EPILOGUE, x.dtype, *rest)
-        rows = straight_through(wide, second)
-    else:
-        hidden = grouped_gemm(
-            tokens if format is None else _quantize_routed(tokens, format, routing.places),
-            gate_up,
-            groups,
-            gather=gather,
-            bias=gate_up_bias,
-            epilogue=hidden_epilogue,
-            out_dtype=x.dtype if format is None else None,
-            precision=precision,
-            backend=backend,
-        )
-        rows = grouped_gemm(
-            hidden,
-            down,
-            groups,
-            bias=down_bias,
-            out_dtype=x.dtype,
-            precision=precision,
-            backend=backend,
-        )
+    rows = layer.multiply(tokens, layer.quantized(tokens, routing.places), routing)
     return combine(rows, routing.places, weights, backend).reshape(*x.shape[:-1], down.shape[1])
 
 
-def _quantize_routed(tokens: Tensor, format: Format, places: Tensor) -> Operand:
-    """Tokens that reach no expert may be padding, and must stay out of scales that others share."""
-    if format.scale == "e4m3" or block_sides(format)[0] != 1:
-        tokens = tokens.masked_fill((places < 0).all(1, keepdim=True), 0)
-    return quantize(tokens, format)
+class Layer(NamedTuple):
+    """What `moe` does between routing and summing."""
+
+    gate_up: Operand
+    down: Operand
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: Gated | str | None
+    input_format: Format | None
+    precision: str
+    backend: str | None
+
+    def check(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> None:
+        is_gated = isinstance(Epilogue(activation=self.activation).activation, Gated)
+        _check_weights(x, self.gate_up, self.down, self.gate_up_bias, self.down_bias, is_gated)
+        _check_routing(x, ids, weights, expert_map)
+
+    def quantized(self, tokens: Tensor, places: Tensor) -> Operand:
+        """Tokens that reach no expert may be padding, and must stay out of shared scales."""
+        format = self.input_format
+        if format is None:
+            return tokens
+        if format.scale == "e4m3" or block_sides(format)[0] != 1:
+            tokens = tokens.masked_fill((places < 0).all(1, keepdim=True), 0)
+        return quantize(tokens, format)
+
+    def multiply(self, tokens: Tensor, a: Operand, routing: Routing) -> Tensor:
+        """Each row's result. `a` is `tokens`, or their quantised form, which gradients pass."""
+        gate_up, down, gate_up_bias, down_bias, activation, format, precision, backend = self
+        groups, rest = Groups.from_sizes(routing.sizes), (None, precision, backend)
+        # A product that quantises its result would end the backward pass, so that is a step apart.
+        is_apart = format is not None and tracing.wants_gradient((tokens, gate_up, gate_up_bias))
+        epilogue = Epilogue(activation=activation, out_format=None if is_apart else format)
+        dtype = tokens.dtype if format is None else torch.float32 if is_apart else None
+        first = Call(a, gate_up, groups, routing.tokens, gate_up_bias, epilogue, dtype, *rest)
+        hidden = straight_through(None if format is None else tokens, first)
+        wide = hidden if is_apart else None
+        if format is not None and is_apart:
+            hidden = quantize(hidden, format, scale_rule=output_rule(format), groups=groups)
+        second = Call(hidden, down, groups, None, down_bias, NO_EPILOGUE, tokens.dtype, *rest)
+        rows: Tensor = straight_through(wide, second)
+        return rows
 
 
 def _check_weights(
@@ -103,12 +111,12 @@ def _check_weights(
     down: Operand,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
-    epilogue: Epilogue,
+    is_gated: bool,
 ) -> None:
     check_wide("x", x)
     for name, operand in (("x", x), ("gate_up", gate_up), ("down", down)):
         check_operand(name, operand)
-    widening = 2 if isinstance(epilogue.activation, Gated) else 1
+    widening = 2 if is_gated else 1
     if gate_up.ndim != 3 or gate_up.shape[2] != x.shape[-1] or gate_up.shape[1] % widening:
         rows = "2 * I" if widening == 2 else "I"
         raise ValueError(

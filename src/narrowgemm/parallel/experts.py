@@ -1,7 +1,6 @@
 """`moe` with its experts spread over ranks."""
 
 import math
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,15 +8,9 @@ from torch import Tensor
 
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format, as_format, block_sides
-from narrowgemm.formats.rules import output_rule
-from narrowgemm.operands.call import Call
-from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
-from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.epilogue import Gated
 from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.ops import tracing
-from narrowgemm.ops.experts import _check_routing, _check_weights, _quantize_routed
-from narrowgemm.ops.products import grouped_gemm, straight_through
-from narrowgemm.ops.quantization import quantize
+from narrowgemm.ops.experts import Layer
 from narrowgemm.ops.routing import combine, route
 from narrowgemm.parallel.exchange import Exchange, Send, send_quantized
 from narrowgemm.passes.route import Routing
@@ -60,9 +53,8 @@ def moe(
         )
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise wrong_type("group", group, "a ProcessGroup, such as mesh.get_group()")
-    fused = Epilogue(activation=activation, out_format=format)
-    _check_weights(x, gate_up, down, gate_up_bias, down_bias, fused)
-    _check_routing(x, topk_ids, topk_weights, None)
+    layer = Layer(gate_up, down, gate_up_bias, down_bias, activation, format, precision, backend)
+    layer.check(x, topk_ids, topk_weights, None)
     count, top_k = math.prod(x.shape[:-1]), topk_ids.shape[-1]
     tokens = x.reshape(count, x.shape[-1])
 
@@ -71,28 +63,9 @@ def moe(
     exchange, incoming = _agree(outgoing.sizes, group, backend)
     picked = outgoing.tokens[: sum(exchange.sent)]
     arrived = Send.apply(tokens, picked, exchange, format is not None)
-
-    groups, gather = Groups.from_sizes(incoming.sizes), incoming.tokens
-    options: Any = {"precision": precision, "backend": backend}
-    if format is None:
-        hidden = grouped_gemm(
-            arrived, gate_up, groups, gather=gather, bias=gate_up_bias, epilogue=fused, **options
-        )
-        results = grouped_gemm(hidden, down, groups, bias=down_bias, out_dtype=x.dtype, **options)
-    else:
-        quantized: Any = _quantize_routed(tokens, format, outgoing.places)
-        codes = send_quantized(quantized, picked, exchange)
-        first = Call(codes, gate_up, groups, gather, gate_up_bias, fused, None, None, **options)
-        if tracing.wants_gradient((x, gate_up, gate_up_bias)):
-            apart = first._replace(
-                epilogue=Epilogue(activation=activation), out_dtype=torch.float32
-            )
-            wide = straight_through(arrived, apart)
-            hidden = quantize(wide, format, scale_rule=output_rule(format), groups=groups)
-        else:
-            wide = hidden = straight_through(arrived, first)
-        second = Call(hidden, down, groups, None, down_bias, NO_EPILOGUE, x.dtype, None, **options)
-        results = straight_through(wide, second)
+    a = layer.quantized(tokens, outgoing.places)
+    a = arrived if isinstance(a, Tensor) else send_quantized(a, picked, exchange)
+    results = layer.multiply(arrived, a, incoming)
 
     rows = Send.apply(results, incoming.places[:, 0], exchange.reversed(), False)
     if not len(rows):  # a dropped choice still points at a row

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from narrowgemm.hardware.target import runs_triton
 
+_FEW_VALUES = 1 << 16
+
 
 class Routing(NamedTuple):
     """A slot is one of a token's choices. Rows hold the slots by expert, the dropped ones last."""
@@ -54,10 +56,13 @@ def combine(rows: Tensor, places: Tensor, weights: Tensor, fused: bool) -> Tenso
         fused_combine(rows, places, weights.contiguous(), out)
         return out
     total = rows.new_zeros(shape, dtype=torch.float32)
-    for choice in range(places.shape[1]):
-        place = places[:, choice]
-        weighted = weights[:, choice, None].float() * rows[place].float()
-        total = total + weighted.masked_fill(place[:, None] < 0, 0)
+    # Few tokens take all their choices in one step, since each step costs more than its work.
+    step = places.shape[1] if places.numel() * shape[1] <= _FEW_VALUES else 1
+    for first in range(0, places.shape[1], max(step, 1)):
+        place = places[:, first : first + step]
+        weighted = weights[:, first : first + step, None].float() * rows[place]
+        for term in weighted.masked_fill_(place[..., None] < 0, 0).unbind(1):
+            total += term
     return total.to(rows.dtype)
 
 
