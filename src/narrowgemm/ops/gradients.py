@@ -32,6 +32,10 @@ def sum_by_matrix(values: Tensor, call: Call) -> Tensor:
     return _in_live_rows(values, call).sum(1, dtype=torch.float32)
 
 
+def _calls_and_source(arguments: Any) -> tuple[Any, Any]:
+    return arguments[0], arguments[2] if len(arguments) > 2 else None
+
+
 def _inputs(call: Any, source: Any) -> dict[str, Any]:
     """Of a call, or of its places. `source` stands for an `a` that was quantised from it."""
     epilogue, a = call.epilogue, call.a if source is None else source
@@ -45,7 +49,7 @@ def _wanted(places: dict[str, Any], request: Request) -> list[str]:
 
 def _unread(request: Request) -> Collection[int]:
     """A frozen layer, for one, does not keep its input."""
-    calls, _, source = request.places
+    calls, source = _calls_and_source(request.places)
     unread = [source]
     for call in calls:
         if call.epilogue.activation is None:
@@ -62,10 +66,11 @@ def _unread(request: Request) -> Collection[int]:
 def _gradients(
     request: Request, arguments: Any, incoming: Sequence[Tensor], results: Sequence[Tensor]
 ) -> dict[int, Tensor | None]:
-    calls, _, source = arguments
+    calls, source = _calls_and_source(arguments)
+    calls_places, source_place = _calls_and_source(request.places)
     found: dict[int, Tensor | None] = {}
-    for call, call_places, gradient in zip(calls, request.places[0], incoming, strict=False):
-        places, inputs = _inputs(call_places, request.places[2]), _inputs(call, source)
+    for call, call_places, gradient in zip(calls, calls_places, incoming, strict=False):
+        places, inputs = _inputs(call_places, source_place), _inputs(call, source)
         names = [name for name in _wanted(places, request) if inputs[name].dtype in WIDE_DTYPES]
         if "c" in names and c_of(call) is None:
             names.remove("c")

@@ -142,7 +142,7 @@ def _product(fields: Fields) -> Operand:
     return _through_operator([Call(*fields)], False)[0] if result is None else result
 
 
-def straight_through(source: Tensor, call: Call) -> Any:
+def straight_through(source: Tensor | None, call: Call) -> Any:
     """A product whose `a` is `source` quantised. The gradient of `a` goes to `source`."""
     if not tracing.wants_gradient([source]):
         return _product(tuple(call))
@@ -161,7 +161,8 @@ def _through_operator(
         for call, result in zip(calls, results, strict=True)
     ]
     form = "list" if is_list else "one"
-    tensors = list(torch.ops.narrowgemm.gemm(*tracing.flatten(functional, form, source)))
+    sources = [] if source is None else [source]
+    tensors = list(torch.ops.narrowgemm.gemm(*tracing.flatten(functional, form, *sources)))
     delivered: list[Operand] = []
     for call, result in zip(calls, results, strict=True):
         format = planning.out_format_of(call)
@@ -190,11 +191,11 @@ def _refuse_lost_gradient(call: Call, source: Tensor | None) -> None:
         )
 
 
-def _run(calls: Sequence[Call], form: str, source: Tensor | None) -> list[Operand]:
+def _run(calls: Sequence[Call], form: str, source: Tensor | None = None) -> list[Operand]:
     return execution.run_list(calls) if form == "list" else [execution.run(calls[0])]
 
 
-def _allocate(calls: Sequence[Call], form: str, source: Tensor | None) -> list[Operand]:
+def _allocate(calls: Sequence[Call], form: str, source: Tensor | None = None) -> list[Operand]:
     return [_unfilled(call, check(call)) for call in calls]
 
 

@@ -74,8 +74,9 @@ def define(
 
         return call
 
+    # Exported programs store these names, and the skeleton.
     autograd.LIBRARY.define(
-        f"{name}(str skeleton, Tensor[] tensors, float[] floats, SymInt[] ints) -> Tensor[]"
+        f"{name}(str recipe, Tensor[] tensors, float[] floats, SymInt[] ints) -> Tensor[]"
     )
     autograd.LIBRARY.impl(name, flat(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"narrowgemm::{name}", flat(allocate), lib=autograd.LIBRARY)
