@@ -12,6 +12,7 @@ from narrowgemm.kernels.triton.arguments import Encoding, Parts, launching_on, p
 from narrowgemm.kernels.triton.codec import (
     INFINITY_BITS,
     NAN_BITS,
+    cast_to_fp8,
     encode,
     float_of,
     magnitude_bits,
@@ -21,6 +22,23 @@ from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.problem import OperandSpec
 
 _COLUMNS = 4096
+
+
+@triton.jit
+def _load(
+    operand: Parts,
+    height: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    ENCODING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> tl.tensor:
+    index = tl.program_id(0).to(tl.int64)
+    matrix, row = index // height, tl.full((1, 1), index % height, tl.int64)
+    return load_values(
+        operand, matrix, row, first, 0, length, length, None, ENCODING, COLUMNS, WHOLE, False, False
+    )
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -34,54 +52,24 @@ def rebase_kernel(
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    matrix, row = index // height, tl.full((1, 1), index % height, tl.int64)
-    largest = tl.zeros((1, COLUMNS), tl.int32)
+    index, largest = tl.program_id(0).to(tl.int64), tl.zeros((1, COLUMNS), tl.int32)
     for first in range(0, length, COLUMNS):
-        values = load_values(
-            operand,
-            matrix,
-            row,
-            first,
-            0,
-            length,
-            length,
-            None,
-            ENCODING,
-            COLUMNS,
-            WHOLE,
-            False,
-            False,
-        )
+        values = _load(operand, height, first, length, ENCODING, COLUMNS, WHOLE)
         largest = tl.maximum(largest, magnitude_bits(values))
     amax = tl.max(largest)
     exponent = tl.minimum(tl.maximum((amax + 0x1FFFFF >> 23) - 8, 1), 247)
     scales = (out + tl.num_programs(0).to(tl.int64) * depth).to(tl.pointer_type(tl.int32))
     tl.store(scales + index, tl.where(amax >= INFINITY_BITS, NAN_BITS, exponent << 23))
     for first in range(0, length, COLUMNS):
-        values = load_values(
-            operand,
-            matrix,
-            row,
-            first,
-            0,
-            length,
-            length,
-            None,
-            ENCODING,
-            COLUMNS,
-            WHOLE,
-            False,
-            False,
-        )
-        values *= float_of(254 - exponent << 23)
+        values = _load(operand, height, first, length, ENCODING, COLUMNS, WHOLE)
+        moved = tl.permute(tl.reshape(values, (COLUMNS // 128, 4, 8, 4)), (0, 2, 1, 3))
+        values = tl.reshape(moved, (COLUMNS,)) * float_of(254 - exponent << 23)
         if ENCODING.scale_element.native:
-            codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+            codes = cast_to_fp8(values, ENCODING.scale_element)
         else:
             codes = encode(values, None, ENCODING.scale_element).to(tl.uint8)
-        moved = tl.permute(tl.reshape(codes, (COLUMNS // 128, 4, 8, 4)), (0, 2, 1, 3))
         columns = first + tl.arange(0, COLUMNS)
-        tl.store(out + index * depth + columns, tl.reshape(moved, (COLUMNS,)), columns < depth)
+        tl.store(out + index * depth + columns, codes, columns < depth)
 
 
 def rebase(operand: ScaledTensor, spec: OperandSpec, out: Tensor, depth: int) -> None:
