@@ -74,6 +74,15 @@ def test_global_scales_survive_being_stored_as_divisors(tmp_path):
         assert places.abs() <= 1
 
 
+@pytest.mark.parametrize("size", [0, 1e-38, 1e-36, 1e-35, 1e37])
+def test_a_weight_of_any_size_comes_back_exactly(tmp_path, size):
+    """Weight decay takes an expert that no token reaches to the bottom of fp32's range."""
+    tensors = {"a.weight": ng.quantize(torch.randn(4, 32) * size, "nvfp4")}
+    assert tensors["a.weight"].dequantize().any() == bool(size)
+    save(tensors, tmp_path)
+    assert_same_values(load(tmp_path), tensors)
+
+
 def test_a_global_scale_folds_into_fp32_scales(tmp_path):
     tensors = {"a.weight": gaussian("fp8_row", 4, 32, global_scale=0.3)}
     save(tensors, tmp_path)
@@ -84,6 +93,11 @@ def test_a_global_scale_folds_into_fp32_scales(tmp_path):
     ("name", "make", "words"),
     [
         ("a.weight", lambda: gaussian("mxfp6_e3m2", 2, 32), "no layout for mxfp6_e3m2"),
+        (
+            "a.weight",
+            lambda: replaced(gaussian("nvfp4", 2, 32), global_scale=torch.tensor(1e-40)),
+            "no reciprocal",
+        ),
         ("a.weight", lambda: gaussian("mxfp8_e5m2", 2, 32), "it holds nvfp4, mxfp4"),
         ("a.weight", lambda: gaussian("nvfp4", 2, 24), "a multiple of 16"),
         ("a.weight", lambda: gaussian("nvfp4", 2, 2, 16), "only matrices"),

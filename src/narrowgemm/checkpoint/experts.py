@@ -71,7 +71,8 @@ def join(parts: Sequence[ScaledTensor], stack: Stack, by_rows: bool) -> ScaledTe
     joined = cat([_by_rows(part) if by_rows else part for part in parts])
     if not stack.interleaved:
         return joined
-    return joined[torch.arange(len(joined)).view(len(parts), -1).T.flatten()]
+    rows = torch.arange(len(joined), device=joined.device)
+    return joined[rows.view(len(parts), -1).T.flatten()]
 
 
 def cuts_tiles(stack: Stack, formats: set[Format], rows: int) -> bool:

@@ -188,7 +188,9 @@ def _divisor(multiplier: Tensor) -> Tensor:
     That covers the global scales that `quantize` finds, and those read from this layout. Any
     other may come back one unit in the last place away.
     """
-    divisor = multiplier.float().cpu().reciprocal()
-    if not divisor.isfinite():
+    multiplier = multiplier.float().cpu()
+    # A weight of next to nothing gets the reciprocal of fp32's largest, whose own overflows.
+    largest = torch.tensor(torch.finfo(torch.float32).max, dtype=torch.float32, device="cpu")
+    if multiplier < largest.reciprocal():
         raise CheckpointError(f"its global scale, {multiplier.item()}, has no reciprocal in fp32")
-    return divisor
+    return multiplier.reciprocal().minimum(largest)
