@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import narrowgemm as ng
 from narrowgemm.bench import decoding, language, timing
+from narrowgemm.bench.checks import WrongResultError
 from narrowgemm.cli.app import app
 
 
@@ -74,6 +75,36 @@ def test_decode(device, mode):
     plain, packed = json.loads(text)["results"]
     assert (packed["format"], packed["mode"], plain["speedup"]) == ("nvfp4", mode, 1)
     assert packed["model_bytes"] < plain["model_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("activations", "compiled", "replayed", "fault"),
+    [
+        (None, 1.1, 1.0, None),
+        (None, 1.5, 1.0, "compiled: .* 0.5"),
+        ("nvfp4", 1.5, 1.0, None),
+        ("nvfp4", -1.0, 1.0, "compiled: .* 2"),
+        ("nvfp4", 1.5, 1.5, "compiled graph: .* 0.5"),
+    ],
+)
+def test_only_compiling_may_move_the_logits_by_the_noise_of_quantised_inputs(
+    activations, compiled, replayed, fault, monkeypatch
+):
+    model = tiny_model("llama", num_hidden_layers=1)
+    ng.quantize_model(model, activations=activations)
+    decoder = decoding.Decoder(model, torch.arange(3, 9)[None], steps=2)
+
+    def replay():
+        decoder.step()
+        decoder.logits *= replayed
+
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *inputs: f(*inputs) * compiled)
+    monkeypatch.setattr(decoding, "_captured", lambda _: replay)
+    if fault is None:
+        assert decoding._sampler(decoder, "compiled graph")() > 0
+    else:
+        with pytest.raises(WrongResultError, match=fault):
+            decoding._sampler(decoder, "compiled graph")
 
 
 def test_training(tmp_path):

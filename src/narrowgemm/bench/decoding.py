@@ -28,6 +28,9 @@ _SMALL = LLAMA_8B | {"vocab_size": 256, "hidden_size": 256, "intermediate_size":
 _PROMPT_TOKENS, _STEPS = 128, 32
 # Compiling changes where bf16 is rounded. A stale buffer or position is off by about 1.
 _MOST_DRIFT = 0.2
+# Quantised inputs turn those roundings into noise of their own size, which 32 random layers raise
+# to 0.5 in NVFP4. Unrelated logits are off by 1.4.
+_MOST_DRIFT_OF_QUANTIZED_INPUTS = 1.0
 
 
 class Decoder:
@@ -105,16 +108,14 @@ def _sampler(decoder: Decoder, mode: str) -> timing.Sampler:
     device = decoder.prompt.device
     decoder.start()
     decoder.step()
-    expected = decoder.logits.clone()
     if mode == "compiled graph":
         decoder.forward = torch.compile(decoder.forward, fullgraph=True, dynamic=False)
+        noisy = any(getattr(each, "activations", None) for each in decoder.model.modules())
+        allowed = _MOST_DRIFT_OF_QUANTIZED_INPUTS if noisy else _MOST_DRIFT
+        _check_first_step(decoder, decoder.step, decoder.logits.clone(), allowed, "compiled")
+    expected = decoder.logits.clone()
     step = decoder.step if mode == "eager" else _captured(decoder)
-    decoder.start()
-    step()
-    drift = RelativeError()
-    drift.add(decoder.logits, expected)
-    if not (decoder.logits.isfinite().all() and drift.value <= _MOST_DRIFT):
-        raise WrongResultError(f"as a {mode}, a step's logits are off by {drift.value:.2g}")
+    _check_first_step(decoder, step, expected, _MOST_DRIFT, mode)
 
     def sample() -> float:
         decoder.start()
@@ -126,6 +127,17 @@ def _sampler(decoder: Decoder, mode: str) -> timing.Sampler:
         return (time.perf_counter() - start) * 1e6 / decoder.steps
 
     return sample
+
+
+def _check_first_step(
+    decoder: Decoder, step: Callable[[], None], expected: Tensor, allowed: float, mode: str
+) -> None:
+    decoder.start()
+    step()
+    drift = RelativeError()
+    drift.add(decoder.logits, expected)
+    if not (decoder.logits.isfinite().all() and drift.value <= allowed):
+        raise WrongResultError(f"{mode}: a step's logits are off by {drift.value:.2g}")
 
 
 def _captured(decoder: Decoder) -> Callable[[], None]:
