@@ -61,6 +61,25 @@ def test_an_adapter_trains_saves_and_reloads(kind, activations, tmp_path):
     assert_same(peft.PeftModel.from_pretrained(base, tmp_path)(IDS).logits, model(IDS).logits)
 
 
+def test_transformers_saves_an_adapter_of_its_own(tmp_path):
+    model, base = packed(), packed()
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    base.load_adapter(tmp_path)
+    assert_same(base(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_an_adapter_is_prepared_and_checkpointed_as_usual(reentrant):
+    model = peft.prepare_model_for_kbit_training(packed("qwen3_moe").bfloat16())
+    expected = gradients(adapted(copy.deepcopy(model)))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    actual = gradients(adapted(model).train())
+    assert len(actual) == 6
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("use_dora", [False, True])
 @pytest.mark.parametrize("safe_merge", [False, True])
 def test_merging_is_refused_and_loses_nothing(safe_merge, use_dora):

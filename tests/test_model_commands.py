@@ -87,6 +87,17 @@ def test_quantize_takes_experts_one_by_one_or_fused(tmp_path, architecture):
     assert all(torch.equal(result, logits(model)) for result in results)
 
 
+def test_quantize_takes_a_model_that_was_trained_with_delayed_scales(tmp_path):
+    model = tiny_model("mixtral")
+    ng.convert_for_training(model, "fp8_delayed")
+    model.save_pretrained(tmp_path / "in")
+    output = run("quantize", tmp_path / "in", "-o", tmp_path / "out", "-f", "mxfp4").stdout
+    assert "Dropped 6 amax histories" in output
+    assert not any("amax" in name for name in load(tmp_path / "out"))
+    ng.quantize_model(model, "mxfp4")
+    assert torch.equal(logits(ng.from_pretrained(tmp_path / "out")), logits(model))
+
+
 def test_quantize_turns_stacks_that_transformers_would(tmp_path):
     sizes = {"hidden_size": 64, "moe_intermediate_size": 96, "num_experts": 2, "head_dim": 32}
     text = sizes | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -137,6 +148,14 @@ def test_quantize_accounts_for_every_matrix_and_file(source, tmp_path):
     assert (out / "tokenizer.json").read_text() == "tokens"
     text = run("quantize", source, "-o", tmp_path / "text").stdout
     assert all(word in text for word in (*report["left"], *report["files_left"], f"{error:.2%}"))
+
+
+def test_quantize_shows_its_progress_on_a_terminal(source, tmp_path, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "120"}.items():
+        monkeypatch.setenv(name, value)
+    result = run("quantize", source, "-o", tmp_path / "out", "--json")
+    assert all(name in result.stderr for name in load(source))
+    assert json.loads(result.stdout)["quantized"]
 
 
 def test_quantize_needs_no_transformers(source, tmp_path, monkeypatch):

@@ -1,7 +1,11 @@
 """`from_pretrained` and `save_pretrained`."""
 
+import copy
+import gc
 import json
+import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -197,6 +201,57 @@ def test_transformers_reads_it_through_compressed_tensors(
         torch.testing.assert_close(
             theirs.get_parameter(own).data.to(dtype), expected, rtol=2**-7, atol=0
         )
+
+
+def test_transformers_own_save_refuses_a_packed_model(mixture, tmp_path):
+    """Its folder would load, with random weights in every packed layer."""
+    model = tiny_model("llama")
+    ng.quantize_model(torch.nn.ModuleList([model]))
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    loaded = ng.from_pretrained(as_modelopt(mixture, tmp_path / "packed"))
+    for each in (model, model.model, *copies, loaded):
+        with pytest.raises(RuntimeError, match=r"narrowgemm\.save_pretrained"):
+            each.save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+    for each in copies:  # which answer for their own layers
+        each.model.layers = tiny_model("llama").model.layers
+        each.save_pretrained(tmp_path / "out")
+        assert_same_logits(ng.from_pretrained(tmp_path / "out"), each)
+
+
+def test_a_packed_model_is_freed_without_the_collector():
+    model = tiny_model("llama")
+    ng.quantize_model(model)
+    gc.disable()
+    try:
+        model = weakref.ref(copy.deepcopy(model))
+        assert model() is None
+    finally:
+        gc.enable()
+
+
+def test_amax_histories_are_saved_and_do_not_stop_a_load(tmp_path):
+    plain, model = tiny_model("mixtral"), tiny_model("mixtral")
+    ng.convert_for_training(model.train(), "fp8_delayed")
+    model(torch.arange(3, 9)[None]).logits.sum().backward()
+    histories = {key: each for key, each in model.state_dict().items() if "amax" in key}
+    ng.save_pretrained(model, tmp_path)
+    saved = [each for key, each in ng.checkpoint.load(tmp_path).items() if "amax" in key]
+    assert sorted(map(torch.sum, saved)) == sorted(map(torch.sum, histories.values()))
+    with pytest.warns(UserWarning, match="6 amax histories are not loaded"):
+        assert_same_logits(ng.from_pretrained(tmp_path), plain)
+
+
+@pytest.mark.parametrize("default", [BF16, torch.float64], ids=str)
+def test_torchs_default_dtype_changes_nothing(mixture, tmp_path, default):
+    expected = ng.from_pretrained(as_modelopt(mixture, tmp_path), activations=True)
+    torch.set_default_dtype(default)
+    try:
+        model = ng.from_pretrained(tmp_path, activations=True)
+    finally:
+        torch.set_default_dtype(FP32)
+    assert_same_values(model.state_dict(), expected.state_dict())
 
 
 def test_a_packed_head_stays_packed_and_a_packed_embedding_is_decoded_aloud(mixture, tmp_path):

@@ -29,6 +29,7 @@ from narrowgemm.cli.checkpoints import (
 from narrowgemm.cli.report import plain_table, printable, progress_bar
 from narrowgemm.formats.format import NVFP4, Format, as_format
 from narrowgemm.formats.rules import as_rule
+from narrowgemm.nn.recipes.history import is_history
 
 _WORST = 5
 
@@ -102,6 +103,7 @@ def quantize(
         "output_bytes": writer.shards.nbytes,
         "quantized": [each._asdict() for each in converted if each],
         "left": left,
+        "dropped": [name for name in reader.entries if is_history(name)],
         "files_copied": [name for name, reason in files.items() if reason is None],
         "files_left": {name: reason for name, reason in files.items() if reason},
         "note": note,
@@ -130,7 +132,11 @@ def _float_tensors(reader: Reader, output: Path) -> dict[str, Stored]:
             f"{weight} is already quantised, to {weight.scheme.format}; expected a float model, "
             "since rounding twice adds both errors"
         )
-    return {name: entry for name, entry in reader.entries.items() if isinstance(entry, Stored)}
+    return {
+        name: entry
+        for name, entry in reader.entries.items()
+        if isinstance(entry, Stored) and not is_history(name)
+    }
 
 
 def _known_roles(
@@ -160,6 +166,8 @@ def _parts(report: dict[str, Any]) -> Iterator[Table | str]:
     yield from (plain_table(["worst layers", "shape", "error"], rows, ["error"]), "")
     median = statistics.median(each["error"] for each in quantized)
     yield f"Quantised {len(quantized)} weights to {report['format']}; median error {median:.2%}."
+    if report["dropped"]:
+        yield f"Dropped {len(report['dropped'])} amax histories, which only training reads."
     if report["files_copied"]:
         yield f"Copied {', '.join(report['files_copied'])}."
     yield from (f"Did not copy {name}: {reason}." for name, reason in report["files_left"].items())

@@ -12,6 +12,7 @@ from narrowgemm.formats.rules import as_rule
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.fused import FusedExperts, Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
+from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.nn.training import TrainingConv1D, TrainingExperts
 from narrowgemm.nn.walking import Layer, Report, find_layers, replace
 from narrowgemm.nn.weighted import Weighted
@@ -66,6 +67,7 @@ def quantize_model(
         return Experts(gate_up, down, layer.experts.activation)  # type: ignore[arg-type]
 
     replace(model, [(layer.module, packed(layer)) for layer in layers])
+    guard_saving(model)
     formats = f"{format} weights" + ("" if input_format is None else f", {input_format} inputs")
     converted = {
         name: f"{type(layer.module).__name__} with {formats}"

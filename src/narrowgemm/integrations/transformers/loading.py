@@ -28,6 +28,8 @@ from narrowgemm.integrations.transformers.assembly import (
 )
 from narrowgemm.integrations.transformers.configs import generation_config
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
+from narrowgemm.nn.recipes.history import is_history
+from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.nn.walking import replace
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 
@@ -85,6 +87,7 @@ def from_pretrained(
         packed = packed_module(module, skeleton.layers[name], layer_sources, place, activations)
         replacements.append((module, packed))
     replace(model, replacements)
+    guard_saving(model)
     if generation is not None:
         model.generation_config = generation
     model.name_or_path = model.config.name_or_path = str(path)
@@ -96,8 +99,11 @@ def _sort_entries(
 ) -> tuple[dict[str, list[Source]], dict[str, Entry]]:
     """The sources of each layer that stays packed, and all that transformers is to load."""
     found: dict[str, dict[Place, PackedWeight]] = defaultdict(dict)
-    floats, unpacked = {}, []
+    floats, unpacked, histories = {}, [], []
     for name, entry in reader.entries.items():
+        if is_history(name):
+            histories.append(entry)
+            continue
         if isinstance(entry, PackedWeight) and (place := skeleton.place(name)):
             if place in found[place.module]:
                 raise CheckpointError(f"{entry} and {found[place.module][place]} are one weight")
@@ -118,6 +124,12 @@ def _sort_entries(
     if unpacked:
         warnings.warn(
             f"{len(unpacked)} weights cannot stay packed, and are decoded. One is {unpacked[0]}",
+            stacklevel=3,
+        )
+    if histories:
+        warnings.warn(
+            f"{len(histories)} amax histories are not loaded, since only a model under a delayed "
+            f"recipe holds them. One is {histories[0]}",
             stacklevel=3,
         )
     return sources, floats

@@ -20,6 +20,7 @@ from narrowgemm.integrations.transformers.configs import GENERATION_CONFIG
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import Linear
+from narrowgemm.nn.recipes.history import is_history
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 
 Packed = Mapping[str, Linear | Experts]
@@ -89,7 +90,7 @@ def _float_state(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -> 
     for follower, leader in model.all_tied_weights_keys.items():
         if {follower, leader} <= state.keys() and state[follower].is_set_to(state[leader]):
             del state[follower]
-    if strangers := sorted(state.keys() - skeleton.state.keys()):
+    if strangers := [key for key in state if key not in skeleton.state and not is_history(key)]:
         raise CheckpointError(
             f"{strangers[0]!r} cannot be saved: a {type(model).__name__} has no such tensor"
         )

@@ -37,7 +37,8 @@ class Skeleton:
     def __init__(self, model_class: type[PreTrainedModel], config: PreTrainedConfig) -> None:
         self.config = config
         with torch.device("meta"):
-            self.model = model_class(copy.deepcopy(config))
+            # Under a default dtype of float64, no layer would count as one that can be packed.
+            self.model = model_class(copy.deepcopy(config)).float()
         self.state = self.model.state_dict()
         conversions = get_model_conversion_mapping(self.model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]

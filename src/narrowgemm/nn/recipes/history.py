@@ -10,6 +10,11 @@ import torch
 from torch import Tensor
 
 
+def is_history(key: str) -> bool:
+    """Whether a key of a model's `state_dict` is one that a delayed recipe added."""
+    return key.endswith("product.amax_history")
+
+
 def in_force(measured: Sequence[Tensor], delayed: Tensor | None) -> Sequence[Tensor]:
     """The amaxes that set the scales. A tensor's own serves until there is a history.
 
