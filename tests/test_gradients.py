@@ -208,6 +208,13 @@ def test_a_16_bit_gradient_is_the_exact_one_rounded(format):
     assert (found != exact.to(BF16)).float().mean() < 0.01
 
 
+@pytest.mark.parametrize("format", ["fp8_row", "fp8_128x128"])
+def test_terms_in_bf16_add_up_to_each_exact_value(format):
+    b = gaussian(format, 40, 128)
+    (piece,) = pieces.plain_pieces(b, BF16, False)
+    assert_same(sum(term.double() for term in (piece.values, *piece.remainders)), b.dequantize())
+
+
 def test_a_16_bit_result_of_fp32_tokens_gives_them_an_fp32_gradient():
     a, b, incoming = gaussian(FP32, 9, 64), gaussian("fp8_row", 32, 64), gaussian(BF16, 9, 32)
     (found,) = gradients(ng.gemm, {"a": a, "b": b, "out_dtype": BF16}, incoming)

@@ -98,8 +98,8 @@ def _fill(
             alpha = piece.scale * (alpha.float() if isinstance(alpha, Tensor) else alpha)
         columns = out.narrow(-1, piece.first, piece.values.shape[-1])
         epilogue = Epilogue(alpha)
-        if piece.remainder is not None:
-            a, b, groups = arrange(piece.remainder, piece.first)
+        for remainder in piece.remainders:
+            a, b, groups = arrange(remainder, piece.first)
             epilogue = Epilogue(alpha, 1.0, multiply(call, a, b, torch.float32, groups, epilogue))
         a, b, groups = arrange(piece.values, piece.first)
         multiply(call, a, b, out.dtype, groups, epilogue, columns.T if transposed else columns)

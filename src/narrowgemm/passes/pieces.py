@@ -18,11 +18,11 @@ _LEAST_WIDTH = 128
 
 
 class Piece(NamedTuple):
-    """The columns from `first` on are (values + remainder) x scale."""
+    """The columns from `first` on are (values + remainders) x scale."""
 
     first: int
     values: Tensor
-    remainder: Tensor | None = None
+    remainders: tuple[Tensor, ...] = ()  # the least first
     scale: Tensor | None = None  # one, or one per matrix
 
 
@@ -51,8 +51,15 @@ def _piece(first: int, columns: ScaledTensor, dtype: torch.dtype, keeps_matrices
             return Piece(first, widen(columns, holder))
         if scale.numel() == 1 or (keeps_matrices and scale.shape[-2] == 1):
             return Piece(first, widen(columns, holder), scale=scale.flatten())
-    # An fp32 scale that varies along the sum cannot wait for it. Two bf16 terms keep 16 bits of
-    # each value, far more than the other operand has, and still run on tensor cores.
+    # An fp32 scale that varies along the sum cannot wait for it. Three bf16 terms, of eight bits
+    # each, hold an fp32 value exactly, and still run on tensor cores.
     values = columns.dequantize()
-    leading = values.bfloat16()
-    return Piece(first, leading, values.sub_(leading).bfloat16())
+    leading, middle = _take_top(values), _take_top(values)
+    return Piece(first, leading, (values.bfloat16(), middle))
+
+
+def _take_top(values: Tensor) -> Tensor:
+    """Subtracts each value's leading bits, and returns them. Rounding could overflow."""
+    top = (values.view(torch.int32) & -(1 << 16)).view(torch.float32)
+    values -= top
+    return top.bfloat16()
