@@ -41,7 +41,7 @@ sanitize: $(READY)
 
 # Python is not instrumented, so the runtime is loaded first, and C++'s for torch's exceptions.
 asan: $(READY)
-	CC="$(CC) -fsanitize=address -g" ASAN_OPTIONS=detect_leaks=0 \
+	CC="env -u LD_PRELOAD $(CC) -fsanitize=address -g1" ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	  $(PYTEST) --capture=sys -k "cpu.avx2 or cpu.portable"
 
