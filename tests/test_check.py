@@ -47,7 +47,9 @@ def test_a_particular_kernel_meets_all_that_it_serves():
     trials = coverage.cover("cuda.wgmma", HOPPER).trials
     assert {trial.product.layout for trial in trials} == set(LAYOUTS) - {"depth"}
     assert {trial.ending for trial in trials} == set(ENDINGS)
-    assert {1, 2050} < {trial.product.size.m for trial in trials} and len(trials) <= 10
+    assert {1, 2050} < {trial.product.size.m for trial in trials}
+    # Each trial is a compilation, so one for each pair of operands must do.
+    assert len(trials) == len({(*trial.product[:2], trial.precision) for trial in trials})
 
 
 @pytest.mark.parametrize("kernel", dispatch.KERNELS, ids=lambda kernel: kernel.name)
