@@ -132,3 +132,79 @@ def test_results_are_ordinary_tensors(device):
             result = ng.gemm(a.view(2, 2, 64), b)
         assert (result.shape, result.stride()) == ((2, 2, 8), (16, 8, 1))
         assert (result.device, result.is_inference()) == (a.device, inference)
+
+
+@pytest.fixture
+def layer(prepared):
+    """One that has learnt its call, and the input of that call."""
+    a, b, bias = operands()
+    module = ng.nn.Linear.from_weight(b, bias).requires_grad_(False)
+    module(a)
+    return module, a
+
+
+def as_gemm_gives(module, a):
+    return ng.reference.gemm(a, module.packed, bias=module.bias).to(a.dtype)
+
+
+def test_a_layer_repeats_without_putting_its_weight_together(layer, monkeypatch):
+    module, a = layer
+    right = as_gemm_gives(module, -a)
+    monkeypatch.delattr(ng.nn.weighted.Weighted, "packed")
+    assert_same(module(-a), right)
+
+
+@pytest.mark.parametrize("change", [shifted, spread, lambda tensor: tensor.roll(1, -1)])
+@pytest.mark.parametrize("name", ["input", "weight_e2m1", "scale_16_e4m3", "bias"])
+def test_a_layer_follows_memory_swapped_under_it(layer, name, change):
+    module, a = layer
+    tensor = a if name == "input" else getattr(module, name)
+    tensor.data = change(tensor)
+    for _ in range(2):
+        assert_same(module(a), as_gemm_gives(module, a))
+
+
+def test_a_layer_follows_its_global_scale_and_its_bias(layer):
+    module, a = layer
+    results = [module(a)]
+    for change in (
+        lambda: module.global_scale.view(FP32).mul_(2),
+        lambda: setattr(module, "global_scale", torch.exp2(torch.arange(8.0)).view(torch.int32)),
+        lambda: setattr(module, "bias", None),
+    ):
+        change()
+        results += [module(a), module(a)]
+        assert_same(results[-1], as_gemm_gives(module, a))
+        assert torch.equal(results[-1], results[-2]) and not torch.equal(results[-1], results[-3])
+
+
+def test_layers_alike_in_all_but_format_keep_apart(prepared):
+    a = operands()[0]
+    modules = [ng.nn.Linear.from_weight(integers(name, 8, 64)) for name in ("mxfp8", "mxfp8_e5m2")]
+    for module in modules * 3:
+        assert_same(module(a), as_gemm_gives(module, a))
+
+
+def test_a_repeated_layer_heeds_autocast_gradients_and_bad_input(layer):
+    module, a = layer
+    for dtype in (torch.bfloat16, torch.float16, torch.bfloat16):
+        with torch.autocast("cpu", dtype):
+            assert module(a).dtype == dtype
+    assert module(a.clone().requires_grad_()).requires_grad
+    module.bias.requires_grad_()
+    for enabled in (False, False, True, True):
+        with torch.set_grad_enabled(enabled):
+            assert module(a).requires_grad == enabled
+    with pytest.raises(ValueError, match="same K"), torch.no_grad():
+        module(a[:, :48])
+
+
+@pytest.mark.parametrize("kernel", ["cpu.avx2", "cpu.portable"])
+def test_a_few_tokens_round_to_bf16_as_torch_does(kernel):
+    ties = [1 + 2.0**-8, 1 + 3 * 2.0**-8, -1 - 2.0**-8, 1 + 2.0**-8 + 2.0**-23]
+    edges = [torch.finfo(FP32).max, torch.inf, -torch.inf, torch.nan, 2.0**-133, 3 * 2.0**-134, 0]
+    values = torch.tensor(ties + edges)
+    a, b = torch.zeros(2, 64, dtype=torch.bfloat16), integers("nvfp4", len(values), 64)
+    for turn in range(len(values)):  # each meets both a whole vector and the row's tail
+        bias = values.roll(turn)
+        assert_same(ng.gemm(a, b, bias=bias, backend=kernel), bias.bfloat16().expand(2, -1))

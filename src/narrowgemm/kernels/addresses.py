@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +12,18 @@ from narrowgemm.errors import UnsupportedError
 from narrowgemm.operands.call import Call, c_of
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 from narrowgemm.problem import Problem, View
+
+
+@dataclass(frozen=True, slots=True)
+class LinearLaunch:
+    """A launch that needs only addresses, at any alignment, and so can do without a `Call`."""
+
+    # Takes those of a, b's three parts, the bias and the result: 0 for what is not there.
+    at: Callable[[int, int, int, int, int, int], None]
+
+    def __call__(self, call: Any) -> None:
+        tensors = call.a, *parts_of(call.b), call.bias, call.out
+        self.at(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
 
 
 def views_of(problem: Problem) -> list[View | None]:

@@ -10,9 +10,13 @@ from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.inputs import autocast, quantized_product, shaped_like
 from narrowgemm.nn.recipes import Recipe
+from narrowgemm.nn.stored import GLOBAL_SCALE
 from narrowgemm.nn.weighted import Weighted, initial_tensors
+from narrowgemm.operands.call import Call
 from narrowgemm.operands.groups import Groups, check_indices
+from narrowgemm.ops.execution import repeat_layer
 from narrowgemm.ops.products import gemm, grouped_gemm
+from narrowgemm.ops.tracing import is_traced
 
 
 class Linear(Weighted, torch.nn.Linear):
@@ -57,8 +61,18 @@ class Linear(Weighted, torch.nn.Linear):
         return module.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight if self.format is None else self.packed
-        return self._multiply(weight, self._parameters["bias"], input)
+        parameters = self._parameters
+        bias = parameters["bias"]
+        if self.format is not None and self.activations is None and _is_eager_on_cpu(input):
+            keys, global_scale = self._keys, self._buffers[GLOBAL_SCALE]
+            layer = keys, self.in_features, self.out_features, global_scale is None, bias is None
+            stored = parameters[keys.data], parameters[keys.scale], global_scale, bias
+            if (y := repeat_layer(layer, input, stored, self._call_of)) is not None:
+                return y
+        return self._multiply(self.weight if self.format is None else self.packed, bias, input)
+
+    def _call_of(self, x: Tensor) -> Call:
+        return Call(x, self.packed, bias=self._parameters["bias"])
 
     def _multiply(self, weight: Any, bias: Tensor | None, input: Tensor) -> Tensor:
         if self.format is None:
@@ -143,6 +157,11 @@ class GroupedLinear(Weighted):
 
     def extra_repr(self) -> str:
         return f"num_groups={self.num_groups}, {super().extra_repr()}"
+
+
+def _is_eager_on_cpu(x: Tensor) -> bool:
+    is_plain = not is_traced() and type(x) is Tensor
+    return is_plain and x.is_cpu and not torch._C._is_any_autocast_enabled()
 
 
 def _check_float(argument: str, linear: torch.nn.Linear) -> None:

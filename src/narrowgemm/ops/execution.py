@@ -14,7 +14,7 @@ from narrowgemm.backends.base import Kernel, Launch, ListLaunch
 from narrowgemm.dispatch import Forms, choose
 from narrowgemm.formats.rules import as_rule, output_rule
 from narrowgemm.hardware.target import Target
-from narrowgemm.kernels.addresses import addresses_of
+from narrowgemm.kernels.addresses import LinearLaunch, addresses_of
 from narrowgemm.operands.aliasing import apartness_test, check_aliasing
 from narrowgemm.operands.call import Call, Result, check, check_list
 from narrowgemm.operands.normal_form import normalize
@@ -118,10 +118,39 @@ def run_directly(fields: Fields) -> Operand | None:
         return None
     prepared = _cached(_signature(outline, tensors), _prepare, call)
     if _can_guard(tensors):
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        shortcut = Shortcut(guards.check, [x.data_ptr() % ALIGNMENT for x in tensors], prepared)
+        shortcut = Shortcut(_guard(tensors), [x.data_ptr() % ALIGNMENT for x in tensors], prepared)
         _remember(key, (shortcut, *shortcuts)[:_MOST_SHORTCUTS])
     return prepared.run(fields, tensors)
+
+
+def repeat_layer(
+    layer: Hashable, x: Tensor, stored: Sequence[Tensor | None], call_of: Callable[[Tensor], Call]
+) -> Tensor | None:
+    """Runs a layer as before, without putting its weight together; or learns how, and gives None.
+
+    Between the products of a small model on a CPU the caches go cold, and Python's part of
+    `run_directly` takes as long as the kernel.
+
+    Args:
+        layer: with the tensors' own properties, all that `call_of(x)` depends on.
+        stored: the memory of the weight's three parts and of the bias, under any dtype.
+    """
+    key = layer, x.shape, torch.is_grad_enabled()
+    tensors = [tensor for tensor in (x, *stored) if tensor is not None]
+    repeats = _plans.get(key, ())
+    for fits, fresh, launch_at in repeats:
+        if fits(*tensors):
+            out: Tensor = fresh()
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in stored]
+            launch_at(x.data_ptr(), *addresses, out.data_ptr())
+            return out
+    if _can_guard(tensors) and not tracing.needs_operator(tensors):
+        call = call_of(x)
+        prepared = _cached(_signature(*take_apart(call)), _prepare, call)
+        if isinstance(prepared.launch, LinearLaunch):
+            repeat = _guard(tensors), prepared.output.fresh, prepared.launch.at
+            _remember(key, (repeat, *repeats)[:_MOST_SHORTCUTS])
+    return None
 
 
 def run(call: Call) -> Operand:
@@ -175,6 +204,10 @@ def _signature(outline: Hashable, tensors: Sequence[Tensor]) -> Hashable:
 def _can_guard(tensors: Sequence[Tensor]) -> bool:
     """Guards refuse a tensor that comes twice, and know a type only by its address."""
     return len({id(x) for x in tensors if type(x) in tracing.PLAIN_TYPES}) == len(tensors)
+
+
+def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _prepare(call: Call) -> Prepared:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +12,14 @@ from torch import Tensor
 from narrowgemm.formats.codec import code_values, scale_values
 from narrowgemm.formats.elements import ELEMENTS, Element, ceil_div
 from narrowgemm.formats.format import NVFP4, block_sides
-from narrowgemm.kernels.addresses import addresses_of_parts
+from narrowgemm.kernels.addresses import LinearLaunch, addresses_of_parts
 from narrowgemm.kernels.cpu.compiler import load
-from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec, Problem, View
 
 # `Weights` of weights.h, then the rest of `Product` of product.c, or of `Linear` of linear.h.
-_PRODUCT, _LINEAR = [struct.Struct(f"=2Q4qQq3Q{rest}") for rest in ("3Q2q4q", "Q3q" * 3 + "3q")]
+_PRODUCT, _LINEAR = [struct.Struct(f"=2Q4qQq3Q{rest}") for rest in ("3Q2q4q", "12q")]
+_ADDRESSES = struct.Struct("=6Q")  # which follow that, and end a `Linear`
 _PLAIN_DTYPES = (torch.bfloat16, torch.float32)
 _LINEAR_TOKENS = 32  # beyond which its conversions, on one thread, cost more than they save
 _STRIP_TOKENS, _RUN = 16, 32
@@ -51,10 +51,12 @@ class _Kernel:
         global_stride = spec.global_scale.row_stride if spec.global_scale else 0
         self._rest = (global_stride, *[table.data_ptr() for table in self._tables])
 
-    def __call__(self, layout: struct.Struct, weights: Sequence[int], *rest: int) -> None:
+    def pack(self, layout: struct.Struct, weights: Sequence[int], *rest: int) -> bytes:
         data, scales, global_scale = weights
-        packed = layout.pack(data, scales, *self._strides, global_scale, *self._rest, *rest)
-        if self._function(packed, self._parallel_for):
+        return layout.pack(data, scales, *self._strides, global_scale, *self._rest, *rest)
+
+    def run(self, argument: bytes) -> None:
+        if self._function(argument, self._parallel_for):
             raise RuntimeError("the product ran out of memory, or torch's thread pool failed")
 
 
@@ -71,13 +73,14 @@ def prepare(spec: OperandSpec, avx2: bool) -> Product:
         bases = list(zip(addresses_of_parts(weights), matrix_bytes, strict=True))
         first_token, scratch, first_sum = tokens.data_ptr(), packed.data_ptr(), sums.data_ptr()
         for matrix, start, end in parts:
-            kernel(
+            argument = kernel.pack(
                 _PRODUCT,
                 [base + matrix * step for base, step in bases],
                 first_token + 4 * start * token_stride,
                 *(scratch, first_sum + 4 * start * sum_stride, token_stride, sum_stride),
                 *(end - start, n, depth.start, depth.stop),
             )
+            kernel.run(argument)
 
     return multiply
 
@@ -94,24 +97,15 @@ def is_linear(problem: Problem) -> bool:
     )
 
 
-def prepare_linear(problem: Problem, avx2: bool) -> Callable[[Call], None]:
+def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
     """The whole call in C, from its addresses alone."""
     kernel, sizes = _Kernel("linear", problem.b, avx2), (problem.m, problem.n, problem.k)
     tokens, bias, out = [
         (view.dtype.itemsize, *_row_strides(view))
         for view in (problem.a.data, problem.bias or problem.a.data, problem.out.data)
     ]
-
-    def launch(call: Any) -> None:
-        kernel(
-            _LINEAR,
-            addresses_of_parts(call.b),
-            *(call.a.data_ptr(), *tokens),
-            *(0 if call.bias is None else call.bias.data_ptr(), *bias),
-            *(call.out.data_ptr(), *out, *sizes),
-        )
-
-    return launch
+    fixed = kernel.pack(_LINEAR, (0, 0, 0), *tokens, *bias, *out, *sizes)
+    return LinearLaunch(lambda *addresses: kernel.run(fixed + _ADDRESSES.pack(*addresses)))
 
 
 def _row_strides(view: View) -> tuple[int, int]:

@@ -4,7 +4,6 @@
 
 // Rows of bf16 or fp32, by `bytes`, with strides in bytes.
 typedef struct {
-  uint8_t* data;
   int64_t bytes, row_stride, column_stride;
 } Plain;
 
@@ -12,39 +11,64 @@ typedef struct {
   Weights weights;
   Plain tokens, bias, out;
   int64_t m, n, k;
+  // Only these change from call to call.
+  const uint8_t *tokens_at, *data_at, *scales_at;
+  const float* global_scales_at;
+  const uint8_t* bias_at;
+  uint8_t* out_at;
 } Linear;
 
-INLINE uint8_t* place_in(Plain plain, int64_t row, int64_t column) {
-  return plain.data + row * plain.row_stride + column * plain.column_stride;
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+INLINE float read_plain(Plain plain, const uint8_t* row, int64_t column) {
+  return load_wide(row + column * plain.column_stride, plain.bytes == 4 ? 4 : 2, 1);
 }
 
-INLINE float read_plain(Plain plain, int64_t row, int64_t column) {
-  return load_wide(place_in(plain, row, column), plain.bytes == 4 ? 4 : 2, 1);
+INLINE int is_adjacent_bf16(Plain plain) { return plain.bytes == 2 && plain.column_stride == 2; }
+
+INLINE void read_row(Plain plain, const uint8_t* row, int64_t count, float* to) {
+  int64_t i = 0;
+  for (; is_adjacent_bf16(plain) && i + LANES <= count; i += LANES)
+    *(words*)(to + i) = __builtin_convertvector(*(const halves*)(row + 2 * i), words) << 16;
+  for (; i < count; ++i) to[i] = read_plain(plain, row, i);
 }
 
-INLINE uint16_t round_to_bf16(float value) {
-  uint32_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+INLINE halves round_to_bf16(const float* from) {
+  const vector values = *(const vector*)from;
+  const words bits = (words)values, is_nan = (words)(values != values);
+  const words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector((is_nan & 0x7FC0) | (~is_nan & rounded), halves);
+}
+
+// Reads up to a vector past the row's end.
+INLINE void write_row(Plain plain, uint8_t* row, int64_t count, const float* from) {
+  int64_t i = 0;
+  for (; is_adjacent_bf16(plain) && i + LANES <= count; i += LANES)
+    *(halves*)(row + 2 * i) = round_to_bf16(from + i);
+  for (; i < count; ++i)
+    if (plain.bytes == 4) *(float*)(row + i * plain.column_stride) = from[i];
+    else *(uint16_t*)(row + i * plain.column_stride) = round_to_bf16(from + i)[0];
 }
 
 int32_t narrowgemm_linear(const Linear* given, ParallelFor* parallel_for) {
   const Linear l = *given;
   const int64_t room = ceil_div(l.m, STRIP_TOKENS) * STRIP_TOKENS * ceil_div(l.k, RUN) * RUN;
-  float* const packed = aligned_alloc(64, ceil_div(room + l.m * (l.k + l.n), 16) * 64);
+  float* const packed = aligned_alloc(64, ceil_div(room + l.m * (l.k + l.n) + LANES, 16) * 64);
   if (!packed) return 1;
   float *const tokens = packed + room, *const sums = tokens + l.m * l.k;
   for (int64_t token = 0; token < l.m; ++token)
-    for (int64_t k = 0; k < l.k; ++k) tokens[token * l.k + k] = read_plain(l.tokens, token, k);
+    read_row(l.tokens, l.tokens_at + token * l.tokens.row_stride, l.k, tokens + token * l.k);
   Product product = {l.weights, tokens, packed, sums, l.k, l.n, l.m, l.n, 0, l.k};
+  product.weights.data = l.data_at;
+  product.weights.scales = l.scales_at;
+  product.weights.global_scales = l.global_scales_at;
   const int32_t status = narrowgemm_product(&product, parallel_for);
-  for (int64_t token = 0; token < l.m; ++token)
-    for (int64_t row = 0; row < l.n; ++row) {
-      float value = sums[token * l.n + row];
-      if (l.bias.data) value += read_plain(l.bias, 0, row);
-      if (l.out.bytes == 4) *(float*)place_in(l.out, token, row) = value;
-      else *(uint16_t*)place_in(l.out, token, row) = round_to_bf16(value);
-    }
+  for (int64_t token = 0; token < l.m; ++token) {
+    float* const row = sums + token * l.n;
+    for (int64_t i = 0; l.bias_at && i < l.n; ++i) row[i] += read_plain(l.bias, l.bias_at, i);
+    write_row(l.out, l.out_at + token * l.out.row_stride, l.n, row);
+  }
   free(packed);
   return status;
 }
