@@ -18,12 +18,12 @@ from narrowgemm.problem import Problem, View
 class LinearLaunch:
     """A launch that needs only addresses, at any alignment, and so can do without a `Call`."""
 
-    # Takes those of a, b's three parts, the bias and the result: 0 for what is not there.
-    at: Callable[[int, int, int, int, int, int], None]
+    # Takes those of a, b's parts, the bias and the result, leaving out what is not there.
+    at: Callable[..., None]
 
     def __call__(self, call: Any) -> None:
         tensors = call.a, *parts_of(call.b), call.bias, call.out
-        self.at(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+        self.at(*[tensor.data_ptr() for tensor in tensors if tensor is not None])
 
 
 def views_of(problem: Problem) -> list[View | None]:

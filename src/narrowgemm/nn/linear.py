@@ -65,9 +65,14 @@ class Linear(Weighted, torch.nn.Linear):
         bias = parameters["bias"]
         if self.format is not None and self.activations is None and _is_eager_on_cpu(input):
             keys, global_scale = self._keys, self._buffers[GLOBAL_SCALE]
-            layer = keys, self.in_features, self.out_features, global_scale is None, bias is None
-            stored = parameters[keys.data], parameters[keys.scale], global_scale, bias
-            if (y := repeat_layer(layer, input, stored, self._call_of)) is not None:
+            tensors = [input, parameters[keys.data], parameters[keys.scale]]
+            if global_scale is not None:
+                tensors.append(global_scale)
+            if bias is not None:
+                tensors.append(bias)
+            sizes = input.numel(), self.in_features, self.out_features
+            layer = keys, sizes, len(tensors), bias is None
+            if (y := repeat_layer(layer, tensors, self._call_of)) is not None:
                 return y
         return self._multiply(self.weight if self.format is None else self.packed, bias, input)
 

@@ -124,7 +124,7 @@ def run_directly(fields: Fields) -> Operand | None:
 
 
 def repeat_layer(
-    layer: Hashable, x: Tensor, stored: Sequence[Tensor | None], call_of: Callable[[Tensor], Call]
+    layer: Hashable, tensors: list[Tensor], call_of: Callable[[Tensor], Call]
 ) -> Tensor | None:
     """Runs a layer as before, without putting its weight together; or learns how, and gives None.
 
@@ -132,20 +132,18 @@ def repeat_layer(
     `run_directly` takes as long as the kernel.
 
     Args:
-        layer: with the tensors' own properties, all that `call_of(x)` depends on.
-        stored: the memory of the weight's three parts and of the bias, under any dtype.
+        layer: with the tensors' own properties, all that `call_of(input)` depends on.
+        tensors: the input, then the memory of the weight's parts and the bias, under any dtype.
     """
-    key = layer, x.shape, torch.is_grad_enabled()
-    tensors = [tensor for tensor in (x, *stored) if tensor is not None]
+    key = layer, torch.is_grad_enabled()
     repeats = _plans.get(key, ())
     for fits, fresh, launch_at in repeats:
         if fits(*tensors):
             out: Tensor = fresh()
-            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in stored]
-            launch_at(x.data_ptr(), *addresses, out.data_ptr())
+            launch_at(*map(Tensor.data_ptr, tensors), out.data_ptr())
             return out
     if _can_guard(tensors) and not tracing.needs_operator(tensors):
-        call = call_of(x)
+        call = call_of(tensors[0])
         prepared = _cached(_signature(*take_apart(call)), _prepare, call)
         if isinstance(prepared.launch, LinearLaunch):
             repeat = _guard(tensors), prepared.output.fresh, prepared.launch.at

@@ -17,9 +17,8 @@ from narrowgemm.kernels.cpu.compiler import load
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec, Problem, View
 
-# `Weights` of weights.h, then the rest of `Product` of product.c, or of `Linear` of linear.h.
+# `Weights` of weights.h, then the rest of `Product` of product.c, or the fixed part of `Linear`.
 _PRODUCT, _LINEAR = [struct.Struct(f"=2Q4qQq3Q{rest}") for rest in ("3Q2q4q", "12q")]
-_ADDRESSES = struct.Struct("=6Q")  # which follow that, and end a `Linear`
 _PLAIN_DTYPES = (torch.bfloat16, torch.float32)
 _LINEAR_TOKENS = 32  # beyond which its conversions, on one thread, cost more than they save
 _STRIP_TOKENS, _RUN = 16, 32
@@ -105,7 +104,10 @@ def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
         for view in (problem.a.data, problem.bias or problem.a.data, problem.out.data)
     ]
     fixed = kernel.pack(_LINEAR, (0, 0, 0), *tokens, *bias, *out, *sizes)
-    return LinearLaunch(lambda *addresses: kernel.run(fixed + _ADDRESSES.pack(*addresses)))
+    optional = problem.b.scale, problem.b.global_scale, problem.bias
+    or_null = "".join("Q" if view else "8x" for view in optional)
+    pack = struct.Struct(f"={len(fixed)}s2Q{or_null}Q").pack
+    return LinearLaunch(lambda *addresses: kernel.run(pack(fixed, *addresses)))
 
 
 def _row_strides(view: View) -> tuple[int, int]:

@@ -5,13 +5,14 @@
 // meet its scale. Four rows go together, to share the token's loads and hide each other's latency.
 
 enum { SPAN = 64, STREAMS = 4, CHUNK_SPANS = 64 };
+enum { AHEAD = 1024 };  // bytes of codes between a prefetch and their use
 
 // Elements arrive times 2^25 and scales times 2^-8, with no lift, and the sums need room for that.
 #define LARGEST_TOKEN 0x1p60f
 #define SUM_FACTOR 0x1p-17
 
 static int suits_one_token(const Product* p) {
-  if (p->m != 1 || p->k_begin != 0 || p->k_end % SPAN) return 0;
+  if (p->m != 1 || p->k_begin != 0 || p->k_end == 0 || p->k_end % SPAN) return 0;
   int fits = 1;
   for (int64_t k = 0; k < p->k_end; ++k) fits &= __builtin_fabsf(p->tokens[k]) <= LARGEST_TOKEN;
   return fits;
@@ -76,6 +77,13 @@ static void multiply_one(int64_t begin, int64_t end, void* context) {
   const Product* const p = context;
   const int64_t length = ceil_div(end - begin, STREAMS), spans = p->k_end / SPAN;
   _Alignas(32) float scales[STREAMS * 4 * CHUNK_SPANS];
+  // A small matrix is over too soon to wait for the start of each stream in turn.
+  for (int offset = 0; offset < AHEAD; offset += 64)
+    FOR_UNROLLED (int s = 0; s < STREAMS; ++s) {
+      const Row row = row_of(&p->weights, smaller(begin + s * length, end - 1));
+      __builtin_prefetch(row.data + offset);
+      __builtin_prefetch(row.scales + offset / 4);
+    }
   for (int64_t step = 0; step < length; ++step) {
     Row rows[STREAMS];
     FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
@@ -87,14 +95,19 @@ static void multiply_one(int64_t begin, int64_t end, void* context) {
         widen_scales(p, rows[s].scales + 4 * first, 4 * count, scales + s * 4 * CHUNK_SPANS);
       for (int64_t span = first; span < first + count; ++span) {
         FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
-          __builtin_prefetch(rows[s].data + span * SPAN / 2 + 1024);
+          __builtin_prefetch(rows[s].data + span * SPAN / 2 + AHEAD);
         __builtin_prefetch(rows[span % STREAMS].scales + 4 * (span + CHUNK_SPANS));
         add_span(sums, rows, span, (const vector*)(p->packed + span * SPAN),
                  scales + 4 * (span - first));
       }
     }
-    FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
-      if (begin + s * length + step < end)
-        store_sum(p, 0, begin + s * length + step, add_lanes(sums[s]) * SUM_FACTOR * rows[s].lift);
+    const __m256 halves =
+        _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
+    const __m128 totals = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+    FOR_UNROLLED (int s = 0; s < STREAMS; ++s) {
+      const int64_t row = begin + s * length + step;
+      // In double, where no global scale is too large or too small.
+      if (row < end) p->sums[row] = totals[s] * SUM_FACTOR * global_scale(&p->weights, row);
+    }
   }
 }

@@ -61,7 +61,7 @@ INLINE void pack_run(const Product* p, int64_t token, int64_t k, float* to, int 
 
 int32_t narrowgemm_product(Product* p, ParallelFor* parallel_for) {
   // Waking a thread is worth it from about this many multiply-adds.
-  const int64_t grain_rows = ceil_div(1 << 17, p->m * padded_k(p) + 1);
+  const int64_t grain_rows = ceil_div(1 << 16, p->m * padded_k(p) + 1);
 #ifdef HAS_ONE_TOKEN
   if (suits_one_token(p)) {
     pack_spans(p);
