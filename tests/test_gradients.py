@@ -130,6 +130,7 @@ def test_activations(activation, dtype, device):
         assert_gradients_match(everything(layout, dtype, activation), device, dtype=dtype)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("device", DEVICES[0 if INTERPRETED else 1 :])
 @each_activation
 def test_the_activations_kernel_agrees_with_plain_pytorch(activation, device):

@@ -117,6 +117,7 @@ def test_no_tokens():
     assert not any(x.any() for x in differentiate(ng.moe, inputs, torch.ones(0, HIDDEN)).values())
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("device", DEVICES[0 if INTERPRETED else 1 :])
 def test_the_kernels_agree_with_plain_pytorch(device):
     places = route.route(layer()["topk_ids"], EXPERTS, None, False).places

@@ -62,6 +62,7 @@ def check_exact(site, first, second, precision, rows):
         guarded.assert_intact()
 
 
+@pytest.mark.sanitized
 @on([MMA])
 @pairs([*DECODED, (BF16, "fp8_128x128", "high"), (FP16, "fp8_1x128", "high")])
 def test_few_tokens(site, first, second, precision):
@@ -145,6 +146,7 @@ def test_a_nan_stays_in_its_row_and_column(site, first, second, precision):
     assert torch.equal(result.isnan().cpu(), ng.reference.gemm(a, b).isnan())
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("device", DEVICES if INTERPRETED else DEVICES[1:])
 @pytest.mark.parametrize(("format", "k"), [("mxfp8_e5m2", 160), ("mxfp8", 8192), ("mxfp4", 256)])
 def test_the_rebasing_kernel_writes_the_same_bytes(device, format, k):

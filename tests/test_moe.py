@@ -86,6 +86,7 @@ def test_no_tokens():
     assert ng.moe(ones(BF16, 0, HIDDEN), *layer(), *routing(0)).shape == (0, HIDDEN)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(
     "device", [pytest.param("cuda", marks=pytest.mark.gpu), *["cpu"] * INTERPRETED]
 )

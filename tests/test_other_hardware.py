@@ -222,6 +222,7 @@ def block_scaled(request, monkeypatch):
     return Site("triton.block_scaled", request.param)
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(
     ("arch", "first", "second"),
     [

@@ -292,6 +292,7 @@ KERNEL_CASES = [
 ]
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("device", KERNEL_DEVICES)
 @pytest.mark.parametrize(
     ("format", "options"),

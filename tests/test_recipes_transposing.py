@@ -48,6 +48,7 @@ def test_it_writes_the_bytes_of_quantize(format, device):
     assert_same_bytes(quantize_transposed(x.to(device), format, fused=True), expected)
 
 
+@pytest.mark.sanitized
 @with_the_kernel
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_row"])
 def test_padding_rotation_and_noise_are_the_same_in_the_kernel(format, device):
@@ -61,6 +62,7 @@ def test_padding_rotation_and_noise_are_the_same_in_the_kernel(format, device):
     )
 
 
+@pytest.mark.sanitized
 @with_the_kernel
 @pytest.mark.parametrize(
     ("format", "chunk", "amax"),
