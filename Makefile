@@ -36,7 +36,7 @@ emulate: $(READY)
 sanitize: $(READY)
 	set -e; for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --target-processes all --report-api-errors no $(PYTEST) -m "gpu and sanitized"; \
+	    --target-processes all --report-api-errors no $(PYTEST) -m "sanitized and (gpu or hopper)"; \
 	done
 
 # Python is not instrumented, so the runtime is loaded first, and C++'s for torch's exceptions.
