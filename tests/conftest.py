@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -8,6 +9,21 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2 if HAS_GPU else 1)
+
+
+def pytest_configure():
+    """Triton 3.6 interprets a loop's bound by `int` of an array, which NumPy 2.4 refuses."""
+    if HAS_GPU or find_spec("triton") is None:
+        return
+    import triton
+    from triton.runtime import interpreter
+
+    def patch_tensor(tensor, scope):
+        original(tensor, scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    if triton.__version__.startswith("3.6."):
+        original, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
 
 
 def pytest_runtest_setup(item):
