@@ -126,7 +126,7 @@ def run_directly(fields: Fields) -> Operand | None:
 def repeat_layer(
     layer: Hashable, tensors: list[Tensor], call_of: Callable[[Tensor], Call]
 ) -> Tensor | None:
-    """Runs a layer as before, without putting its weight together; or learns how, and gives None.
+    """Runs a layer, unless it needs the operator; if it can, without putting its weight together.
 
     Between the products of a small model on a CPU the caches go cold, and Python's part of
     `run_directly` takes as long as the kernel.
@@ -142,13 +142,17 @@ def repeat_layer(
             out: Tensor = fresh()
             launch_at(*map(Tensor.data_ptr, tensors), out.data_ptr())
             return out
-    if _can_guard(tensors) and not tracing.needs_operator(tensors):
-        call = call_of(tensors[0])
-        prepared = _cached(_signature(*take_apart(call)), _prepare, call)
-        if isinstance(prepared.launch, LinearLaunch):
-            repeat = _guard(tensors), prepared.output.fresh, prepared.launch.at
-            _remember(key, (repeat, *repeats)[:_MOST_SHORTCUTS])
-    return None
+    if not _can_guard(tensors) or tracing.needs_operator(tensors):
+        return None
+    call = call_of(tensors[0])
+    outline, parts = take_apart(call)
+    prepared = _cached(_signature(outline, parts), _prepare, call)
+    if isinstance(prepared.launch, LinearLaunch):
+        repeat = _guard(tensors), prepared.output.fresh, prepared.launch.at
+        _remember(key, (repeat, *repeats)[:_MOST_SHORTCUTS])
+    result = prepared.run(call, parts)
+    assert isinstance(result, Tensor)
+    return result
 
 
 def run(call: Call) -> Operand:
