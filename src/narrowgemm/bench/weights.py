@@ -2,7 +2,6 @@
 
 import fnmatch
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from narrowgemm.bench.dense import jobs_for
 from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.nn.names import gathered
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 
@@ -23,7 +23,7 @@ def model_jobs(
     setup: Setup, path: Path, pattern: str, tokens: Sequence[int]
 ) -> tuple[list[Job], int]:
     """Also returns how many of the tensors that match `pattern` are not float matrices."""
-    roles: dict[tuple[str, Shape], list[str]] = {}
+    matrices: dict[str, Shape] = {}
     try:
         with safe_open(path, "pt") as file:
             names = [name for name in list(file.keys()) if fnmatch.fnmatchcase(name, pattern)]
@@ -31,21 +31,19 @@ def model_jobs(
                 entry = file.get_slice(name)
                 shape = entry.get_shape()
                 if len(shape) == 2 and all(shape) and entry.get_dtype() in _FLOAT_TYPES:
-                    role = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
-                    roles.setdefault((role, (shape[0], shape[1])), []).append(name)
+                    matrices[name] = shape[0], shape[1]
     except (SafetensorError, OSError) as error:
         raise WeightsError(f"{path} cannot be read as safetensors: {error}") from None
-    if not roles:
+    if not matrices:
         raise WeightsError(
             f"{path} has no bf16, fp16 or fp32 matrix whose name matches {pattern!r}"
         )
     jobs = []
-    for (role, sides), members in roles.items():
-        label = members[0] if len(members) == 1 else f"{role} ({len(members)})"
+    for label, sides, members in gathered(matrices):
         jobs += jobs_for(
             setup, label, sides, functools.partial(_read, setup, path, members), tokens
         )
-    return jobs, len(names) - sum(map(len, roles.values()))
+    return jobs, len(names) - len(matrices)
 
 
 def _read(setup: Setup, path: Path, names: Sequence[str]) -> Iterator[Tensor]:

@@ -8,7 +8,7 @@ from rich.table import Table
 from narrowgemm.bench.report import PLAIN, Report, summarize
 from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, SpeedRow
 from narrowgemm.bench.training import TrainingRow
-from narrowgemm.cli.report import plain_console, plain_table, printable
+from narrowgemm.cli.report import plain_table, print_parts, printable
 
 Columns = dict[str, Callable[[Any], str]]
 
@@ -28,9 +28,7 @@ def print_report(report: Report) -> None:
     else:
         subject = f"{first.activations} tokens, precision {report.precision}"
         parts = _host_parts(report) if isinstance(first, HostRow) else _product_parts(report)
-    console = plain_console()
-    for part in [f"{report.device}, torch {report.torch}, {subject}", "", *parts]:
-        console.print(printable(part) if isinstance(part, str) else part)
+    print_parts([f"{report.device}, torch {report.torch}, {subject}", "", *parts])
 
 
 def _table(rows: Sequence[Any], words: Columns, numbers: Columns) -> Table:

@@ -22,13 +22,12 @@ from narrowgemm.cli.checkpoints import (
     Model,
     Revision,
     byte_size,
-    gathered,
     handling_files,
-    print_parts,
 )
-from narrowgemm.cli.report import plain_table, printable, progress_bar
+from narrowgemm.cli.report import plain_table, print_parts, printable, progress_bar
 from narrowgemm.formats.format import NVFP4, Format, as_format
 from narrowgemm.formats.rules import as_rule
+from narrowgemm.nn.names import gathered
 from narrowgemm.nn.recipes.history import is_history
 
 _WORST = 5
@@ -83,7 +82,7 @@ def quantize(
     conversion = Conversion(tensors, roles, weights, scale_rule, inputs, share_scales, place)
     with handling_files():
         if len(left) == len(roles):
-            reasons = "".join(f"\n{label}: {reason}" for label, reason in gathered(left))
+            reasons = "".join(f"\n{label}: {reason}" for label, reason, _ in gathered(left))
             raise CheckpointError(f"{reader.folder} has nothing to quantise{reasons}")
         with (
             layout.writing(output, reader.config.entries, overwrite, round(shard_bytes)) as writer,
@@ -158,7 +157,8 @@ def _parts(report: dict[str, Any]) -> Iterator[Table | str]:
     if report["note"]:
         yield from (report["note"], "")
     if report["left"]:
-        yield from (plain_table(["left as it was", "why"], gathered(report["left"])), "")
+        left = [(label, reason) for label, reason, _ in gathered(report["left"])]
+        yield from (plain_table(["left as it was", "why"], left), "")
     worst = sorted(quantized, key=lambda each: -each["error"])[:_WORST]
     rows = [
         [each["name"], "x".join(map(str, each["shape"])), f"{each['error']:.2%}"] for each in worst

@@ -1,7 +1,7 @@
 """How the commands print: text that stays text, tables and progress."""
 
 import platform
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from rich import box
@@ -19,6 +19,12 @@ def printable(text: str) -> str:
 def plain_console() -> Console:
     """Wide enough for any table: a narrow terminal wraps the lines, and never cuts a figure."""
     return Console(width=10_000, markup=False, highlight=False, emoji=False)
+
+
+def print_parts(parts: Iterable[Table | str]) -> None:
+    console = plain_console()
+    for part in parts:
+        console.print(printable(part) if isinstance(part, str) else part)
 
 
 def plain_table(

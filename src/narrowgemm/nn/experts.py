@@ -13,11 +13,9 @@ from narrowgemm.nn.inputs import autocast, quantized_product, shaped_like
 from narrowgemm.nn.linear import GroupedLinear
 from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.operands.groups import Groups
-from narrowgemm.ops.experts import moe
+from narrowgemm.ops.experts import SWIGLU, moe
 from narrowgemm.ops.products import grouped_gemm
 from narrowgemm.ops.routing import combine, route
-
-_SWIGLU = Gated()
 
 
 class Experts(torch.nn.Module):
@@ -29,7 +27,7 @@ class Experts(torch.nn.Module):
     """
 
     def __init__(
-        self, gate_up: GroupedLinear, down: GroupedLinear, activation: Gated | str | None = _SWIGLU
+        self, gate_up: GroupedLinear, down: GroupedLinear, activation: Gated | str | None = SWIGLU
     ) -> None:
         super().__init__()
         for name, layer in (("gate_up", gate_up), ("down", down)):

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm.operands.epilogue import ACTIVATIONS, Gated
+from narrowgemm.passes.activations import activated
 
 _NAMES = ("gate_up_proj", "up_proj")
 # Tokens of these sizes meet an activation's bend, and any clamp.
@@ -123,9 +124,9 @@ def _identify(
     results = x.new_zeros(len(candidates), *x.shape)
     for expert in chosen:
         hidden = _project(gate_up, expert, x)
-        activated = torch.stack([_activate(hidden, each) for each in candidates])
+        inner_values = torch.stack([activated(hidden, each) for each in candidates])
         share = (weights * (ids == expert)).sum(1, keepdim=True)
-        results += share * _project(down, expert, activated)
+        results += share * _project(down, expert, inner_values)
     misses = ((results - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).amax(-1)
     return candidates[int(misses.argmin())] if misses.min() < _TOLERANCE else None
 
@@ -157,19 +158,6 @@ def _own_forward(module: Module, matrices: Sequence[Matrix], *arguments: Tensor)
 def _project(matrix: Matrix, expert: int, x: Tensor) -> Tensor:
     weight, bias = matrix.k_last()
     return F.linear(x, weight[expert], None if bias is None else bias[expert])
-
-
-def _activate(x: Tensor, activation: Gated | str) -> Tensor:
-    if isinstance(activation, str):
-        return (
-            F.gelu(x, approximate="tanh")
-            if activation == "gelu_tanh"
-            else getattr(F, activation)(x)
-        )
-    gate, up = x.chunk(2, -1) if activation.layout == "halves" else (x[:, ::2], x[:, 1::2])
-    limit, alpha = activation.limit or math.inf, activation.alpha
-    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return _activate(alpha * gate, activation.activation) / alpha * (up + activation.up_offset)
 
 
 def _gates(module: Module) -> Iterator[Gated]:

@@ -16,11 +16,15 @@ from narrowgemm.passes.quantize import global_scale_for
 
 def autocast(x: Tensor) -> Tensor:
     """The input in the dtype that `F.linear` would compute in."""
-    if torch._C._is_any_autocast_enabled() and isinstance(x, Tensor):
-        device = x.device.type
-        if device != "meta" and torch.is_autocast_enabled(device) and x.is_floating_point():
-            return x.to(torch.get_autocast_dtype(device))
+    if torch._C._is_any_autocast_enabled() and isinstance(x, Tensor) and x.is_floating_point():
+        return x.to(autocast_dtype(x))
     return x
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    autocasts = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocasts else x.dtype
 
 
 def shaped_like(x: Tensor, rows: Tensor) -> Tensor:

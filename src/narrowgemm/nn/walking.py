@@ -18,6 +18,7 @@ from narrowgemm.nn.fused import (
     describe_experts,
     holds_experts,
 )
+from narrowgemm.nn.names import gathered
 from narrowgemm.nn.recipes import RecipeProduct
 from narrowgemm.nn.weighted import Weighted
 
@@ -43,13 +44,8 @@ class Report:
         lines = []
         for title, entries in (("converted", self.converted), ("left", self.left)):
             lines.append(f"{title} {len(entries)}")
-            alike = defaultdict(list)
-            for name, text in entries.items():
-                parts = ["*" if part.isdigit() else part for part in name.split(".")]
-                alike[".".join(parts), text].append(name or "(the model itself)")
-            for (pattern, text), names in alike.items():
-                label = names[0] if len(names) == 1 else f"{pattern} ({len(names)})"
-                lines.append(f"  {label}: {text}")
+            for label, text, _ in gathered(entries):
+                lines.append(f"  {label or '(the model itself)'}: {text}")
         return "\n".join(lines)
 
 

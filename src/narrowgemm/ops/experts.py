@@ -18,7 +18,7 @@ from narrowgemm.ops.quantization import quantize
 from narrowgemm.ops.routing import combine, route
 from narrowgemm.passes.route import Routing
 
-_SWIGLU = Gated()
+SWIGLU = Gated()
 
 
 def moe(
@@ -28,7 +28,7 @@ def moe(
     topk_ids: Tensor,
     topk_weights: Tensor,
     *,
-    activation: Gated | str | None = _SWIGLU,
+    activation: Gated | str | None = SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     input_format: Format | str | None = None,

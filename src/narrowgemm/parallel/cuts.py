@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.formats.format import as_format, block_sides, element_of, scale_grid
+from narrowgemm.formats.format import block_sides, element_of, scale_grid
+from narrowgemm.nn.recipes.recipe import formats_of
 from narrowgemm.nn.stored import GLOBAL_SCALE
 from narrowgemm.nn.weighted import Weighted
 
@@ -38,7 +39,7 @@ def cut_of(module: Weighted, axis: int, block: int, mesh: DeviceMesh) -> Cut:
     if recipe is None:
         formats = [each for each in (module.format, module.activations) if each is not None]
     else:
-        formats = [as_format(each) for each in (recipe.input, recipe.weight, recipe.gradient)]
+        formats = list(formats_of(recipe))
     sides = [side or 1 for format in formats for side in block_sides(format)]
     unit = math.lcm(block, *sides, *(element_of(format).pack_codes for format in formats))
     size = module.out_features if axis == ROWS else module.in_features

@@ -10,12 +10,10 @@ from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format, as_format, block_sides
 from narrowgemm.operands.epilogue import Gated
 from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.ops.experts import Layer
+from narrowgemm.ops.experts import SWIGLU, Layer
 from narrowgemm.ops.routing import combine, route
 from narrowgemm.parallel.exchange import Exchange, Send, send_quantized
 from narrowgemm.passes.route import Routing
-
-_SWIGLU = Gated()
 
 
 @torch.compiler.disable
@@ -27,7 +25,7 @@ def moe(
     topk_weights: Tensor,
     *,
     group: dist.ProcessGroup | None = None,
-    activation: Gated | str | None = _SWIGLU,
+    activation: Gated | str | None = SWIGLU,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     input_format: Format | str | None = None,

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from narrowgemm.nn.inputs import shaped_like
+from narrowgemm.nn.inputs import autocast_dtype, shaped_like
 from narrowgemm.nn.recipes import operators
 from narrowgemm.nn.recipes.recipe import Recipe, as_recipe
 from narrowgemm.operands.call import Call, check, check_wide, layout_of
@@ -50,7 +50,7 @@ class RecipeProduct(torch.nn.Module):
         check_wide("x", x)
         check_wide("weight", weight)
         # torch 2.11 cannot compile a Call's default epilogue.
-        layer = Call(x, weight, groups, gather, bias, NO_EPILOGUE, _result_dtype(x))
+        layer = Call(x, weight, groups, gather, bias, NO_EPILOGUE, autocast_dtype(x))
         if groups is None and weight.ndim == 3:
             raise ValueError(f"groups is None; expected Groups, for {len(weight)} weights")
         check(layer)
@@ -102,9 +102,3 @@ class RecipeProduct(torch.nn.Module):
                 saved = torch.zeros_like(history, device="cpu" if history.is_meta else None)
             state_dict = state_dict | {key: saved.float()}
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def _result_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    autocasts = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if autocasts else x.dtype

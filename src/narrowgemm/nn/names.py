@@ -1,0 +1,19 @@
+"""Shortens lists of a model's layers, whose names differ mostly in their numbers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
+
+Kind = TypeVar("Kind", bound=Hashable)
+
+
+def gathered(kinds: Mapping[str, Kind]) -> list[tuple[str, Kind, list[str]]]:
+    """A label, the kind and the names, for those alike but in their layer's or expert's number."""
+    alike = defaultdict(list)
+    for name, kind in kinds.items():
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name), kind].append(name)
+    return [
+        (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", kind, names)
+        for (pattern, kind), names in alike.items()
+    ]
