@@ -109,6 +109,17 @@ def gaussian(kind, *shape, **options):
     return x.to(kind) if isinstance(kind, torch.dtype) else ng.quantize(x, kind, **options)
 
 
+def awkward(rows=37, columns=173):
+    """Rows of every size, with zeros, ties, subnormals and the edges of each scale rule."""
+    x = torch.randn(rows, columns) * 2.0 ** torch.randint(-12, 4, (rows, 1))
+    x[1], x[2, :64] = 0, -0.0
+    x[3] = torch.randint(-48, 49, (columns,)) / 8
+    x[4] *= 1e-37
+    x[5, ::32] = torch.tensor([8, 7.999, 7, 6, 6.0001, 448]).repeat(columns)[: len(x[5, ::32])]
+    x[6] = 1e-42
+    return x
+
+
 def integers(kind, *shape):
     """Small integers under power-of-two scales: products are exact, in any order of summing."""
     return ng.testing.integer_operand(kind, shape)
