@@ -3,7 +3,7 @@
 import contextlib
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple, dataclass_transform
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 import torch
 import triton
@@ -32,30 +32,28 @@ class Parts(NamedTuple):
 
 
 @dataclass_transform()
-class Constants:
+class Constants(str):
     """A compile-time argument, with the fields that a subclass declares.
 
-    Triton names and caches kernels by its repr, which is therefore made once. The compiler wants
-    each field wrapped as a constexpr, and the interpreter wants it bare.
+    It is also the text of those fields: Triton names and caches kernels by it, and writes it as
+    JSON for its hooks. The compiler wants each field wrapped as a constexpr, and the interpreter
+    wants it bare.
     """
 
     def __init_subclass__(cls) -> None:
         dataclass(repr=False, eq=False)(cls)
 
+    def __new__(cls, *fields: object, **named: object) -> Self:
+        given = dict(zip(cls.__annotations__, fields, strict=False)) | named
+        text = "_".join(str(given[name]) for name in cls.__annotations__)
+        return super().__new__(cls, re.sub(r"\W", "_", text))
+
     def __post_init__(self) -> None:
-        fields = dict(vars(self))
-        self._name = re.sub(r"\W", "_", "_".join(map(str, fields.values())))
         if not triton.knobs.runtime.interpret:
-            vars(self).update({name: tl.constexpr(value) for name, value in fields.items()})
+            vars(self).update({name: tl.constexpr(value) for name, value in vars(self).items()})
 
     def __repr__(self) -> str:
-        return self._name
-
-    def __hash__(self) -> int:
-        return hash(self._name)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constants) and self._name == other._name
+        return str(self)
 
 
 class Bits(Constants):
