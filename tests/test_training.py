@@ -26,15 +26,17 @@ MODELS = {
 }
 
 
-def build(kind):
-    config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
+def build(kind, **changes):
+    config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | changes)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 @on_each_device
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_model_keeps_its_parameters_and_its_gradients(kind, device):
-    model, tokens = build(kind).to(device), torch.randint(64, (2, 19), device=device)
+    """Every token takes every expert: one that changed its choice would move a gradient by 20%."""
+    model = build(kind, num_experts_per_tok=4).to(device)
+    tokens = torch.randint(64, (2, 19)).to(device)
     original, parameters = copy.deepcopy(model), dict(model.named_parameters())
     report = ng.convert_for_training(model, recipe="mxfp8")
     assert any(name.endswith(("experts", "c_fc")) for name in report.converted)
@@ -46,8 +48,8 @@ def test_a_model_keeps_its_parameters_and_its_gradients(kind, device):
     for name, parameter in original.named_parameters():
         if name.rpartition(".")[0] in report.converted:
             miss = (parameters[name].grad - parameter.grad).norm() / parameter.grad.norm()
-            # Several products of about 4% each lie on the way, and a token may change its expert.
-            assert 1e-3 < miss < 0.2, name
+            # Several products of about 4% each lie on the way.
+            assert 1e-3 < miss < 0.15, name
 
 
 def test_a_delayed_model_saves_its_histories_and_still_loads_plain_weights(tmp_path):
