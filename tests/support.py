@@ -70,14 +70,14 @@ class Site:
     def has_fp8_cores(self):
         if self.kernel.startswith("triton"):
             return self.device == "cuda"
-        return self.kernel.startswith(("cuda.wgmma", "vendor.fp8"))
+        return self.kernel.startswith(("cuda.wgmma", "vendor.fp8", "vendor.rebased"))
 
 
 def site(kernel, device):
     if kernel.startswith("cuda") and (EMULATED or device == "cpu"):
         return pytest.param(Site(kernel, "cpu"), id=f"{kernel}@cpu", marks=[pytest.mark.emulated])
     marks = [pytest.mark.gpu] if device == "cuda" else []
-    if kernel.startswith(("cuda.wgmma", "vendor.fp8")):
+    if kernel.startswith(("cuda.wgmma", "vendor.fp8", "vendor.rebased")):
         marks.append(pytest.mark.hopper)
     if kernel == "cpu.avx2":
         marks.append(pytest.mark.skipif(not ng.Target.of("cpu").avx2, reason="needs AVX2"))
@@ -89,7 +89,8 @@ EAGER = [site("eager.tiles", "cpu"), site("eager.tiles", "cuda")]
 TRITON = [site("triton.portable", "cuda"), *[site("triton.portable", "cpu")] * INTERPRETED]
 MMA, WGMMA = site("cuda.mma", "cuda"), site("cuda.wgmma", "cuda")
 HOPPER = [WGMMA, site("cuda.wgmma_pingpong", "cuda")]
-WIDEN, FP8, FP8_BLOCKS = [site(f"vendor.{name}", "cuda") for name in ("widen", "fp8", "fp8_blocks")]
+VENDOR = [site(f"vendor.{name}", "cuda") for name in ("widen", "fp8", "fp8_blocks", "rebased")]
+WIDEN, FP8, FP8_BLOCKS, REBASED = VENDOR
 # Those that take any operands, and those that take aligned FP4 weights times bf16.
 GENERAL = [*CPU, *EAGER, *TRITON]
 FP4 = [*GENERAL, MMA, WGMMA, WIDEN]

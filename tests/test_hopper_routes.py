@@ -148,7 +148,7 @@ def test_a_nan_stays_in_its_row_and_column(site, first, second, precision):
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize("device", DEVICES if INTERPRETED else DEVICES[1:])
-@pytest.mark.parametrize(("format", "k"), [("mxfp8_e5m2", 160), ("mxfp8", 8192), ("mxfp4", 256)])
+@pytest.mark.parametrize(("format", "k"), [("mxfp8_e5m2", 160), ("mxfp8", 8352), ("mxfp4", 256)])
 def test_the_rebasing_kernel_writes_the_same_bytes(device, format, k):
     x = torch.randn(2, 3, k) * 2.0 ** torch.randint(-12, 3, (k // 32,)).repeat_interleave(32)
     x[0, 0], x[0, 1], x[1, 0] = 0, x[0, 1] * 2.0**-122, x[1, 0] * 2.0**120
@@ -156,6 +156,9 @@ def test_the_rebasing_kernel_writes_the_same_bytes(device, format, k):
     plain = rebase(a, fused=False)
     assert torch.equal(rebase(a.to(device), fused=True).cpu(), plain)
 
-    codes, scales = plain[:-24].view(E4M3).float().view(6, -1), plain[-24:].view(FP32)[:, None]
-    values = codes.view(-1, 8, 4, 4).transpose(1, 2).reshape(6, -1)[:, :k] * scales
+    in_order = rebase(a.to(device), interleaves=False, fused=True).cpu()
+    assert torch.equal(in_order[:-24], plain[:-24].view(-1, 8, 4, 4).transpose(1, 2).flatten())
+
+    codes, scales = in_order[:-24].view(E4M3).float(), in_order[-24:].view(FP32)[:, None]
+    values = codes.view(6, -1)[:, :k] * scales
     assert ((values - a.dequantize().view(6, k)).abs() <= scales * 2.0**-10).all()

@@ -109,7 +109,7 @@ def test_no_kernel_leads_into_a_refused_path(target):
         first = "fp8_1x128" if format == "fp8_128x128" else format
         call = Call(meta(first, 512, 512), meta(format, 512, 512), precision=precision)
         problem = forms_of(call, check(call)).plain
-        native = vendor.FP8, vendor.FP8_BLOCKS, vendor.BLOCK_SCALED
+        native = vendor.FP8, vendor.FP8_BLOCKS, vendor.REBASED, vendor.BLOCK_SCALED
         able = [kernel for kernel in native if not kernel.refusal(problem, target)]
         taken |= {kernel.feature(problem, target) for kernel in able}
     assert all(ng.supports(feature, target) for feature in taken)

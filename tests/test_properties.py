@@ -11,12 +11,10 @@ import pytest
 import torch
 from drawing import Plot, Scene
 from support import (
-    FP8,
-    FP8_BLOCKS,
     GENERAL,
     HOPPER,
     MMA,
-    WIDEN,
+    VENDOR,
     Guarded,
     assert_same,
     gaussian,
@@ -33,7 +31,7 @@ from narrowgemm.formats.rules import output_rule
 FIRST_SEED = int(os.environ.get("PROPERTY_SEED", 0))
 PLOTS, SCENES = map(int, os.environ.get("PROPERTY_CASES", "4x3").split("x"))
 IN_EMULATOR = [site_of(each.values[0].kernel, "cpu") for each in (MMA, *HOPPER)]
-SITES = {each.id: each for each in (*GENERAL, MMA, *HOPPER, *IN_EMULATOR, WIDEN, FP8, FP8_BLOCKS)}
+SITES = {each.id: each for each in (*GENERAL, MMA, *HOPPER, *IN_EMULATOR, *VENDOR)}
 
 
 def serves(site, plot, arguments):

@@ -13,6 +13,7 @@ from narrowgemm.problem import Problem
 # Fastest first, wherever several can serve a problem and none has a drawback.
 KERNELS: tuple[Kernel, ...] = (
     vendor.FP8,
+    vendor.REBASED,
     *cuda.KERNELS,
     vendor.FP8_BLOCKS,
     vendor.BLOCK_SCALED,

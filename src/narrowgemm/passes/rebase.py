@@ -1,4 +1,4 @@
-"""MX tokens to E4M3 under one power of two for each row, as FP8 tensor cores can take them."""
+"""An MX operand to E4M3 under one power of two for each row, as FP8 tensor cores can take them."""
 
 import math
 
@@ -13,10 +13,10 @@ from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.problem import operand_spec
 
 
-def rebase(operand: ScaledTensor, fused: bool | None = None) -> Tensor:
+def rebase(operand: ScaledTensor, interleaves: bool = True, fused: bool | None = None) -> Tensor:
     """Flat bytes: the rows, padded with zeros to a multiple of 128, and then their fp32 scales.
 
-    Within each 128, word i of block q moves to place 4i + q, where wgmma_rebased.cuh wants it.
+    With `interleaves`, word i of block q of each 128 moves to place 4i + q, for wgmma_rebased.cuh.
     A row that is not finite gets a NaN scale. `fused` forces or forbids the kernel.
     """
     rows, depth = math.prod(operand.shape[:-1]), ceil_div(operand.shape[-1], 128) * 128
@@ -24,7 +24,7 @@ def rebase(operand: ScaledTensor, fused: bool | None = None) -> Tensor:
     if runs_triton(operand.device) if fused is None else fused:
         from narrowgemm.kernels.triton.rebase import rebase as fused_rebase
 
-        fused_rebase(operand, operand_spec(operand), flat, depth)
+        fused_rebase(operand, operand_spec(operand), flat, depth, interleaves)
         return flat
     values = F.pad(operand.dequantize().reshape(rows, -1), (0, depth - operand.shape[-1]))
     amax = values.abs().amax(1, keepdim=True)
@@ -32,7 +32,9 @@ def rebase(operand: ScaledTensor, fused: bool | None = None) -> Tensor:
     exponent = ((amax.view(torch.int32) + 0x1FFFFF >> 23) - 8).clamp(1, 247)
     scales = (exponent << 23).view(torch.float32)
     codes = saturating_cast(values / scales, torch.float8_e4m3fn).view(torch.uint8)
-    flat[: rows * depth] = codes.view(-1, 4, 8, 4).transpose(1, 2).flatten()
+    flat[: rows * depth] = (
+        codes.view(-1, 4, 8, 4).transpose(1, 2) if interleaves else codes
+    ).flatten()
     flat[rows * depth :] = (
         scales.masked_fill(~amax.isfinite(), torch.nan).view(torch.uint8).flatten()
     )

@@ -1,4 +1,4 @@
-"""passes/rebase.py as one kernel. A program reads its row twice, the second time from a cache."""
+"""passes/rebase.py as one kernel. A program keeps the start of its row, and reads the rest twice."""
 
 import math
 
@@ -21,7 +21,7 @@ from narrowgemm.kernels.triton.tiles import load_values
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.problem import OperandSpec
 
-_COLUMNS = 4096
+_COLUMNS, _COLUMNS_PER_WARP = 8192, 1024
 
 
 @triton.jit
@@ -41,6 +41,26 @@ def _load(
     )
 
 
+@triton.jit
+def _store(
+    row: tl.tensor,
+    values: tl.tensor,
+    first: tl.tensor,
+    depth: tl.tensor,
+    ENCODING: tl.constexpr,
+    INTERLEAVES: tl.constexpr,
+) -> None:
+    width: tl.constexpr = values.shape[1]
+    if ENCODING.scale_element.native:
+        codes = cast_to_fp8(values, ENCODING.scale_element)
+    else:
+        codes = encode(values, None, ENCODING.scale_element).to(tl.uint8)
+    if INTERLEAVES:
+        codes = tl.permute(tl.reshape(codes, (width // 128, 4, 8, 4)), (0, 2, 1, 3))
+    columns = first + tl.arange(0, width)
+    tl.store(row + columns, tl.reshape(codes, (width,)), columns < depth)
+
+
 @triton.jit(do_not_specialize=["height"])
 def rebase_kernel(
     operand: Parts,
@@ -51,28 +71,29 @@ def rebase_kernel(
     ENCODING: tl.constexpr,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
+    IS_LONG: tl.constexpr,
+    INTERLEAVES: tl.constexpr,
 ) -> None:
-    index, largest = tl.program_id(0).to(tl.int64), tl.zeros((1, COLUMNS), tl.int32)
-    for first in range(0, length, COLUMNS):
-        values = _load(operand, height, first, length, ENCODING, COLUMNS, WHOLE)
-        largest = tl.maximum(largest, magnitude_bits(values))
-    amax = tl.max(largest)
+    kept = _load(operand, height, tl.zeros((), tl.int32), length, ENCODING, COLUMNS, WHOLE)
+    amax = tl.max(magnitude_bits(kept))
+    if IS_LONG:
+        for first in range(COLUMNS, length, COLUMNS):
+            values = _load(operand, height, first, length, ENCODING, COLUMNS, WHOLE)
+            amax = tl.maximum(amax, tl.max(magnitude_bits(values)))
     exponent = tl.minimum(tl.maximum((amax + 0x1FFFFF >> 23) - 8, 1), 247)
+    index, factor = tl.program_id(0).to(tl.int64), float_of(254 - exponent << 23)
     scales = (out + tl.num_programs(0).to(tl.int64) * depth).to(tl.pointer_type(tl.int32))
     tl.store(scales + index, tl.where(amax >= INFINITY_BITS, NAN_BITS, exponent << 23))
-    for first in range(0, length, COLUMNS):
-        values = _load(operand, height, first, length, ENCODING, COLUMNS, WHOLE)
-        moved = tl.permute(tl.reshape(values, (COLUMNS // 128, 4, 8, 4)), (0, 2, 1, 3))
-        values = tl.reshape(moved, (COLUMNS,)) * float_of(254 - exponent << 23)
-        if ENCODING.scale_element.native:
-            codes = cast_to_fp8(values, ENCODING.scale_element)
-        else:
-            codes = encode(values, None, ENCODING.scale_element).to(tl.uint8)
-        columns = first + tl.arange(0, COLUMNS)
-        tl.store(out + index * depth + columns, codes, columns < depth)
+    _store(out + index * depth, kept * factor, 0, depth, ENCODING, INTERLEAVES)
+    if IS_LONG:
+        for first in range(COLUMNS, length, COLUMNS):
+            values = _load(operand, height, first, length, ENCODING, COLUMNS, WHOLE)
+            _store(out + index * depth, values * factor, first, depth, ENCODING, INTERLEAVES)
 
 
-def rebase(operand: ScaledTensor, spec: OperandSpec, out: Tensor, depth: int) -> None:
+def rebase(
+    operand: ScaledTensor, spec: OperandSpec, out: Tensor, depth: int, interleaves: bool
+) -> None:
     height, length = operand.shape[-2:]
     columns = min(_COLUMNS, triton.next_power_of_2(depth))
     with launching_on(out.device):
@@ -85,5 +106,7 @@ def rebase(operand: ScaledTensor, spec: OperandSpec, out: Tensor, depth: int) ->
             Encoding.of(spec, converts_fp8(Target.of(out.device))),
             columns,
             length % columns == 0,
-            num_warps=max(1, columns // 512),
+            length > columns,
+            interleaves,
+            num_warps=max(1, columns // _COLUMNS_PER_WARP),
         )
