@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import BF16, FP32, MMA, WGMMA, Guarded, assert_same, integers, on
+from support import BF16, FP32, MMA, WGMMA, Guarded, assert_same, from_values, integers, on
 
 import narrowgemm as ng
 from narrowgemm.backends import cuda
@@ -38,8 +38,8 @@ def name_of(tile):
     return "-".join(str(int(value)) for value in vars(tile).values())
 
 
-def cases():
-    for tile in TILES:
+def cases(tiles):
+    for tile in tiles:
         site = MMA if isinstance(tile, MmaTile) else WGMMA
         yield pytest.param(*site.values, tile, marks=site.marks, id=f"{site.id}-{name_of(tile)}")
 
@@ -52,7 +52,7 @@ def forced(tile, monkeypatch):
 
 
 @pytest.mark.usefixtures("forced")
-@pytest.mark.parametrize(("site", "tile"), list(cases()))
+@pytest.mark.parametrize(("site", "tile"), list(cases(TILES)))
 class TestEachTile:
     def test_plain(self, site, tile):
         b = site.put(integers("nvfp4", 2, 648, 1312))
@@ -74,6 +74,29 @@ class TestEachTile:
         )
         expected = ng.quantize(values.float(), format, scale_rule="rceil")
         assert_same(result.dequantize(), expected.dequantize())
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(("site", "tile"), list(cases([TILES[0], wgmma(32, 256)])))
+@pytest.mark.parametrize("largest", [2.0, 4.0])
+def test_mxfp4_scales_on_both_sides_of_the_shorter_decoding(site, tile, largest):
+    """Up to 2, a scale can carry what the codes lack. Single blocks here reach that, or pass it."""
+    scales = torch.full((64, 32), 0.5)
+    scales[torch.arange(0, 64, 21), torch.tensor([0, 9, 18, 31])] = largest
+    a = integers(BF16, 32, 1024)
+    b = from_values(torch.tensor([0.5, -1, 1.5, 2, -3, 4, 6, 0]).repeat(64, 128), scales, "mxfp4")
+    assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
+
+
+@on([WGMMA])
+@pytest.mark.full_size
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize("tile", [wgmma(64, 192, split=3)], ids=name_of)
+def test_no_block_leaves_while_another_still_reads_its_sums(site, tile):
+    """Threads that do not divide the tile evenly fetch sums that they never use."""
+    a, b = site.put(integers(BF16, 64, 8192)), site.put(integers("nvfp4", 8192, 8192))
+    expected = ng.reference.gemm(a, b, out_dtype=BF16)
+    assert all(torch.equal(site.gemm(a, b), expected) for _ in range(100))
 
 
 BLOCKS, MIXED = ("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp4")

@@ -34,6 +34,7 @@ RENAMED = {
     "wgmma.fence": "sync_warp",
     "wgmma.wait_group": "wgmma_wait",
 }
+_ELECT, _FIRST_LANE = r"elect.sync _\|p, -1", "and.b32 lane, %tid.x, 31; setp.eq.u32 p, lane, 0"
 _STATEMENT = re.compile(r"[\s{}]*((?:[\w$]+:\s[\s{}]*)*)(?:@(!?)(\S+)\s+)?([\w.:]*)(.*)", re.DOTALL)
 
 
@@ -55,6 +56,7 @@ class Program(NamedTuple):
 
 def assemble(ptx: str, vocabulary: Vocabulary) -> Program:
     body = re.sub(r"//.*", "", ptx).partition(".entry")[2].partition("{")[2]
+    body = re.sub(_ELECT, _FIRST_LANE, body)
     static = re.search(r"\.shared \.align \d+ \.b8 (\w+)\[(\d+)\]", body)
     body = re.sub(r"\w+_param_0", "param", body.replace(static[1], "shared") if static else body)
     slots = {name: i for i, name in enumerate(SPECIAL)}

@@ -45,7 +45,8 @@ class Job(NamedTuple):
         return self.route is Route.decoded and self.stage_k == 256
 
     def tile(self, columns: int, channels: int, **options: int) -> WgmmaTile:
-        permuted = self.decodes_fp4 and columns <= 64
+        # The longest blocks of a result leave no registers for sums that wait for their chunk.
+        permuted = self.decodes_fp4 and columns <= 64 and self.narrowest < 256
         tile = WgmmaTile(columns, channels, self.multiprocessors, permuted=permuted)
         return replace(tile, **options)  # type: ignore[arg-type]
 
@@ -84,9 +85,13 @@ def _choose_grouped(job: Job) -> WgmmaTile:
     """Sizes are unknown here, so a tile fits twice the typical group, and narrows as it goes."""
     channels = max(job.narrowest, 128)
     widths = [columns for columns in _WIDTHS if job.fits(columns, channels)]
-    columns = next((each for each in widths if each >= max(32, 2 * job.columns)), widths[-1])
-    if columns == 32 and job.narrowest <= 64:
-        return job.tile(32, 64, resident=2, adapts=True)
+    wanted = 16 if job.columns <= 4 else max(32, 2 * job.columns)
+    columns = next((each for each in widths if each >= wanted), widths[-1])
+    if columns <= 32 and job.narrowest <= 64:
+        return job.tile(columns, 64, resident=2, adapts=True)
+    # Fewer tokens in a tile are fewer scales to load, and waste less of a group's last tile.
+    if columns == 256 and job.route is Route.stored and job.n >= 256:
+        columns, channels = 128, 256
     # Four warpgroups leave too few registers to decode during their own wgmma, but they overlap
     # each other, and win where there are tiles enough.
     plenty = job.matrices * ceil_div(job.n, 256) >= 3 * job.multiprocessors
@@ -117,7 +122,7 @@ def candidates(job: Job) -> Iterator[WgmmaTile]:
         yield replace(
             tile,
             multicast=2 if crowded and shares_tokens else 1,
-            adapts=job.columns <= 1024 and (is_stored or columns == 256),
+            adapts=job.columns <= 256 if is_stored else job.columns <= 1024 and columns == 256,
         )
         # With room to spare, an overlapping launch would deal its blocks out unevenly.
         if crowded and channels == 64 and columns <= (64 if is_stored else 32):

@@ -3,19 +3,18 @@
 
 def from_registers(width: int, types: str) -> str:
     rows = [f'"r"(rows[{i // 4}][{i % 4}])' for i in range(16)]
-    columns = [f'"l"(wgmma_descriptor(columns + {i} * step))' for i in range(4)]
+    columns = [f'"l"(columns + {i} * step)' for i in range(4)]
     first = width // 2 + 1
     operands = [f"{_listed(first + 4 * i, 4)}, %{first + 16 + i}" for i in range(4)]
-    parameters = "const u32 (&rows)[4][4], u32 columns, u32 step"
+    parameters = "const u32 (&rows)[4][4], u64 columns, u32 step"
     return _definition(width, types, parameters, operands, rows + columns)
 
 
 def from_shared_memory(width: int, types: str) -> str:
-    places = [f"{side} + {2 * i}" for i in range(4) for side in ("rows", "columns")]
-    inputs = [f'"l"(wgmma_descriptor({place}))' for place in places]
+    inputs = [f'"l"({side} + {2 * i})' for i in range(4) for side in ("rows", "columns")]
     first = width // 2 + 1
     operands = [f"%{first + 2 * i}, %{first + 2 * i + 1}" for i in range(4)]
-    return _definition(width, types, "u32 rows, u32 columns", operands, inputs)
+    return _definition(width, types, "u64 rows, u64 columns", operands, inputs)
 
 
 def _listed(first: int, length: int) -> str:

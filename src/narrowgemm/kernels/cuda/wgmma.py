@@ -64,7 +64,10 @@ class WgmmaTile(Tile):
 
     @property
     def chunk_columns(self) -> int:
-        return self.columns if self.split > 1 else min(self.columns, 64 // self.teams)
+        """Of the sums' buffer. A whole one would cost permuted tokens a stage, of their few."""
+        if self.split > 1:
+            return self.columns
+        return min(self.columns, 32 if self.teams > 1 or self.permuted else 64)
 
     def memory(self, problem: Problem) -> Memory:
         """As many stages as fit, reaching about equally far along K."""
@@ -168,7 +171,7 @@ class WgmmaTile(Tile):
         if route is Route.stored:
             assert a is not None and b is not None
             return instructions.from_shared_memory(min(self.channels, 128), f"{a.name}.{b.name}")
-        narrowest = self.columns // 2 if self.adapts else self.columns
+        narrowest = max(self.columns // 2, self.width_step)
         widths = {*range(narrowest, self.columns + 1, self.width_step)}
         types = f"{ptx_type(problem)}.{ptx_type(problem)}"
         if route is Route.rebased:

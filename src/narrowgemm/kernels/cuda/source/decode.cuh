@@ -106,11 +106,24 @@ DEVICE u32 widen_scales(u32 bytes, int half, u32 lift) {
   }
 }
 
-// Takes a pair as it was moved.
+// The binades that a move takes. An E4M3 scale carries them back. An E8M0 one has room for that
+// only up to 2, as nearly all are; otherwise they cost a multiply of their own. Having both ways
+// doubles a loop's code, which the short launches of narrow tiles do not earn back.
+constexpr int LACKING = (IS_BF16 ? 127 : 15) - B.element.bias + WEIGHT_BOOST;
+constexpr bool MAY_CARRY = IS_FP4 && B.scale == Type::e8m0;
+
+template <int COUNT>
+DEVICE bool warp_has_room(const u32 (&scales)[COUNT]) {
+  u32 above_two = 0;
+  FOR_UNROLLED (const u32 pair : scales) above_two |= pair + 0x3FFF3FFF;
+  return !__ballot_sync(WHOLE_WARP, above_two & 0x80008000);
+}
+
+// Takes a pair as it was moved. CARRY needs `warp_has_room`.
+template <bool CARRY = false>
 DEVICE u32 apply_scale(u32 pair, u32 scales, int half) {
-  // Only an E4M3 scale has room to carry what the move took as well.
-  constexpr int LACKING = (IS_BF16 ? 127 : 15) - B.element.bias + WEIGHT_BOOST;
-  if constexpr (B.scale != Type::e4m3 && LACKING)
+  if constexpr (CARRY) scales = multiply(scales, bf16_powers_of_two(LACKING));
+  else if constexpr (B.scale != Type::e4m3 && LACKING)
     pair = multiply(pair, IS_BF16 ? bf16_powers_of_two(LACKING) : (15 + LACKING) * 0x04000400u);
   return FOLDS_SCALES ? multiply(pair, half_twice(scales, half)) : pair;
 }

@@ -6,11 +6,19 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// True in one lane. Under any other condition, the assembler wraps each copy in a loop over lanes.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 DEVICE void init_barrier(u32 barrier, u32 arrivals) {
-  asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(barrier),
-      "r"(arrivals)
-      : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 DEVICE void wait(u32 barrier, u32 phase) {
@@ -49,14 +57,28 @@ DEVICE float4 load_from_block(u32 address, u32 rank) {
   return v;
 }
 
-// Threads that have exited count as arrived.
-DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+// Threads that have exited count as arrived. Unless it is `aligned`, the assembler takes the warp
+// for divergent throughout, and keeps its rings out of uniform registers.
+DEVICE void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
 }
 
-// Keeps a block's shared memory alive until the cluster is done with it, and orders nothing.
+// Also shows the cluster what this block wrote to its own shared memory.
+DEVICE void sync_cluster() {
+#if __CUDACC_VER_MAJOR__ >= 13
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");  // which waits for global memory too
+#endif
+  meet_cluster();
+}
+
+// Keeps a block's shared memory alive until the cluster is done with it. A load whose value was
+// never used may still be on its way there, so the fence waits for it.
 DEVICE void outlive_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  asm volatile("fence.acq_rel.cta;" ::: "memory");
+  meet_cluster();
 }
 
 template <int THREADS>
@@ -194,9 +216,9 @@ DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 // `never` for that: the assembler would give each fresh set of sums registers of its own, start on
 // them before the last set is added up, and spill.
 //
-// The 64 rows are in registers, and the others at places `step` apart,
+// The 64 rows are in registers, and the others at descriptors `step` apart,
 template <int WIDTH>
-DEVICE void wgmma_four(float* sums, bool adds, const u32 (&rows)[4][4], u32 columns, u32 step);
+DEVICE void wgmma_four(float* sums, bool adds, const u32 (&rows)[4][4], u64 columns, u32 step);
 // or both are in shared memory.
 template <int WIDTH>
-DEVICE void wgmma_four(float* sums, bool adds, u32 rows, u32 columns);
+DEVICE void wgmma_four(float* sums, bool adds, u64 rows, u64 columns);

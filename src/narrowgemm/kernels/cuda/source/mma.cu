@@ -127,6 +127,7 @@ DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 }
 
 // Weights [8 * eighth, 8 * eighth + 8) of a run, scaled.
+template <bool CARRY>
 DEVICE void decode_eight(uint4 codes, int eighth, u32 scales, u32 (&pairs)[4]) {
   const u32* const words = &codes.x;
   if constexpr (IS_FP4) decode_word(words[eighth], pairs);
@@ -134,7 +135,7 @@ DEVICE void decode_eight(uint4 codes, int eighth, u32 scales, u32 (&pairs)[4]) {
     FOR_UNROLLED (int i = 0; i < 4; ++i)
       pairs[i] =
           move_fp8<B.element.mantissa_bits>(words[2 * eighth], words[2 * eighth + 1], pick_pair(i));
-  FOR_UNROLLED (u32& pair : pairs) pair = apply_scale(pair, scales, 8 * eighth / BLOCK);
+  FOR_UNROLLED (u32& pair : pairs) pair = apply_scale<CARRY>(pair, scales, 8 * eighth / BLOCK);
 }
 
 DEVICE void promote(Tally& tally, const Sums& turn, const Run& run) {
@@ -146,15 +147,9 @@ DEVICE void promote(Tally& tally, const Sums& turn, const Run& run) {
             (as_float(B.scale, run.scales[SHARE_SCALES ? 0 : 2 * t + i / 2]) * tally.global_scale);
 }
 
-// With TRIM, the run may lie partly or wholly outside the work's K.
-template <bool TRIM>
-DEVICE void multiply_run(Tally& tally, Run run, const Sources& from, const Work& work, int index) {
-  if constexpr (TRIM) trim_weights(run, work, index * RUN);
-  u32 scales[ROWS];
-  FOR_UNROLLED (int r = 0; r < ROWS; ++r)
-    scales[r] = widen_scales(run.scales[r], 0, tally.lifts[r]);
-  Sums turn = {};
-  Sums& sums = STEPPED ? turn : tally.sums;
+template <bool TRIM, bool CARRY>
+DEVICE void multiply_words(Sums& sums, const Run& run, const u32 (&scales)[ROWS],
+                           const Sources& from, const Work& work, int index) {
   FOR_UNROLLED (int word = 0; word < RUN / 8; ++word) {
     uint4 tokens[OCTETS];
     FOR_UNROLLED (int o = 0; o < OCTETS; ++o) {
@@ -170,7 +165,7 @@ DEVICE void multiply_run(Tally& tally, Run run, const Sources& from, const Work&
     FOR_UNROLLED (int t = 0; t < ROWS / 2; ++t) {
       u32 pairs[2][4];
       FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
-        decode_eight(run.codes[2 * t + lower], word, scales[2 * t + lower], pairs[lower]);
+        decode_eight<CARRY>(run.codes[2 * t + lower], word, scales[2 * t + lower], pairs[lower]);
       FOR_UNROLLED (int o = 0; o < OCTETS; ++o) {
         mma(sums[t][o], pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], tokens[o].x,
             tokens[o].y);
@@ -179,6 +174,20 @@ DEVICE void multiply_run(Tally& tally, Run run, const Sources& from, const Work&
       }
     }
   }
+}
+
+// With TRIM, the run may lie partly or wholly outside the work's K.
+template <bool TRIM>
+DEVICE void multiply_run(Tally& tally, Run run, const Sources& from, const Work& work, int index) {
+  if constexpr (TRIM) trim_weights(run, work, index * RUN);
+  u32 scales[ROWS];
+  FOR_UNROLLED (int r = 0; r < ROWS; ++r)
+    scales[r] = widen_scales(run.scales[r], 0, tally.lifts[r]);
+  if constexpr (MAY_CARRY && CHANNELS >= 32 && !TRIM)
+    if (warp_has_room(scales))
+      return multiply_words<TRIM, true>(tally.sums, run, scales, from, work, index);
+  Sums turn = {};
+  multiply_words<TRIM, false>(STEPPED ? turn : tally.sums, run, scales, from, work, index);
   if constexpr (STEPPED) promote(tally, turn, run);
 }
 

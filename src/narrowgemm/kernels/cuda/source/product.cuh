@@ -15,7 +15,10 @@ class Product {
  public:
   DEVICE Product(const Arguments& args, const Work& work) {
     if (!work.live) return;
-    alpha = HAS_ALPHAS ? args.alphas.number(work.group, 0) : args.alpha;
+    alpha = alpha_of(args, work);
+    // One that repaying the boost would take below the range has every result done again.
+    if (BOOST && alpha && fabsf(alpha) < power_of_two(BOOST - 126))
+      alpha = __uint_as_float(NAN_BITS);
     if constexpr (!SCALE_PER_CHANNEL && B.scaling != Scaling::stepped)
       weight_scale = late_scale(args.b, B, work.group, 0);
   }
@@ -36,9 +39,7 @@ class Product {
       const int deferred = fabsf(scale) >= 1.f ? max(-Lift::MOST, 0) : 0;
       scale *= power_of_two(-Lift(scale).exponent - deferred), exponent += deferred;
     }
-    const bool alpha_underflows = BOOST && alpha && fabsf(alpha) < power_of_two(BOOST - 126);
-    return sum * scale * token_scale(args, work, source) *
-           (alpha_underflows ? __uint_as_float(NAN_BITS) : alpha * power_of_two(exponent));
+    return sum * scale * token_scale(args, work, source) * (alpha * power_of_two(exponent));
   }
 
   // The same in float64, term by term. It gives up at the first operand that is not finite, so
@@ -53,11 +54,15 @@ class Product {
       sum += token * value_at(args.b, B, work.group + zero, row + zero, k);
       if (sum - sum != 0) return otherwise;
     }
-    return sum * alpha;
+    return sum * alpha_of(args, work);
   }
 
  private:
   float alpha = 0.f, weight_scale = 1.f;
+
+  DEVICE static float alpha_of(const Arguments& args, const Work& work) {
+    return HAS_ALPHAS ? args.alphas.number(work.group, 0) : args.alpha;
+  }
 
   DEVICE float row_scale(const Arguments& args, const Work& work, int row) const {
     if constexpr (!SCALE_PER_CHANNEL || B.scaling == Scaling::stepped) return weight_scale;

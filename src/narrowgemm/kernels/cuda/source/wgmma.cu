@@ -23,7 +23,7 @@ DEVICE void run_loader(const Launch& launch, int warp) {
 
 DEVICE void run_block(const Launch& launch) {
   const int warp = uniform(threadIdx.x / 32);
-  init_barriers();
+  init_barriers(warp);
 #if REBASES
   fill_tables();
 #endif

@@ -4,6 +4,7 @@
 
 // With FP4, lane q of a quad holds the scales of step q. With FP8, each lane holds them all.
 constexpr int SCALE_PAIRS = IS_FP4 ? STEP_K / BLOCK / 2 : STEPS;
+constexpr bool CARRIES = MAY_CARRY && PERMUTED && CHANNELS >= 128;
 using Fragments = u32[4][4];  // a step: four instructions of four registers
 
 // How a thread reads the scales of one of its channels.
@@ -18,16 +19,25 @@ DEVICE void widen_stage_scales(u32 (&pairs)[SCALE_PAIRS], int stage, int lower, 
   FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i, row.lift);
 }
 
-// Tokens are permuted: the thread owns a quarter of the row, and each step takes 16 of its weights.
-DEVICE void decode_own_quarter(Fragments& fragments, int lower, uint4 run, int step,
-                               const u32 (&scales)[SCALE_PAIRS]) {
+// Tokens are permuted: the thread owns a quarter of each row, which is two runs of 16 bytes.
+DEVICE void read_runs(uint4 (&runs)[2], int stage, int run) {
+  FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
+    runs[lower] = read_codes(stage, lower, threadIdx.x % 4 * 2 + run);
+}
+
+// Each step takes half a run.
+template <bool CARRY>
+DEVICE void decode_own_quarters(Fragments& fragments, const uint4 (&runs)[2], int step,
+                                const u32 (&scales)[2][SCALE_PAIRS]) {
   const int block = 16 * step / BLOCK;
-  FOR_UNROLLED (int word = 0; word < 2; ++word) {
-    u32 pairs[4];
-    decode_word((&run.x)[step % 2 * 2 + word], pairs);
-    FOR_UNROLLED (int i = 0; i < 4; ++i)
-      fragments[i][lower + 2 * word] = apply_scale(pairs[i], scales[block / 2], block % 2);
-  }
+  FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
+    FOR_UNROLLED (int word = 0; word < 2; ++word) {
+      u32 pairs[4];
+      decode_word((&runs[lower].x)[step % 2 * 2 + word], pairs);
+      FOR_UNROLLED (int i = 0; i < 4; ++i)
+        fragments[i][lower + 2 * word] =
+            apply_scale<CARRY>(pairs[i], scales[lower][block / 2], block % 2);
+    }
 }
 
 // Tokens are as they came: the thread owns one byte of every word. That is dearer to decode, but
@@ -78,27 +88,30 @@ DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& 
     wait(weights.full(), weights.phase);
     u32 scales[2][SCALE_PAIRS];
     uint4 runs[2];
-    u32 place;
+    u64 descriptor;
     FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
       widen_stage_scales(scales[lower], weights.stage, lower, rows[lower]);
+    const bool carries = CARRIES && warp_has_room({scales[0][0], scales[1][0]});
+    if constexpr (PERMUTED) read_runs(runs, weights.stage, 0);
     FOR_UNROLLED (int step = 0; step < STEPS; ++step) {
-      if (step % TOKEN_STEPS == 0) place = uniform(rings.token_place());
+      if (step % TOKEN_STEPS == 0) descriptor = wgmma_descriptor(uniform(rings.token_place()));
       Fragments& fresh = fragments[step % 2];
-      FOR_UNROLLED (int lower = 0; lower < 2; ++lower) {
-        if (PERMUTED && step % 2 == 0)
-          runs[lower] = read_codes(weights.stage, lower, threadIdx.x % 4 * 2 + step / 2);
-        if constexpr (!IS_FP4) decode_fp8(fresh, lower, weights.stage, step, scales[lower][step]);
-        else if constexpr (PERMUTED)
-          decode_own_quarter(fresh, lower, runs[lower], step, scales[lower]);
-        else decode_own_bytes(fresh, lower, weights.stage, step, scales[lower]);
+      if constexpr (PERMUTED) {
+        if (carries) decode_own_quarters<CARRIES>(fresh, runs, step, scales);
+        else decode_own_quarters<false>(fresh, runs, step, scales);
+        if (step == 1) read_runs(runs, weights.stage, 1);  // early, to arrive during the wait
+      } else {
+        FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
+          if constexpr (IS_FP4) decode_own_bytes(fresh, lower, weights.stage, step, scales[lower]);
+          else decode_fp8(fresh, lower, weights.stage, step, scales[lower][step]);
       }
       FOR_UNROLLED (int i = 0; i < 16; ++i) pin(fresh[i / 4][i % 4]);
       if (step % TOKEN_STEPS == 0) rings.wait_for_tokens();
       wgmma_fence();
-      wgmma_four<WIDTH>(sums, true, fresh, place + (PERMUTED ? step * 32 : 0) / 16,
+      wgmma_four<WIDTH>(sums, true, fresh, descriptor + (PERMUTED ? step * 32 : 0) / 16,
                         (PERMUTED ? STEP_BYTES : 32) / 16);
       wgmma_commit();
-      if (step == STEPS - 1) rings.release_weights();
+      if (step == STEPS - 1 - PERMUTED) rings.release_weights();
       wgmma_wait<1>();
       if (step % TOKEN_STEPS == 0 && spent) release_tokens(spent);
       if (step % TOKEN_STEPS == TOKEN_STEPS - 1) spent = tokens.empty(), tokens.advance();

@@ -24,18 +24,24 @@ DEVICE void copy_scales(u32 to, const u8* const (&rows)[CHANNELS / 32], int stag
     }
 }
 
+// Memory serves all requests at once, so a full ring's worth would hold up the first stage, and the
+// math could not make up for its late start. Until that stage is in, only these few are asked for.
+constexpr int FIRST_BYTES = 32 * 1024 / RESIDENT;
+constexpr int FIRST_STAGES =
+    FIRST_BYTES < WEIGHT_STAGES * CODE_BYTES ? ceil_div(FIRST_BYTES, CODE_BYTES) : WEIGHT_STAGES;
+
 // L2 is coherent, so this is safe even while the kernel before still writes the weights.
 DEVICE void prefetch_weights(const Launch& launch, const Task& task) {
   const Arguments& args = launch.args;
   const int lane = threadIdx.x % 32;
-  if (lane == 0)
-    FOR_ROLLED (int stage = task.first; stage < min(task.first + WEIGHT_STAGES, task.last); ++stage)
-      FOR_UNROLLED (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
-        prefetch_box(launch.codes, stage * 128, weight_row(args, task.work, channel),
-                     map_matrix(args.b.data, task.work));
   FOR_ROLLED (int channel = lane; channel < FOLDS_SCALES * CHANNELS; channel += 32)
     prefetch_line(scale_source(args, task.work, channel) +
                   scale_column(B.swizzled, task.first * STAGE_SCALES));
+  if (is_elected())
+    FOR_ROLLED (int stage = task.first; stage < min(task.first + FIRST_STAGES, task.last); ++stage)
+      FOR_UNROLLED (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
+        prefetch_box(launch.codes, stage * 128, weight_row(args, task.work, channel),
+                     map_matrix(args.b.data, task.work));
 }
 
 DEVICE void load_weights(const Launch& launch) {
@@ -45,6 +51,7 @@ DEVICE void load_weights(const Launch& launch) {
   bool has_waited = LAYOUT != Layout::dense;
   if (has_waited) wait_for_previous_kernel();
   WeightRing ring;
+  int asked = 0;
   post_each_task(args, [&](const Task& task) {
     const Work& work = task.work;
     if (!has_waited) {
@@ -56,8 +63,9 @@ DEVICE void load_weights(const Launch& launch) {
     FOR_UNROLLED (int i = 0; i < CHANNELS / 32; ++i)
       scale_rows[i] = scale_source(args, work, 32 * i + lane);
     FOR_ROLLED (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
+      if (FIRST_STAGES < WEIGHT_STAGES && asked++ == FIRST_STAGES) wait(WeightRing().full(), 0);
       ring.wait_until_empty();
-      if (lane == 0) {
+      if (is_elected()) {
         arrive_expecting(ring.full(), CODE_BYTES);
         FOR_UNROLLED (int channel = 0; channel < CHANNELS; channel += CODE_BOX)
           copy_box(shared_address(ring.stage * CODE_BYTES + channel * 128), launch.codes,
@@ -85,7 +93,7 @@ DEVICE void load_tokens(const Launch& launch) {
     FOR_ROLLED (int k = task.first * STAGE_K; k < task.last * STAGE_K;
                 k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
-      if (threadIdx.x % 32 == 0) {
+      if (is_elected()) {
         arrive_expecting(ring.full(), TOKEN_STEPS * task.width * 128);
         FOR_ROLLED (int column = MULTICAST > 1 ? cluster_rank() * BOX : 0; column < task.width;
                     column += BOX * MULTICAST)
@@ -144,19 +152,31 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
 
 // Reorders a stage along K, in place, so that a math thread can decode 64 adjacent weights as they
 // come. Pair p of a chunk of step q becomes word q of that chunk of step p: a 4 x 4 transpose.
+// A thread loads CHUNKS of them before it stores any, since only two warps hide the latency.
+template <int CHUNKS>
+DEVICE void permute_chunks(uint4* first) {
+  constexpr int STEP = STEP_BYTES / sizeof(uint4);
+  uint4 loaded[CHUNKS][4];
+  FOR_UNROLLED (int i = 0; i < CHUNKS; ++i)
+    FOR_UNROLLED (int q = 0; q < 4; ++q) loaded[i][q] = first[i * PERMUTE_THREADS + q * STEP];
+  FOR_UNROLLED (int i = 0; i < CHUNKS; ++i) {
+    uint4 v[4];
+    FOR_UNROLLED (int q = 0; q < 4; ++q) v[q] = pair_like_weights(loaded[i][q]);
+    FOR_UNROLLED (int p = 0; p < 4; ++p)
+      first[i * PERMUTE_THREADS + p * STEP] = {(&v[0].x)[p], (&v[1].x)[p], (&v[2].x)[p],
+                                               (&v[3].x)[p]};
+  }
+}
+
 DEVICE void permute_tokens(int thread) {
+  // A loader that gave registers away has room for one.
+  constexpr int CHUNKS = WIDTH_STEP >= 16 && !LOADER_REGISTERS ? 2 : 1;
   TokenRing ring;
   for_each_task([&](const Task task, TaskRing) {
     FOR_ROLLED (int stage = task.first; stage < task.last; ++stage, ring.advance()) {
       wait(ring.full(), ring.phase);
-      FOR_ROLLED (int chunk = thread; chunk < task.width * 8; chunk += PERMUTE_THREADS) {
-        uint4* const at = (uint4*)(shared + TOKENS_AT + ring.stage * TOKEN_BYTES) + chunk;
-        constexpr int STEP = STEP_BYTES / sizeof(uint4);
-        uint4 v[4];
-        FOR_UNROLLED (int q = 0; q < 4; ++q) v[q] = pair_like_weights(at[q * STEP]);
-        FOR_UNROLLED (int p = 0; p < 4; ++p)
-          at[p * STEP] = {(&v[0].x)[p], (&v[1].x)[p], (&v[2].x)[p], (&v[3].x)[p]};
-      }
+      FOR_ROLLED (int chunk = thread; chunk < task.width * 8; chunk += CHUNKS * PERMUTE_THREADS)
+        permute_chunks<CHUNKS>((uint4*)(shared + TOKENS_AT + ring.stage * TOKEN_BYTES) + chunk);
       fence_for_async_reads();
       arrive(ring.done());
     }

@@ -71,6 +71,15 @@ template <int FIRST_BARRIER, int STAGES>
 struct Ring {
   int stage = 0, phase = 0;
 
+  // With how many arrivals end each state. A ring whose stages are never done has no such barrier.
+  DEVICE static void init(u32 fillers, u32 emptiers, u32 doers = 0) {
+    FOR_UNROLLED (int stage = 0; stage < STAGES; ++stage) {
+      const Ring ring{stage};
+      init_barrier(ring.full(), fillers), init_barrier(ring.empty(), emptiers);
+      if (doers) init_barrier(ring.done(), doers);
+    }
+  }
+
   DEVICE u32 full() const { return shared_address(BARRIERS_AT + 24 * (FIRST_BARRIER + stage)); }
   DEVICE u32 empty() const { return full() + 8; }
   DEVICE u32 done() const { return full() + 16; }
@@ -86,26 +95,23 @@ struct Ring {
   }
 };
 using WeightRing = Ring<0, WEIGHT_STAGES>;
-using TokenRing = Ring<WEIGHT_STAGES, TOKEN_STAGES>;
+// Where a stage is one step, both loaders fill it, behind one set of barriers.
+constexpr bool ONE_RING = ROUTE == Route::stored;
+static_assert(!ONE_RING || WEIGHT_STAGES == TOKEN_STAGES);
+using TokenRing = Ring<ONE_RING ? 0 : WEIGHT_STAGES, TOKEN_STAGES>;
 using TaskRing = Ring<WEIGHT_STAGES + TOKEN_STAGES, TASK_STAGES>;
 
-DEVICE void init_barriers() {
-  if (threadIdx.x < WEIGHT_STAGES) {
-    const WeightRing ring{int(threadIdx.x)};
-    init_barrier(ring.full(), FOLDS_SCALES ? 1 + 32 : 1);  // the codes, and each lane's scales
-    init_barrier(ring.empty(), TEAM_WARPS);
-  } else if (threadIdx.x >= 32 && threadIdx.x < 32 + TOKEN_STAGES) {
-    const TokenRing ring{int(threadIdx.x) - 32};
-    init_barrier(ring.full(), GATHERS ? GATHER_THREADS : 1);
-    init_barrier(ring.empty(), TEAM_WARPS * MULTICAST);
-    init_barrier(ring.done(), PERMUTE_THREADS);
-  } else if (threadIdx.x >= 64 && threadIdx.x < 64 + TASK_STAGES) {
-    const TaskRing ring{int(threadIdx.x) - 64};
-    init_barrier(ring.full(), 1);
-    init_barrier(ring.done(), TEAM_WARPS);
-    init_barrier(ring.empty(), TEAMS * TEAM_WARPS + (GATHERS ? GATHER_THREADS / 32 : 1) +
-                                   (PERMUTED ? PERMUTE_THREADS / 32 : 0));
-  }
+DEVICE void init_barriers(int warp) {
+  constexpr int PERMUTERS = PERMUTED ? PERMUTE_THREADS : 0;
+  constexpr int TOKEN_LOADERS = GATHERS ? GATHER_THREADS : 1;
+  if (!is_elected()) return;
+  // The codes arrive, and each lane's scales.
+  if (warp == 0 && !ONE_RING) WeightRing::init(FOLDS_SCALES ? 1 + 32 : 1, TEAM_WARPS);
+  if (warp == 1) TokenRing::init(TOKEN_LOADERS + ONE_RING, TEAM_WARPS * MULTICAST, PERMUTERS);
+  if (warp == 2)
+    TaskRing::init(1, TEAMS * TEAM_WARPS + ceil_div(TOKEN_LOADERS, 32) + PERMUTERS / 32,
+                   TEAM_WARPS);
+  publish_barriers();
 }
 
 // A cluster's blocks either split K, or share tokens by multicast.
@@ -198,7 +204,6 @@ struct Rings {
   DEVICE u32 token_place() const {
     return wgmma_place(TOKENS_AT) + tokens.stage * (TOKEN_BYTES / 16);
   }
-  DEVICE u32 code_place() const { return wgmma_place(0) + weights.stage * (CODE_BYTES / 16); }
   DEVICE void release_weights() const {
     if (threadIdx.x % 32 == 0) arrive(weights.empty());
   }

@@ -83,7 +83,7 @@ DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& 
   FOR_ROLLED (int stages = task.stages(); stages > 0; --stages, weights.advance()) {
     wait(weights.full(), weights.phase);
     FOR_UNROLLED (int step = 0; step < STEPS; ++step, tokens.advance()) {
-      const u32 place = uniform(rings.token_place());
+      const u64 descriptor = wgmma_descriptor(uniform(rings.token_place()));
       Fragments fragments;
       float scales[2];
       FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
@@ -92,7 +92,7 @@ DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& 
       rings.wait_for_tokens();
       FOR_UNROLLED (int first = 0; first < WIDTH; first += PART) {
         wgmma_fence();
-        wgmma_four<PART>(partial, never(args), fragments, place + first * 128 / 16, 32 / 16);
+        wgmma_four<PART>(partial, never(args), fragments, descriptor + first * 128 / 16, 32 / 16);
         wgmma_commit();
         if (step == STEPS - 1 && first == 0) rings.release_weights();
         wgmma_wait<0>();

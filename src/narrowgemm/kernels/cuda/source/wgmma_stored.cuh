@@ -41,14 +41,14 @@ using Factors = float[BANDS][2];
 DEVICE void combine(Factors (&factors)[SLABS], const StepScales& scales, int slabs) {
   FOR_UNROLLED (int slab = 0; slab < slabs; ++slab)
     FOR_UNROLLED (int i = 0; i < 2 * BANDS; ++i)
-      factors[slab][i / 2][i % 2] =
-          scales.weights[i / 2] * power_of_two(BOOST) * scales.tokens[slab][i % 2];
+      pin(factors[slab][i / 2][i % 2] =
+              scales.weights[i / 2] * power_of_two(BOOST) * scales.tokens[slab][i % 2]);
 }
 
 // `first` is the part's first channel. `meanwhile` is called while the tensor cores work, and
 // `release` once they have read shared memory.
 template <class Meanwhile, class Release>
-DEVICE void multiply_part(float* sums, float (&partial)[PART / 2], bool adds, u32 tokens, u32 codes,
+DEVICE void multiply_part(float* sums, float (&partial)[PART / 2], bool adds, u64 tokens, u64 codes,
                           const Factors& held, int step, int first, Meanwhile meanwhile,
                           Release release) {
   wgmma_fence();
@@ -72,35 +72,42 @@ DEVICE void multiply_part(float* sums, float (&partial)[PART / 2], bool adds, u3
 template <int LIVE_SLABS>
 DEVICE void multiply_slabs(float (&sums)[SUMS], Rings& rings, const Arguments& args,
                            const Task& task) {
-  static_assert(WEIGHT_STAGES == TOKEN_STAGES, "the rings move as one");
   const int steps = task.stages();
   if (steps <= 0) return;
-  const auto release = [&] { rings.release_weights(), release_tokens(rings.tokens.empty()); };
+  TokenRing& ring = rings.tokens;
+  const u32 own_tokens = uniform(wgmma_place(TOKENS_AT) + team_thread() / 128 * (64 * 128 / 16));
+  u32 stage = uniform(ring.stage);
   StepScales next(args, task.work, task.first, LIVE_SLABS);
-  Factors factors[SLABS];
   float partial[PART / 2] = {};
-  if constexpr (!STEPPED) combine(factors, next, LIVE_SLABS);
-  FOR_ROLLED (int step = 0; step < steps; ++step, rings.weights.advance()) {
-    rings.tokens = {rings.weights.stage, rings.weights.phase};
-    const u32 tokens = uniform(rings.token_place() + team_thread() / 128 * (64 * 128 / 16));
-    const u32 codes = uniform(rings.code_place());
-    const bool takes_scales = STEPPED && step % 4 == 0;
-    if (takes_scales) combine(factors, next, LIVE_SLABS);
-    wait(rings.weights.full(), rings.weights.phase);
-    rings.wait_for_tokens();
-    if constexpr (!LIVE_SLABS) __syncwarp(), release();
-    FOR_UNROLLED (int slab = 0; slab < LIVE_SLABS; ++slab)
-      FOR_UNROLLED (int first = 0; first < CHANNELS; first += PART)
-        multiply_part(
-            sums + (slab * CHANNELS + first) / 2, partial, never(args),
-            tokens + slab * SLAB * (128 / 16), codes, factors[slab], step, first,
-            [&] {
-              if (takes_scales && !slab && !first)
-                next = StepScales(args, task.work, task.first + step + 4, LIVE_SLABS);
-            },
-            [&] {
-              if (slab == LIVE_SLABS - 1 && first + PART == CHANNELS) release();
-            });
+  // Unrolled, since even a predicated use of `next` would make each step wait for its loads.
+  constexpr int RUN = STEPPED ? 4 : 1;
+  FOR_ROLLED (int done = 0; done < steps; done += RUN) {
+    Factors factors[SLABS];
+    combine(factors, next, LIVE_SLABS);
+    FOR_UNROLLED (int step = 0; step < RUN; ++step) {
+      if (step && done + step >= steps) break;
+      const u64 tokens = wgmma_descriptor(own_tokens + stage * (TOKEN_BYTES / 16));
+      const u64 codes = wgmma_descriptor(wgmma_place(0) + stage * (CODE_BYTES / 16));
+      const u32 empty = ring.empty();
+      rings.wait_for_tokens();
+      if constexpr (!LIVE_SLABS) ring.advance(), release_tokens(uniform(empty));
+      FOR_UNROLLED (int slab = 0; slab < LIVE_SLABS; ++slab)
+        FOR_UNROLLED (int first = 0; first < CHANNELS; first += PART) {
+          const bool is_last = slab == LIVE_SLABS - 1 && first + PART == CHANNELS;
+          multiply_part(
+              sums + (slab * CHANNELS + first) / 2, partial, never(args),
+              tokens + slab * SLAB * (128 / 16), codes, factors[slab], step, first,
+              [&] {
+                if (is_last) ring.advance(), stage = uniform(ring.stage);
+                // As a branch, it cannot be scheduled between the instructions just issued.
+                if (is_last && STEPPED && !step && done + RUN < steps)
+                  next = StepScales(args, task.work, task.first + done + RUN, LIVE_SLABS);
+              },
+              [&] {
+                if (is_last) release_tokens(empty);
+              });
+        }
+    }
   }
 }
 
