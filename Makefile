@@ -5,13 +5,19 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 C_SOURCES := $(wildcard src/narrowgemm/kernels/*/source/* tests/emulator/*.[ch])
 
-.PHONY: run test lint format fuzz emulate sanitize asan install-check
+.PHONY: run test test-gpu test-gpu-all lint format fuzz emulate sanitize asan install-check
 
 run: $(READY)
 	$(BIN)/narrowgemm bench --quick
 
 test: $(READY)
 	$(PYTEST)
+
+test-gpu: $(READY)
+	$(PYTEST) -m "gpu or hopper"
+
+test-gpu-all: $(READY)
+	$(PYTEST) -m "gpu or hopper" --every-case
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,9 +31,9 @@ format: $(READY)
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(C_SOURCES)
 
-# Plots by scenes, for each kernel: 640 cases, and a Hopper card has eight kernels.
+# Plots by scenes, for each kernel: 576 cases, and a Hopper card has nine kernels.
 fuzz: $(READY)
-	PROPERTY_CASES=32x20 $(PYTEST) tests/test_properties.py -m "not emulated"
+	PROPERTY_CASES=24x24 $(PYTEST) tests/test_properties.py -m "not emulated" --every-case
 
 emulate: $(READY)
 	EMULATE_CUDA=1 $(PYTEST) -m "emulated and not full_size"
@@ -36,7 +42,8 @@ emulate: $(READY)
 sanitize: $(READY)
 	set -e; for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --target-processes all --report-api-errors no $(PYTEST) -m "sanitized and (gpu or hopper)"; \
+	    --target-processes all --report-api-errors no \
+	    $(PYTEST) -m "sanitized and (gpu or hopper)" --every-case; \
 	done
 
 # Python is not instrumented, so the runtime is loaded first, and C++'s for torch's exceptions.

@@ -3,12 +3,25 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from thinning import needs_gpu, spare_cases
 
 HAS_GPU = torch.cuda.is_available() and torch.version.hip is None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2 if HAS_GPU else 1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="cross the axes of the GPU tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if HAS_GPU and not config.getoption("--every-case"):
+        spare = dict.fromkeys(spare_cases(items))
+        config.hook.pytest_deselected(items=list(spare))
+        items[:] = [item for item in items if item not in spare]
 
 
 def pytest_configure():
@@ -27,10 +40,9 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    needs_hopper = item.get_closest_marker("hopper")
-    if (needs_hopper or item.get_closest_marker("gpu")) and not HAS_GPU:
+    if needs_gpu(item) and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
-    if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
+    if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
 
 

@@ -155,7 +155,8 @@ def test_a_lost_context_a_hang_and_a_crash_each_cost_one_trial(monkeypatch, capf
 
 
 @pytest.mark.gpu
-def test_every_kernel_of_this_gpu_passes():
-    done = check(device="cuda")
+@pytest.mark.parametrize("formats", [["-f", "nvfp4"], ["-f", "fp8_row"], []], ids=str)
+def test_every_kernel_of_this_gpu_passes(formats):
+    done = check(*formats, device="cuda")
     assert done.exit_code == 0, done.output
     assert "triton.portable" in done.stdout and done.stdout.count("right in all") >= 2
