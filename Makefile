@@ -38,13 +38,16 @@ fuzz: $(READY)
 emulate: $(READY)
 	EMULATE_CUDA=1 $(PYTEST) -m "emulated and not full_size"
 
-# With its cache, torch's allocator would hide an overrun inside a larger block.
-sanitize: $(READY)
-	set -e; for tool in memcheck racecheck synccheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --target-processes all --report-api-errors no \
-	    $(PYTEST) -m "sanitized and (gpu or hopper)" --every-case; \
-	done
+SANITIZERS := memcheck racecheck synccheck
+.PHONY: $(SANITIZERS)
+sanitize: $(SANITIZERS)
+
+# With its cache, torch's allocator would hide an overrun inside a larger block. The kernels that
+# are left out are torch's and cuBLAS's.
+$(SANITIZERS): $(READY)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 \
+	  --target-processes all --report-api-errors no --kernel-name-exclude 'regex=^(_Z|nvjet|sm[0-9])' \
+	  $(PYTEST) -m "sanitized and (gpu or hopper)" --every-case
 
 # Python is not instrumented, so the runtime is loaded first, and C++'s for torch's exceptions.
 asan: $(READY)

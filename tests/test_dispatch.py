@@ -114,6 +114,21 @@ def test_precision_opens_and_closes_kernels():
     exact = plan("fp8_row", "fp8_row", 64, precision="exact", backend="triton")
     assert "dot='bf16'" in exact.details
     assert plan("fp8_row", "fp8_row", 4096, precision="fast").kernel == "vendor.fp8"
+    assert "only precision='fast'" in plan("mxfp8", "mxfp4", 4096).rejected["vendor.rebased"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "m", "options", "kernel"),
+    [
+        ("sm_90", 4096, {}, "vendor.rebased"),
+        ("sm_90", 1024, {}, "cuda.wgmma"),
+        ("sm_90", 4096, {"out_dtype": FP32}, "cuda.wgmma"),
+        ("sm_100", 4096, {}, "triton.block_scaled"),
+        ("sm_80", 4096, {}, "vendor.widen"),
+    ],
+)
+def test_weights_are_rebased_in_a_pass_only_where_that_pays(arch, m, options, kernel):
+    assert plan("mxfp8", "mxfp4", m, ng.Target(arch), precision="fast", **options).kernel == kernel
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""passes/rebase.py as one kernel. A program keeps the start of its row, and reads the rest twice."""
+"""passes/rebase.py as one kernel. A program holds the start of its row, and rereads the rest."""
 
 import math
 
