@@ -134,4 +134,4 @@ def test_on_hopper_all_three_products_of_an_8_bit_recipe_get_a_tuned_kernel(name
     ]
     for a, b in ((x, weight), (dy, weight), (dy, x)):
         plan = ng.explain(a, b, precision=recipe.precision, target=ng.Target("sm_90"))
-        assert plan.kernel.startswith(("vendor.fp8", "cuda.wgmma"))
+        assert plan.kernel in ("vendor.fp8", "vendor.fp8_blocks", "vendor.rebased", "cuda.wgmma")
