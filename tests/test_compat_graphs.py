@@ -7,6 +7,7 @@ from test_compat_dense import operands, v1, v2
 from test_compat_grouped import FORMS, case
 from test_compat_nvfp4 import ALPHA, assert_same_bits, experts, offsets_of
 from test_compat_support import to
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import narrowgemm as ng
 
@@ -65,10 +66,19 @@ def quantised_product(x, encode_scale, arguments):
 
 @on_each_device
 def test_quantising_and_multiplying_experts_compile_together(device):
-    arguments = to(device, (torch.randn(138, 160), ALPHA * 100, experts()[0]))
+    # Encode scales that differed by powers of two would hide a row given to the wrong expert.
+    arguments = to(device, (torch.randn(138, 160), 100 * torch.rand(4), experts()[0]))
     function = compiled(quantised_product, "inductor" if device == "cuda" else "aot_eager")
     for actual, expected in zip(function(*arguments), quantised_product(*arguments), strict=True):
         assert_same_bits(actual, expected)
+
+
+def test_no_traced_search_is_of_a_slice():
+    """Before torch 2.13, Inductor on a GPU would search from the start of its storage."""
+    graph = make_fx(quantised_product)(torch.randn(138, 160), ALPHA, experts()[0]).graph
+    searches = graph.find_nodes(op="call_function", target=torch.ops.aten.searchsorted.Tensor)
+    assert searches
+    assert not any(each.args[0].target.is_view for each in searches)
 
 
 def captured(function):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.layouts import padded_grid
+from narrowgemm.operands.groups import groups_ended_by
 
 _NAN_BYTE = 0xFF  # in E8M0 and E4M3 alike
 _FAR = 1 << 60
@@ -72,7 +73,7 @@ def _row_places(spans: RowSpans, rows: int, columns: int) -> Tensor:
 
 def _of_own_group(position: Tensor, starts: Tensor, ends: Tensor, *facts: Tensor) -> list[Tensor]:
     """Each position's start, end and other facts. Past the last group they are all zero."""
-    group = torch.searchsorted(ends, position, right=True)
+    group = groups_ended_by(position, ends)
     return list(F.pad(torch.stack([starts, ends, *facts]), (0, 1))[:, group].unbind())
 
 

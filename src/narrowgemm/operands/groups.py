@@ -126,8 +126,14 @@ def group_of_rows(groups: Groups, rows: int) -> Tensor:
         return torch.where(
             row < ends[:, None], torch.arange(count, device=ends.device)[:, None], count
         )
-    group = torch.searchsorted(ends, row, right=True)
+    group = groups_ended_by(row, ends)
     return group.masked_fill(row < starts[0], count) if count else group
+
+
+def groups_ended_by(positions: Tensor, ends: Tensor) -> Tensor:
+    """How many of the sorted `ends` are at or before each position."""
+    # Searches a new tensor: before torch 2.13, Inductor on a GPU ignores the offset of a slice.
+    return torch.searchsorted(ends - 1, positions)
 
 
 def _checked(kind: str, values: Tensor, axis: str, total: Tensor | int | None = None) -> Groups:

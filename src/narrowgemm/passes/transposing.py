@@ -12,7 +12,7 @@ from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.formats.rules import as_rule, divide, global_range, stretch_to
 from narrowgemm.hardware.target import runs_triton
-from narrowgemm.operands.groups import Groups, spans
+from narrowgemm.operands.groups import Groups, groups_ended_by, spans
 from narrowgemm.operands.normal_form import empty_scaled
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
 from narrowgemm.passes import quantize
@@ -39,7 +39,7 @@ def pad_groups(groups: Groups, height: int, chunk: int) -> Padding:
     padded = (ends - starts + (chunk - 1)) & -chunk
     padded_ends = padded.cumsum(0)
     at = torch.arange(most * chunk, device=device).view(most, chunk)
-    owners = torch.searchsorted(padded_ends, at[:, 0].contiguous(), right=True)
+    owners = groups_ended_by(at[:, 0].contiguous(), padded_ends)
     own = owners.clamp(max=count - 1)[:, None]
     rows = at + (starts + padded - padded_ends)[own]
     rows.masked_fill_(rows >= ends[own], -1)
