@@ -9,7 +9,8 @@ HAS_GPU = torch.cuda.is_available() and torch.version.hip is None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(2 if HAS_GPU else 1)
+    torch.set_num_threads(1)
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
 def pytest_addoption(parser):
@@ -22,6 +23,19 @@ def pytest_collection_modifyitems(config, items):
         spare = dict.fromkeys(spare_cases(items))
         config.hook.pytest_deselected(items=list(spare))
         items[:] = [item for item in items if item not in spare]
+    if HAS_GPU:
+        items[:] = slow_ones_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+
+
+def slow_ones_first(items, workers):
+    """xdist gives each worker one run of the tests. Those of no single kernel compile many."""
+    kinds = [[item for item in items if ("site" in item.fixturenames) == has] for has in (0, 1)]
+    return [
+        item
+        for i in range(workers)
+        for kind in kinds
+        for item in kind[i * len(kind) // workers : (i + 1) * len(kind) // workers]
+    ]
 
 
 def pytest_configure():

@@ -137,9 +137,9 @@ def test_checkpointing_changes_no_bit(recipe, reentrant, device):
 @pytest.mark.parametrize(
     ("recipe", "backend", "options"),
     [
-        ("nvfp4", "aot_eager", {}),
+        ("fp8_delayed", "inductor", {}),
         ("fp8_delayed", "aot_eager", {"repeats": 2, "reentrant": False}),
-        pytest.param("fp8_delayed", "inductor", {}, marks=pytest.mark.gpu),
+        ("nvfp4", "aot_eager", {}),
     ],
 )
 def test_compiling_changes_no_bit_at_any_token_count(recipe, backend, options, device):

@@ -1,12 +1,10 @@
 """Which cases of the GPU tests run only with `--every-case`.
 
 Nearly every case compiles a kernel, so by default a test's axes are not crossed. Each CUDA kernel
-meets each value of each parameter. The others, which the tests on a CPU cover too, take two cases.
+meets each value of each parameter. The others, which the tests on a CPU cover too, take one case.
 """
 
 from collections import defaultdict
-
-_CASES_OF_OTHER_KERNELS = 2
 
 
 def needs_gpu(item):
@@ -21,7 +19,7 @@ def spare_cases(items):
             groups[item.function, site.kernel if site else ""].append(item)
     spare = []
     for (_, kernel), cases in groups.items():
-        most = len(cases) if kernel.startswith("cuda") else _CASES_OF_OTHER_KERNELS
+        most = len(cases) if kernel.startswith("cuda") else 1
         spare += _left_over(cases, most)
     return spare
 
