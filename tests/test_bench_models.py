@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import narrowgemm as ng
 from narrowgemm.bench import decoding, language, timing
-from narrowgemm.bench.checks import WrongResultError
 from narrowgemm.cli.app import app
+from narrowgemm.errors import WrongResultError
 
 
 def bench(*arguments, status=0):

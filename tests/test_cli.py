@@ -9,6 +9,8 @@ import narrowgemm as ng
 from narrowgemm.bench import checks, dense, quantizing, setup
 from narrowgemm.bench.ceilings import Ceilings
 from narrowgemm.cli.app import app
+from narrowgemm.errors import WrongResultError
+from narrowgemm.passes.relative_error import RelativeError
 
 pytestmark = pytest.mark.usefixtures("brief")
 
@@ -95,9 +97,9 @@ def test_fast_allows_what_e5m2_loses_under_e4m3s_range():
     x = torch.zeros(1, 32)
     x[0, :2] = torch.tensor([57344, 0.0625])
     a, b = ng.quantize(x, "mxfp8_e5m2"), ng.quantize(torch.eye(32)[1:2], "mxfp8")
-    checks.check_product(checks.RelativeError(), torch.zeros(1, 1), a, b, "kernel", "fast")
-    with pytest.raises(checks.WrongResultError):
-        checks.check_product(checks.RelativeError(), torch.zeros(1, 1), a, b, "kernel")
+    checks.check_product(RelativeError(), torch.zeros(1, 1), a, b, "kernel", "fast")
+    with pytest.raises(WrongResultError):
+        checks.check_product(RelativeError(), torch.zeros(1, 1), a, b, "kernel")
 
 
 def test_the_models_suite(monkeypatch):
@@ -160,8 +162,8 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
 
 def test_the_check_does_not_pass_nan():
     a, b = torch.ones(1, 32), ng.quantize(torch.ones(1, 32), "mxfp4")
-    with pytest.raises(checks.WrongResultError):
-        checks.check_product(checks.RelativeError(), torch.full((1, 1), torch.nan), a, b, "kernel")
+    with pytest.raises(WrongResultError):
+        checks.check_product(RelativeError(), torch.full((1, 1), torch.nan), a, b, "kernel")
 
 
 @pytest.mark.parametrize(

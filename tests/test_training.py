@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 import narrowgemm as ng
 from narrowgemm.bench import training
-from narrowgemm.bench.checks import WrongResultError
 from narrowgemm.bench.setup import Setup
+from narrowgemm.errors import WrongResultError
 from narrowgemm.nn.recipes import calls
 from narrowgemm.nn.recipes.recipe import NAMED_RECIPES, formats_of
 

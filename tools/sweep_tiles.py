@@ -14,12 +14,13 @@ import torch
 import narrowgemm as ng
 from narrowgemm.backends.cuda import Wgmma, wgmma_tiles
 from narrowgemm.bench import timing
-from narrowgemm.bench.checks import RelativeError, check_product
+from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.products import DTYPES
 from narrowgemm.kernels.cuda.compiler import image_of
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops import execution
 from narrowgemm.ops.planning import forms_of
+from narrowgemm.passes.relative_error import RelativeError
 
 
 def sweep(cell: str, device: torch.device, target: ng.Target) -> Iterator[str]:

@@ -12,6 +12,10 @@ class CompileError(RuntimeError):
     """A compiler refused one of our kernels. The message holds its log."""
 
 
+class WrongResultError(Exception):
+    """A kernel broke the precision contract."""
+
+
 def require_one_of(
     argument: str, value: object, choices: Collection[object], expected: str | None = None
 ) -> None:

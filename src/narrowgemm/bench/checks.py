@@ -1,48 +1,16 @@
 """Holds a result against float64, so that nothing wrong is ever timed."""
 
-import math
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from narrowgemm.errors import WrongResultError
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
+from narrowgemm.passes.relative_error import RelativeError
 from narrowgemm.testing.bounds import expectation
 from narrowgemm.testing.closeness import mismatch
 
 _ROWS_AT_ONCE = 2048
-
-
-class WrongResultError(Exception):
-    """A kernel broke the precision contract."""
-
-
-@dataclass
-class RelativeError:
-    """|actual - expected| / |expected|, over all that was added."""
-
-    missed: float = 0.0
-    total: float = 0.0
-
-    def add(self, actual: Tensor, expected: Tensor) -> None:
-        if actual.shape != expected.shape:
-            raise WrongResultError(
-                f"the result has shape {tuple(actual.shape)}; expected {tuple(expected.shape)}"
-            )
-        expected = expected.double()
-        self.missed += float((actual.double() - expected).square().sum())
-        self.total += float(expected.square().sum())
-
-    @property
-    def value(self) -> float:
-        return math.sqrt(self.missed / self.total) if self.total else 0.0
-
-
-def add_quantization_error(error: RelativeError, original: Tensor, packed: ScaledTensor) -> None:
-    for first in range(0, len(original), _ROWS_AT_ONCE):
-        rows = slice(first, first + _ROWS_AT_ONCE)
-        error.add(packed[rows].dequantize(), original[rows])
 
 
 def check_product(

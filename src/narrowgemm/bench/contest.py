@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from narrowgemm.bench import timing
-from narrowgemm.bench.checks import RelativeError
 from narrowgemm.bench.peers.base import Peer, RefusalError
 from narrowgemm.bench.rows import PeerResult
 from narrowgemm.bench.setup import Setup
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
+from narrowgemm.passes.relative_error import RelativeError
 
 # Norm-wise. Peers do not share our contract: some add partial sums in 16 bits.
 _PEER_TOLERANCE = 2.0**-6

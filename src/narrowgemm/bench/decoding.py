@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from narrowgemm.bench import timing
-from narrowgemm.bench.checks import RelativeError, WrongResultError
 from narrowgemm.bench.language import model_bytes
 from narrowgemm.bench.rows import SpeedRow
 from narrowgemm.bench.setup import Job, Setup
+from narrowgemm.errors import WrongResultError
 from narrowgemm.nn.packing import quantize_model
+from narrowgemm.passes.relative_error import RelativeError
 
 LLAMA_8B = {
     "vocab_size": 128256,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.bench.checks import RelativeError, add_quantization_error, check_product
+from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.contest import Contest
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.setup import Job, Setup, Shape
@@ -15,6 +15,7 @@ from narrowgemm.formats.format import Format
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.products import explain, gemm
 from narrowgemm.ops.quantization import quantize
+from narrowgemm.passes.relative_error import RelativeError
 
 Matrices = Callable[[], Iterable[Tensor]]
 
@@ -93,7 +94,7 @@ def _measure(
     first_truths: list[Tensor] = []
     for matrix in matrices():
         weights = quantize(matrix, format)
-        add_quantization_error(quantization_error, matrix, weights)
+        quantization_error.add_quantized(weights, matrix)
         kernels = [explain(a, weights, **setup.options).kernel for a in inputs]
         truths = [
             check_product(error, multiply(a, weights), a, weights, kernel, setup.precision)

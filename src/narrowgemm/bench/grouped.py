@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.bench.checks import RelativeError, add_quantization_error, check_product
+from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.contest import Contest
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.setup import Job, Setup
@@ -20,6 +20,7 @@ from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.products import explain, grouped_gemm
 from narrowgemm.ops.quantization import quantize
+from narrowgemm.passes.relative_error import RelativeError
 
 Stack = tuple[int, int, int]  # experts, N, K
 PlainGrouped = Callable[[Tensor, Tensor], Tensor]
@@ -49,7 +50,7 @@ def jobs(setup: Setup, quick: bool, rows: Sequence[int], routings: Sequence[Rout
 def quantized_stack(plain: Tensor, format: Format, error: RelativeError) -> ScaledTensor:
     packed = quantize(plain, format)
     for expert in range(len(plain)):
-        add_quantization_error(error, plain[expert], packed[expert])
+        error.add_quantized(packed[expert], plain[expert])
     return packed
 
 

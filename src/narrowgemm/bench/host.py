@@ -15,13 +15,14 @@ import torch.nn.functional as F
 import torch.utils._pytree as pytree
 
 from narrowgemm.bench import timing
-from narrowgemm.bench.checks import RelativeError, check_product
+from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.products import Product, Size, meta_operand
 from narrowgemm.bench.rows import HostRow
 from narrowgemm.bench.setup import Job, Setup, Shape
 from narrowgemm.formats.format import Format
 from narrowgemm.ops.products import explain, gemm
 from narrowgemm.ops.quantization import quantize
+from narrowgemm.passes.relative_error import RelativeError
 
 
 def jobs(setup: Setup, quick: bool, shapes: Sequence[Shape], tokens: Sequence[int]) -> list[Job]:

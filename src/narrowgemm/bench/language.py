@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from narrowgemm.bench import timing
-from narrowgemm.bench.checks import WrongResultError
 from narrowgemm.bench.rows import PerplexityRow, SpeedRow
 from narrowgemm.bench.setup import Job, Setup
 from narrowgemm.checkpoint.reader import Reader
-from narrowgemm.errors import require_one_of
+from narrowgemm.errors import WrongResultError, require_one_of
 from narrowgemm.formats.format import Format
 from narrowgemm.formats.rules import rules_for
 from narrowgemm.nn.packing import quantize_model

@@ -10,17 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from narrowgemm import reference
-from narrowgemm.bench.checks import RelativeError, WrongResultError
 from narrowgemm.bench.grouped import plain_grouped, quantized_stack
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.setup import Job, Setup
 from narrowgemm.bench.timing import median_microseconds, nbytes_of, rotation
+from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import Format, element_of
 from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.experts import moe
 from narrowgemm.ops.products import explain
+from narrowgemm.passes.relative_error import RelativeError
 
 Layer = tuple[int, int, int, int]  # experts, inner width, hidden width, top k
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from narrowgemm.bench.checks import WrongResultError
 from narrowgemm.bench.rows import QuantizeRow
 from narrowgemm.bench.setup import Job, Setup, Shape
 from narrowgemm.bench.timing import median_microseconds, rotation
+from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import NAMED_FORMATS, Format
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale
 from narrowgemm.ops.quantization import quantize

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.bench.checks import RelativeError, WrongResultError, check_product
+from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.rows import Measurement
 from narrowgemm.bench.setup import Job, Setup, Shape
 from narrowgemm.bench.timing import median_microseconds, rotation
+from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import element_of
 from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe, calls
 from narrowgemm.nn.recipes.recipe import NAMED_RECIPES, formats_of
@@ -19,6 +20,7 @@ from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.execution import run_plain
 from narrowgemm.ops.products import explain
+from narrowgemm.passes.relative_error import RelativeError
 
 RECIPES = list(NAMED_RECIPES)
 _CASES = {"cuda": (16384, (8192, 8192)), "cpu": (512, (1024, 1024))}

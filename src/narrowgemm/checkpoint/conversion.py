@@ -1,6 +1,5 @@
 """Quantises a float checkpoint into another, holding one matrix at a time."""
 
-import math
 import re
 import shutil
 from collections.abc import Mapping
@@ -21,8 +20,8 @@ from narrowgemm.formats import rules
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.quantization import quantize
+from narrowgemm.passes.relative_error import RelativeError
 
-_ROWS_AT_ONCE = 256  # a multiple of every tile's height
 # Projections that servers join into one product.
 _SIBLINGS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -81,7 +80,9 @@ class Conversion:
         packed = quantize(
             matrix, self.format, scale_rule=self.scale_rule, global_scale=global_scale
         )
-        return packed, _relative_error(packed, matrix)
+        error = RelativeError()
+        error.add_quantized(packed, matrix)
+        return packed, error.value
 
     def _shared_scale(self, name: str) -> float | None:
         parent, _, own = name.removesuffix(".weight").rpartition(".")
@@ -120,14 +121,3 @@ def _largest(matrix: Tensor, source: Stored) -> Tensor:
     if not largest.isfinite():
         raise CheckpointError(f"{source} holds NaN or Inf; leave it unquantised with --skip")
     return largest
-
-
-def _relative_error(packed: ScaledTensor, matrix: Tensor) -> float:
-    squares = matrix.new_zeros(2, dtype=torch.float64)
-    for first in range(0, len(matrix), _ROWS_AT_ONCE):
-        rows = slice(first, first + _ROWS_AT_ONCE)
-        original = matrix[rows].double()
-        squares[0] += (packed[rows].dequantize() - original).square_().sum()
-        squares[1] += original.square_().sum()
-    missed, total = squares.tolist()
-    return math.sqrt(missed / total) if total else 0.0

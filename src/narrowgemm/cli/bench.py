@@ -14,7 +14,6 @@ import typer
 
 from narrowgemm import __version__
 from narrowgemm.bench import suites
-from narrowgemm.bench.checks import WrongResultError
 from narrowgemm.bench.grouped import Routing
 from narrowgemm.bench.language import DEFAULT_MODEL
 from narrowgemm.bench.peers import peers_for
@@ -29,7 +28,7 @@ from narrowgemm.cli.bench_plot import check_plot_path, write_plot
 from narrowgemm.cli.bench_tables import print_report
 from narrowgemm.cli.report import device_name, printable, progress_bar
 from narrowgemm.dispatch import BACKEND_NAMES
-from narrowgemm.errors import CompileError, UnsupportedError, require_one_of
+from narrowgemm.errors import CompileError, UnsupportedError, WrongResultError, require_one_of
 from narrowgemm.formats.format import as_format
 from narrowgemm.operands.call import PRECISIONS
 
