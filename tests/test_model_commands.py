@@ -183,6 +183,19 @@ def test_quantize_options(source, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("pattern", "packed"), [("up[0]", ["up1", "down"]), ("up[01]", ["up[0]", "down"])]
+)
+def test_skip_names_the_layers_that_it_does_in_quantize_model(tmp_path, pattern, packed):
+    model = torch.nn.ModuleDict(
+        {name: torch.nn.Linear(32, 8, bias=False) for name in ("up[0]", "up1", "down")}
+    )
+    source = write_checkpoint(tmp_path / "in", model.state_dict(), None, model_type="unheard_of")
+    run("quantize", source, "-o", tmp_path / "out", "--skip", pattern)
+    assert quantized_names(tmp_path / "out") == {f"{name}.weight" for name in packed}
+    assert list(ng.quantize_model(model, skip=pattern).converted) == packed
+
+
+@pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
         (["-f", "nvfp"], 2, "Did you mean 'nvfp4'"),

@@ -1,6 +1,5 @@
 """Which tensors of a float checkpoint are to be quantised, and why each other matrix is not."""
 
-import fnmatch
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from narrowgemm.checkpoint.writer import shape_refusal
 from narrowgemm.errors import require_one_of
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.names import matches
 
 _LEFT_BY_NAME = {
     "it is the output head": r"(^|\.)(lm_head|embed_out)\.weight$",
@@ -41,11 +41,7 @@ def plan(
     reasons: dict[str, str] = {}
     for pattern in skip:
         matched = [
-            role.module
-            for name, role in roles.items()
-            if any(
-                fnmatch.fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in (name, role.module)
-            )
+            role.module for name, role in roles.items() if matches(pattern, (name, role.module))
         ]
         if not matched:
             parts = {part for name in roles for part in name.split(".")}

@@ -1,11 +1,20 @@
-"""Shortens lists of a model's layers, whose names differ mostly in their numbers."""
+"""Patterns for a model's layers, whose dotted names differ mostly in their numbers."""
 
+import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TypeVar
 
 Kind = TypeVar("Kind", bound=Hashable)
+
+
+def matches(pattern: str, names: Iterable[str]) -> bool:
+    """Whether it is a run of the dotted parts of any name, to the letter or by shell wildcards."""
+    return any(
+        f".{pattern}." in f".{name}." or fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        for name in names
+    )
 
 
 def gathered(kinds: Mapping[str, Kind]) -> list[tuple[str, Kind, list[str]]]:

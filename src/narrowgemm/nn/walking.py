@@ -1,6 +1,5 @@
 """Finds the layers of a model that we can take over, and accounts for every other matrix."""
 
-import fnmatch
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +17,7 @@ from narrowgemm.nn.fused import (
     describe_experts,
     holds_experts,
 )
-from narrowgemm.nn.names import gathered
+from narrowgemm.nn.names import gathered, matches
 from narrowgemm.nn.recipes import RecipeProduct
 from narrowgemm.nn.weighted import Weighted
 
@@ -87,7 +86,7 @@ def find_layers(
         if not _holds_matrix(module):
             continue
         parents = [modules[name.rpartition(".")[0]] for name in names if name]
-        named = [why for pattern, why in reasons.items() if _matches(pattern, names)]
+        named = [why for pattern, why in reasons.items() if matches(pattern, names)]
         found = named[0] if named else _examine(tuple(names), module, parents, trained)
         if isinstance(found, Layer):
             layers.append(found)
@@ -124,17 +123,10 @@ def _checked_skip(skip: str | Iterable[str], names: Iterable[str]) -> list[str]:
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise wrong_type("a name in skip", pattern, "a string")
-        if pattern not in _ALWAYS_LEFT and not _matches(pattern, names):
+        if pattern not in _ALWAYS_LEFT and not matches(pattern, names):
             known = {*names, *(name.rpartition(".")[2] for name in names)}
             require_one_of("a name in skip", pattern, known, "the name of a module of the model")
     return patterns
-
-
-def _matches(pattern: str, names: Iterable[str]) -> bool:
-    return any(
-        f".{pattern}." in f".{name}." or fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
-        for name in names
-    )
 
 
 def _holds_matrix(module: Module) -> bool:
