@@ -100,6 +100,7 @@ HOPPER = {
     "fused": dense(4096, epilogue=EVERYTHING),
     "long blocks": dense(4096, epilogue=ng.Epilogue(activation=ng.Gated(), out_format="fp8_1x128")),
     "few rows": ragged(64, "mxfp4"),
+    "few rows, wide": ragged(256, "mxfp4"),
     "some rows": ragged(1024, experts=8),
     "many rows": ragged(32768, "mxfp4"),
     "gathered few": ragged(64, gather=indices(64), epilogue=SWIGLU),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import BF16, FP32, MMA, WGMMA, Guarded, assert_same, from_values, integers, on
+from torch.utils._pytree import tree_leaves
 
 import narrowgemm as ng
 from narrowgemm.backends import cuda
@@ -21,21 +22,22 @@ TILES = [
     MmaTile(8, 32, 16, overlaps=False),
     MmaTile(16, 64, 8, overlaps=False),
     wgmma(8, 64, resident=2),
+    wgmma(16, 64, resident=2, narrower=(8,)),
     wgmma(16, 192, split=2),
     wgmma(32, 64, split=4, resident=2),
-    wgmma(32, 256),
-    wgmma(64, 256, adapts=True),
-    wgmma(128, 192),
+    wgmma(32, 256, narrower=(16,)),
+    wgmma(64, 256, narrower=(32, 48)),
+    wgmma(128, 192, narrower=(104,)),
     wgmma(128, 64, split=4),
-    wgmma(256, 64, adapts=True),
+    wgmma(256, 64, narrower=(128, 192)),
     wgmma(256, 128, multicast=2),
-    wgmma(256, 128, multicast=2, adapts=True),
-    wgmma(256, 128, split=2, adapts=True),
+    wgmma(256, 128, multicast=2, narrower=(160, 208)),
+    wgmma(256, 128, split=2, narrower=(160, 208)),
 ]
 
 
 def name_of(tile):
-    return "-".join(str(int(value)) for value in vars(tile).values())
+    return "-".join(str(int(value)) for value in tree_leaves([*vars(tile).values()]))
 
 
 def cases(tiles):
@@ -101,14 +103,14 @@ def test_no_block_leaves_while_another_still_reads_its_sums(site, tile):
 
 BLOCKS, MIXED = ("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp4")
 ON_FP8 = [
-    (BLOCKS, WgmmaTile(64, 64, 4, split=2, resident=2, adapts=True)),
+    (BLOCKS, WgmmaTile(64, 64, 4, split=2, resident=2, narrower=(16, 32, 48))),
     (BLOCKS, WgmmaTile(64, 128, 4, split=4)),
-    (BLOCKS, WgmmaTile(128, 256, 4, adapts=True)),
-    (BLOCKS, WgmmaTile(256, 64, 4, adapts=True)),
+    (BLOCKS, WgmmaTile(128, 256, 4, narrower=(32, 64, 96))),
+    (BLOCKS, WgmmaTile(256, 64, 4, narrower=(64, 128, 192))),
     (BLOCKS, WgmmaTile(256, 128, 4)),
-    (BLOCKS, WgmmaTile(256, 128, 4, split=2, adapts=True)),
+    (BLOCKS, WgmmaTile(256, 128, 4, split=2, narrower=(64, 128, 192))),
     (MIXED, WgmmaTile(32, 64, 4, split=2, resident=2)),
-    (MIXED, WgmmaTile(256, 128, 4, split=2, adapts=True)),
+    (MIXED, WgmmaTile(256, 128, 4, split=2, narrower=(128, 192))),
     (("mxfp8", "mxfp8"), WgmmaTile(256, 128, 4)),
     ((BF16, "mxfp8"), WgmmaTile(64, 192, 4, split=2)),
     ((BF16, "fp8_row"), WgmmaTile(256, 128, 4, multicast=2)),

@@ -8,18 +8,14 @@ import numpy as np
 # The first registers of every thread, in the order of `start_thread` in machine.c.
 SPECIAL = "%tid.x %ntid.x %ctaid.x %ctaid.y %nctaid.x %cluster_ctarank shared param".split()  # noqa: SIM905
 # Hints, and fences that order nothing where every access is sequentially consistent.
-IGNORED = re.compile(
-    r"fence|prefetch|setmaxnreg|griddepcontrol.launch|cp.async.bulk.(prefetch|commit)"
-)
+IGNORED = re.compile(r"fence|prefetch|setmaxnreg|griddepcontrol.launch|cp.async.bulk.prefetch")
 # Operations whose names in machine.c are not their first word.
 RENAMED = {
     "bar.red.or": "bar_vote",
     "bar.warp": "sync_warp",
     "barrier.cluster.arrive": "cluster_arrive",
     "barrier.cluster.wait": "cluster_wait",
-    "cp.async.bulk.global": "store_async",
     "cp.async.bulk.tensor.3d.shared": "copy_box",
-    "cp.async.bulk.wait_group": "wait_for_copies",
     "cp.async.c": "copy_async",
     "cp.async.mbarrier.arrive.noinc": "arrive_after_copies",
     "cp.async.wait_all": "wait_for_copies",

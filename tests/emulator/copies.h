@@ -55,10 +55,6 @@ static void land_oldest_copy(void) {
   switch (launch->instructions[copy->instruction].operation) {
     case OP_copy_box: land_box(copy); break;
     case OP_arrive_after_copies: update_barrier(copy->barrier, 1, 0); break;
-    case OP_store_async:
-      memcpy(global_at(copy->global, copy->bytes, 16), shared_at(copy->shared, copy->bytes, 16),
-             copy->bytes);
-      break;
     case OP_copy_async:
       memcpy(memset(shared_at(copy->shared, copy->bytes, copy->bytes), 0, copy->bytes),
              global_at(copy->global, copy->valid, copy->bytes), copy->valid);
@@ -95,11 +91,6 @@ static void start_copy(Thread* thread, const Instruction* in) {
   if (in->operation == OP_arrive_after_copies)
     return enqueue(thread, (Copy){.barrier = R(thread, in, 0)});
   const u32 bytes = R(thread, in, 4);
-  if (in->operation == OP_store_async) {
-    require(bytes % 16 == 0, "a bulk copy's size is no multiple of 16");
-    return enqueue(thread,
-                   (Copy){.global = R(thread, in, 0), .shared = R(thread, in, 2), .bytes = bytes});
-  }
   const Copy copy = {.shared = R(thread, in, 0),
                      .bytes = bytes,
                      .global = R(thread, in, 2),

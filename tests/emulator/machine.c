@@ -78,7 +78,7 @@ static bool execute(Thread* thread, const Instruction* in) {
       break;
     case OP_wait:
       return R(thread, in, 0) = barrier_at(R(thread, in, 1))->phase != R(thread, in, 3) % 2;
-    case OP_copy_box ... OP_store_async: start_copy(thread, in); break;
+    case OP_copy_box ... OP_arrive_after_copies: start_copy(thread, in); break;
     case OP_wait_for_copies: return !thread->copies;
     default:
       if (!thread->parked) thread->parked = true, ++progress, execute_together(thread, in);

@@ -19,7 +19,7 @@ typedef int64_t i64;
   X(max) X(abs) X(neg) X(ex2) X(copysign) X(cvt) X(set) X(setp) X(mapa)                            \
   X(bra) X(ret) X(ld) X(st) X(wait_for_previous_kernel)                                            \
   X(bar) X(bar_vote) X(cluster_arrive) X(cluster_wait) X(init_barrier) X(arrive) X(wait)           \
-  X(copy_box) X(copy_async) X(arrive_after_copies) X(store_async) X(wait_for_copies)               \
+  X(copy_box) X(copy_async) X(arrive_after_copies) X(wait_for_copies)               \
   X(sync_warp) X(shfl) X(ballot) X(stmatrix) X(mma) X(wgmma) X(wgmma_commit) X(wgmma_wait)
 #define TYPES(X)                                                                                   \
   X(b64) X(b32) X(b16) X(b8) X(u64) X(u32) X(u16) X(u8) X(s64) X(s32) X(s16) X(s8) X(pred)         \

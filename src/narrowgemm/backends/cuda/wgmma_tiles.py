@@ -50,6 +50,20 @@ class Job(NamedTuple):
         tile = WgmmaTile(columns, channels, self.multiprocessors, permuted=permuted)
         return replace(tile, **options)  # type: ignore[arg-type]
 
+    def narrowing(self, tile: WgmmaTile) -> WgmmaTile:
+        """Lets a tile with fewer tokens take less time."""
+        columns = tile.columns
+        narrower: tuple[int, ...] = (columns // 2, 3 * columns // 4)
+        if self.route is Route.stored:
+            narrower = (columns // 4, *narrower)
+        elif columns <= 32:
+            narrower = (columns // 2,)
+        elif self.route is Route.decoded and 128 <= columns <= self.columns:
+            # These are over half full. With 64 channels they wait for tokens, which come by 64.
+            wide = (160, 208) if tile.channels > 64 else (192, 224)
+            narrower = wide if columns == 256 else (104,)
+        return replace(tile, narrower=narrower)
+
     def fits(self, columns: int, channels: int) -> bool:
         """Whether the sums fit the registers, beside the partial ones of FP8 tensor cores."""
         if channels % self.narrowest:
@@ -78,7 +92,7 @@ def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
     is_roomy = job.decodes_fp4 or (job.route is Route.rebased and not job.is_gated)
     widest, channels = 256 if is_roomy else 128, 128 if job.route is Route.stored else 64
     columns = min(widest, max(64, job.columns * (1 if problem.layout == "dense" else 2)))
-    return WgmmaTile(columns, channels, job.multiprocessors, adapts=True, teams=2)
+    return job.narrowing(WgmmaTile(columns, channels, job.multiprocessors, teams=2))
 
 
 def _choose_grouped(job: Job) -> WgmmaTile:
@@ -87,17 +101,17 @@ def _choose_grouped(job: Job) -> WgmmaTile:
     widths = [columns for columns in _WIDTHS if job.fits(columns, channels)]
     wanted = 16 if job.columns <= 4 else max(32, 2 * job.columns)
     columns = next((each for each in widths if each >= wanted), widths[-1])
-    if columns <= 32 and job.narrowest <= 64:
-        return job.tile(columns, 64, resident=2, adapts=True)
     # Fewer tokens in a tile are fewer scales to load, and waste less of a group's last tile.
     if columns == 256 and job.route is Route.stored and job.n >= 256:
         columns, channels = 128, 256
     # Four warpgroups leave too few registers to decode during their own wgmma, but they overlap
     # each other, and win where there are tiles enough.
     plenty = job.matrices * ceil_div(job.n, 256) >= 3 * job.multiprocessors
-    if plenty and columns == 64 and job.decodes_fp4:
+    if plenty and columns in (32, 64) and job.decodes_fp4:
         channels = 256
-    return job.tile(columns, channels, adapts=True)
+    elif columns <= 32 and job.narrowest <= 64:
+        return job.narrowing(job.tile(columns, 64, resident=2))
+    return job.narrowing(job.tile(columns, channels))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -119,14 +133,21 @@ def candidates(job: Job) -> Iterator[WgmmaTile]:
         tile = job.tile(columns, channels, split=split)
         crowded = job.blocks(tile) > job.multiprocessors
         shares_tokens = job.route is Route.decoded and (columns, channels, split) == (256, 128, 1)
-        yield replace(
-            tile,
-            multicast=2 if crowded and shares_tokens else 1,
-            adapts=job.columns <= 256 if is_stored else job.columns <= 1024 and columns == 256,
-        )
+        if _narrows(job, columns):
+            tile = job.narrowing(tile)
+        yield replace(tile, multicast=2 if crowded and shares_tokens else 1)
         # With room to spare, an overlapping launch would deal its blocks out unevenly.
         if crowded and channels == 64 and columns <= (64 if is_stored else 32):
-            yield replace(tile, resident=2, adapts=is_stored)
+            yield replace(job.narrowing(tile) if is_stored else tile, resident=2)
+
+
+def _narrows(job: Job, columns: int) -> bool:
+    """Whether a dense product has few enough tiles along M to gain by it."""
+    if job.route is Route.stored:
+        return job.columns <= 256
+    if columns == 128:
+        return job.columns == 128 and job.route is Route.decoded
+    return columns == 256 and job.columns <= 1024
 
 
 def _step_nanoseconds(job: Job, tile: WgmmaTile) -> tuple[float, float]:
@@ -139,7 +160,7 @@ def _step_nanoseconds(job: Job, tile: WgmmaTile) -> tuple[float, float]:
         return groups * max(200, 1.76 * columns), 330 + 1.76 * columns
     if tile.permuted:
         return groups * (160 + 1.04 * columns) + 2.64 * columns, 200 + 2.64 * columns
-    return groups * max(408, 2.64 * columns), 200 + 2.4 * columns
+    return groups * max(384 if tile.narrower else 408, 2.64 * columns), 200 + 2.4 * columns
 
 
 def nanoseconds(job: Job, tile: WgmmaTile) -> float:

@@ -33,7 +33,7 @@ class MmaTile(Tile):
             RESIDENT=self.resident,
             OVERLAPS=self.overlaps,
             MULTICAST=1,
-            WIDTH_STEP=self.columns,
+            GRAIN=self.columns,
         )
         return Variant("mma", arch, (config,))
 

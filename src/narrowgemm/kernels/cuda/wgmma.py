@@ -1,6 +1,7 @@
 """The host's side of wgmma.cu: its shared memory, registers and tensor maps."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,7 +47,9 @@ class WgmmaTile(Tile):
     multicast: int = 1
     resident: int = 1
     permuted: bool = False
-    adapts: bool = False  # whether a tile with fewer tokens takes fewer or narrower instructions
+    # What a tile with fewer tokens may narrow to, in even steps up to `columns`. Each width has a
+    # main loop of its own, and ptxas serialises them all past three, or past two for 128 x 192.
+    narrower: tuple[int, ...] = ()
     teams: int = 1  # two take turns, in the ping-pong schedule
 
     def route(self, problem: Problem) -> Route:
@@ -59,8 +62,16 @@ class WgmmaTile(Tile):
         return 256 if self.columns > 64 and self.teams == 1 else 128
 
     @property
-    def width_step(self) -> int:
-        return max(16, self.columns // 4) if self.adapts else self.columns
+    def widths(self) -> tuple[int, ...]:
+        return *self.narrower, self.columns
+
+    @property
+    def token_box(self) -> int:
+        """Rows of tokens in one copy. A narrow tile takes fewer, if it can save a quarter."""
+        quarter = self.columns // 4
+        if self.widths[0] > 3 * quarter:
+            return self.columns // self.multicast
+        return max(math.gcd(*self.widths), quarter) // self.multicast
 
     @property
     def chunk_columns(self) -> int:
@@ -121,7 +132,10 @@ class WgmmaTile(Tile):
             route,
             macros,
             COLUMNS=self.columns,
-            WIDTH_STEP=self.width_step,
+            NARROWEST=self.widths[0],
+            WIDTH_STEP=self.columns - max(self.narrower, default=0),
+            GRAIN=math.gcd(*self.widths),
+            TOKEN_BOX=self.token_box,
             CHANNELS=self.channels,
             TEAMS=self.teams,
             TEAM_THREADS=self.team_threads(route),
@@ -156,7 +170,7 @@ class WgmmaTile(Tile):
         codes = _boxes(problem.b.data, sizes, self.channels // 2 if halves else self.channels)
         rows = problem.a_rows * routes.planes_of(problem)
         sizes = (routes.token_depth(problem, route), rows, problem.matrices)
-        tokens = _boxes(routes.token_view(problem, route), sizes, self.width_step // self.multicast)
+        tokens = _boxes(routes.token_view(problem, route), sizes, self.token_box)
         code_map, token_map = [_map_by_address(boxes, device) for boxes in (codes, tokens)]
 
         def pack(call: Call, tokens: Tensor) -> bytes:
@@ -171,8 +185,7 @@ class WgmmaTile(Tile):
         if route is Route.stored:
             assert a is not None and b is not None
             return instructions.from_shared_memory(min(self.channels, 128), f"{a.name}.{b.name}")
-        narrowest = max(self.columns // 2, self.width_step)
-        widths = {*range(narrowest, self.columns + 1, self.width_step)}
+        widths = {*self.widths}
         types = f"{ptx_type(problem)}.{ptx_type(problem)}"
         if route is Route.rebased:
             widths, types = {each // 2 if each > 128 else each for each in widths}, "e4m3.e4m3"

@@ -112,16 +112,6 @@ DEVICE void store_matrices(u32 to, const u32 (&m)[4]) {
                  : "memory");
 }
 
-DEVICE void store_async(void* to, u32 from, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
-               "r"(bytes)
-               : "memory");
-}
-
-DEVICE void wait_until_stores_have_read() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
 // Ordinary stores to shared memory reach wgmma, which reads through the async proxy, only past
 // this.
 DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -17,21 +17,38 @@ DEVICE float e8m0_value(u32 code) {
   return fmaf(power, 0.f, power);                                  // code 255: Inf x 0 is NaN
 }
 
-DEVICE float block_scale(const Operand& operand, Encoding encoding, int matrix, u32 row, u32 k) {
+DEVICE const u8* scales_of(const Operand& operand, Encoding encoding, int matrix, u32 row) {
+  return scale_row(encoding.swizzled, operand.scales, matrix, row / max(encoding.block_rows, 1));
+}
+
+// `scales` are those of a row.
+DEVICE float block_scale(const Operand& operand, Encoding encoding, const u8* scales, u32 k) {
   const u32 column = encoding.block_columns ? k / encoding.block_columns : 0;
   const u8* const at =
-      scale_row(encoding.swizzled, operand.scales, matrix, row / max(encoding.block_rows, 1)) +
-      scale_column(encoding.swizzled, column) * operand.scales.column_stride;
+      scales + scale_column(encoding.swizzled, column) * operand.scales.column_stride;
   if (encoding.scale == Type::e8m0) return e8m0_value(*at);
   if (encoding.scale == Type::e4m3) return code_value(*at, Element{8, 3, 7, 0x7F, true, 448.f});
   return load_float(encoding.scale, at);
 }
 
-// The scale that cannot join the elements at column `k`: the global one, times one in fp32.
+// The scales of a row that cannot join its elements: the global one, times one in fp32.
+struct LateScales {
+  const u8* scales;
+  float global;
+
+  DEVICE static LateScales of(const Operand& operand, Encoding encoding, int matrix, int row) {
+    return {scales_of(operand, encoding, matrix, row),
+            encoding.has_global ? operand.global.number(matrix, row) : 1.f};
+  }
+
+  DEVICE float at(const Operand& operand, Encoding encoding, int k) const {
+    const bool has_own = encoding.scaling == Scaling::outer || encoding.scaling == Scaling::stepped;
+    return (has_own ? block_scale(operand, encoding, scales, k) : 1.f) * global;
+  }
+};
+
 DEVICE float late_scale(const Operand& operand, Encoding encoding, int matrix, int row, int k = 0) {
-  const bool has_own = encoding.scaling == Scaling::outer || encoding.scaling == Scaling::stepped;
-  return (has_own ? block_scale(operand, encoding, matrix, row, k) : 1.f) *
-         (encoding.has_global ? operand.global.number(matrix, row) : 1.f);
+  return LateScales::of(operand, encoding, matrix, row).at(operand, encoding, k);
 }
 
 DEVICE double value_at(const Operand& operand, Encoding encoding, int matrix, int row, int k) {
@@ -42,6 +59,7 @@ DEVICE double value_at(const Operand& operand, Encoding encoding, int matrix, in
   const u64 bits = encoding.element.bits, first = k * bits;
   const u32 bytes = data[first / 8 * stride] | data[(first + bits - 1) / 8 * stride] << 8;
   double value = code_value(bytes >> first % 8 & ((1 << bits) - 1), encoding.element);
-  if (encoding.scaling == Scaling::folded) value *= block_scale(operand, encoding, matrix, row, k);
+  if (encoding.scaling == Scaling::folded)
+    value *= block_scale(operand, encoding, scales_of(operand, encoding, matrix, row), k);
   return value * late_scale(operand, encoding, matrix, row, k);
 }

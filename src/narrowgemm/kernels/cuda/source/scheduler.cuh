@@ -5,6 +5,8 @@
 // Tiles that run together share a few token tiles and sweep the channels, so that both stay in L2.
 // Masked groups are mostly dead rows, and a band would deal all the live ones to the same blocks.
 constexpr int BAND = LAYOUT == Layout::masked ? 1 : 4;
+// Whether a tile with fewer tokens takes less time. Its widths are all multiples of GRAIN.
+constexpr bool ADAPTS = GRAIN < COLUMNS;
 
 DEVICE int clamp_to(i64 value, int low, int high) {
   return value < low ? low : value > high ? high : value;
@@ -85,10 +87,9 @@ class Scheduler {
   // Where a width can adapt, rows are shared out evenly: a sliver at the end would cost nearly as
   // much as a full tile, in decoding.
   DEVICE static int tile_top(int tile, int tiles, int rows) {
-    if constexpr (WIDTH_STEP == COLUMNS) return tile * TILE_TOKENS;
-    constexpr int GRAIN = WIDTH_STEP / PLANES;
-    const u32 grains = ceil_div(rows, GRAIN);
-    return (tile * (grains / tiles) + min(u32(tile), grains % tiles)) * GRAIN;
+    if constexpr (!ADAPTS) return tile * TILE_TOKENS;
+    const u32 grains = ceil_div(rows, GRAIN / PLANES);
+    return (tile * (grains / tiles) + min(u32(tile), grains % tiles)) * (GRAIN / PLANES);
   }
 
   // The window of 32 segments where the last search ended, and the rows and tiles before it.
@@ -100,14 +101,14 @@ class Scheduler {
   DEVICE bool find_segment(const Arguments& args, int across, int& tile, Span& span) {
     while (true) {
       if (window > args.groups + 1) {
-        if (WIDTH_STEP == COLUMNS || in_narrow_pass) return false;
+        if (!ADAPTS || in_narrow_pass) return false;
         in_narrow_pass = true, window = rows_before = 0;
       }
       const int end = segment_end(args, window, rows_before, args.m);
       const int neighbours_end = __shfl_up_sync(WHOLE_WARP, end, 1);
       const int start = threadIdx.x % 32 ? neighbours_end : rows_before,
                 down = ceil_div(end - start, TILE_TOKENS);
-      const bool is_narrow = WIDTH_STEP < COLUMNS && end - start <= down * (TILE_TOKENS * 3 / 4);
+      const bool is_narrow = ADAPTS && end - start <= down * (TILE_TOKENS * 3 / 4);
       const int own = is_narrow == in_narrow_pass ? down * across : 0;
       const int through = tiles_before + warp_scan(own, [](u32 a, u32 b) { return a + b; });
       if (const u32 holders = __ballot_sync(WHOLE_WARP, tile < through)) {

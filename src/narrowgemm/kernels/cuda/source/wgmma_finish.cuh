@@ -3,7 +3,7 @@
 #include "wgmma_pipeline.cuh"
 
 // An epilogue that only scales and adds a bias needs no neighbours, so it is done where the sums
-// are. The copy engine then stores the results, behind the next tile's main loop.
+// are, and only rounded results pass through the buffer.
 constexpr bool ROUNDS_IN_PLACE = LIGHT_EPILOGUE && OUT.data != Type::fp32 && C_TYPE == Type::none &&
                                  !GATHERS && !SPLITS_K && COLUMNS >= 16;
 
@@ -56,7 +56,7 @@ DEVICE bool round_patch(u32 (&pairs)[4], const Arguments& args, const Work& work
               row = min(work.output + channel, args.n - 1);
     values[i] =
         with_bias(args, work, row, product.of_sum(args, work, token, row, sums[8 * patch + i]));
-    if ((LAYOUT != Layout::dense || WIDTH_STEP < COLUMNS) && column >= work.live) values[i] = 0.f;
+    if ((LAYOUT != Layout::dense || ADAPTS) && column >= work.live) values[i] = 0.f;
     nan_if_any = fmaf(values[i], 0.f, nan_if_any);
   }
   FOR_UNROLLED (int i = 0; i < 4; ++i)
@@ -64,10 +64,23 @@ DEVICE bool round_patch(u32 (&pairs)[4], const Arguments& args, const Work& work
   return MAY_OVERFLOW && nan_if_any != 0.f;
 }
 
+// The buffer holds a round of rows at once, PITCH bytes apart.
+constexpr int ROUND = 2 * CHUNK < COLUMNS ? 2 * CHUNK : COLUMNS, PITCH = 2 * CHANNELS + 16;
+
+// A bulk copy for each row takes longer than these stores.
+DEVICE void store_round(const Arguments& args, const Work& work, int first) {
+  constexpr int ACROSS = CHANNELS / 8, DOWN = TEAM_THREADS / ACROSS;
+  const int byte = team_thread() % ACROSS * 16, top = team_thread() / ACROSS;
+  const int rows = byte / 2 < args.n - work.output ? min(ROUND, work.tokens - first) - top : 0;
+  const u8* const from = shared + team_buffer() + top * PITCH + byte;
+  u8* to = args.out.data.at(work.group, work.token + first + top) + 2 * i64(work.output) + byte;
+  FOR_UNROLLED (int row = 0; row < ROUND; row += DOWN, to += DOWN * args.out.data.row_stride)
+    if (row < rows) *(uint4*)to = *(const uint4*)(from + row * PITCH);
+}
+
 // Returns how many columns it finished: all, unless a result overflowed.
 DEVICE int finish_in_place(const Arguments& args, const Work& work, const Product& product,
                            const float (&sums)[SUMS]) {
-  constexpr int ROUND = 2 * CHUNK < COLUMNS ? 2 * CHUNK : COLUMNS, PITCH = 2 * CHANNELS + 16;
   constexpr int PATCHES = ceil_div(SUMS * ROUND / COLUMNS, 8);
   static_assert(!ROUNDS_IN_PLACE || !TOKENS_ARE_ROWS || ROUND % (TEAM_THREADS / 2) == 0);
   const int lane = threadIdx.x % 32, warp = team_thread() / 32,
@@ -80,7 +93,6 @@ DEVICE int finish_in_place(const Arguments& args, const Work& work, const Produc
     bool overflowed = false;
     FOR_UNROLLED (int i = 0; i < PATCHES; ++i)
       overflowed |= round_patch(pairs[i], args, work, product, sums, first / ROUND * PATCHES + i);
-    wait_until_stores_have_read();
     if (sync_and_vote<TEAM_THREADS>(1 + team(), overflowed)) return first;
     FOR_UNROLLED (int i = 0; i < PATCHES; ++i) {
       const Place offset = offset_of(8 * i);
@@ -88,13 +100,8 @@ DEVICE int finish_in_place(const Arguments& args, const Work& work, const Produc
       store_matrices<!TOKENS_ARE_ROWS>(
           buffer + column * PITCH + 2 * (corner.channel + offset.channel), pairs[i]);
     }
-    fence_for_async_reads();
     sync_team();
-    const int bytes = 2 * min(CHANNELS, args.n - work.output);
-    FOR_ROLLED (int row = lane * TEAM_WARPS + warp;
-                row < min(ROUND, work.tokens - first) && bytes > 0; row += TEAM_THREADS)
-      store_async(args.out.data.at(work.group, work.token + first + row) + 2 * i64(work.output),
-                  buffer + row * PITCH, bytes);
+    store_round(args, work, first);
   }
   return COLUMNS;
 }

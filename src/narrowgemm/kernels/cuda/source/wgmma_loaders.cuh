@@ -85,18 +85,18 @@ DEVICE void load_weights(const Launch& launch) {
 
 // Under multicast, the blocks take turns with the boxes, and each box goes to all of them.
 DEVICE void load_tokens(const Launch& launch) {
-  constexpr int BOX = WIDTH_STEP / MULTICAST;
   const Arguments& args = launch.args;
   TokenRing ring;
   for_each_task([&](const Task task, TaskRing) {
     const Work& work = task.work;
+    const int columns = ceil_div(task.width, TOKEN_BOX) * TOKEN_BOX;
     FOR_ROLLED (int k = task.first * STAGE_K; k < task.last * STAGE_K;
                 k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
       if (is_elected()) {
-        arrive_expecting(ring.full(), TOKEN_STEPS * task.width * 128);
-        FOR_ROLLED (int column = MULTICAST > 1 ? cluster_rank() * BOX : 0; column < task.width;
-                    column += BOX * MULTICAST)
+        arrive_expecting(ring.full(), TOKEN_STEPS * columns * 128);
+        FOR_ROLLED (int column = MULTICAST > 1 ? cluster_rank() * TOKEN_BOX : 0; column < columns;
+                    column += TOKEN_BOX * MULTICAST)
           FOR_UNROLLED (int step = 0; step < TOKEN_STEPS; ++step) {
             const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + step * STEP_BYTES +
                                           column * 128);
@@ -132,8 +132,7 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
                                     (chunk ^ lane / 8) * 16);
       FOR_UNROLLED (int i = 0; i < LOOKUPS; ++i)
         FOR_UNROLLED (int four = 0; four < 32; four += 4) {
-          if (four % WIDTH_STEP == 0 && i * GATHER_THREADS + thread - lane + four >= task.width)
-            break;
+          if (four % GRAIN == 0 && i * GATHER_THREADS + thread - lane + four >= task.width) break;
           const u8* const row =
               args.tokens.base +
               u64(__shfl_sync(WHOLE_WARP, rows[i], four / 4, 8)) * u32(args.tokens.row_stride);
@@ -170,7 +169,7 @@ DEVICE void permute_chunks(uint4* first) {
 
 DEVICE void permute_tokens(int thread) {
   // A loader that gave registers away has room for one.
-  constexpr int CHUNKS = WIDTH_STEP >= 16 && !LOADER_REGISTERS ? 2 : 1;
+  constexpr int CHUNKS = GRAIN >= 16 && !LOADER_REGISTERS ? 2 : 1;
   TokenRing ring;
   for_each_task([&](const Task task, TaskRing) {
     FOR_ROLLED (int stage = task.first; stage < task.last; ++stage, ring.advance()) {

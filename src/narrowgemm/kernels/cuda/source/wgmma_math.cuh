@@ -36,6 +36,5 @@ DEVICE void multiply_tiles(const Arguments& args) {
     if constexpr (SPLITS_K) finish_split_tile(args, work, epilogue, sums);
     else finish_tile(args, work, epilogue, sums);
   });
-  if constexpr (ROUNDS_IN_PLACE) wait_until_stores_have_read();
   if constexpr (CLUSTER > 1) outlive_cluster();
 }

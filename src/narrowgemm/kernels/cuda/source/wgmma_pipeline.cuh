@@ -19,8 +19,6 @@ struct Launch {
 constexpr int TEAM_WARPS = TEAM_THREADS / 32, MATH_THREADS = TEAMS * TEAM_THREADS;
 constexpr int SUMS = COLUMNS * CHANNELS / TEAM_THREADS;  // for each thread
 constexpr bool SPLITS_K = SPLIT > 1;
-// A tile's instruction is NARROWEST to COLUMNS wide, in steps of WIDTH_STEP.
-constexpr int NARROWEST = WIDTH_STEP < COLUMNS && ROUTE != Route::stored ? COLUMNS / 2 : WIDTH_STEP;
 constexpr int TOKEN_ITEM = ROUTE == Route::decoded ? 2 : 1;  // bytes
 constexpr int STAGE_K = 1024 / B.element.bits, STEP_K = 128 / TOKEN_ITEM, STEPS = STAGE_K / STEP_K;
 constexpr int TOKEN_STEPS = PERMUTED ? 4 : 1;
@@ -50,6 +48,11 @@ struct Task {
   DEVICE int stages() const { return uniform(last - first); }
 };
 
+// An instruction is NARROWEST to COLUMNS wide, in steps of WIDTH_STEP.
+DEVICE int width_for(int columns) {
+  return NARROWEST + ceil_div(max(columns - NARROWEST, 0), WIDTH_STEP) * WIDTH_STEP;
+}
+
 constexpr int TASK_STAGES = 4;
 constexpr int BARRIERS_AT = SHARED_BYTES - 24 * (WEIGHT_STAGES + TOKEN_STAGES + TASK_STAGES);
 constexpr int TASKS_AT = BARRIERS_AT - TASK_STAGES * sizeof(Task);
@@ -72,6 +75,7 @@ struct Ring {
   int stage = 0, phase = 0;
 
   // With how many arrivals end each state. A ring whose stages are never done has no such barrier.
+  // Each thread answers for its own reads; one lane of a warp, for those of wgmma.
   DEVICE static void init(u32 fillers, u32 emptiers, u32 doers = 0) {
     FOR_UNROLLED (int stage = 0; stage < STAGES; ++stage) {
       const Ring ring{stage};
@@ -106,11 +110,10 @@ DEVICE void init_barriers(int warp) {
   constexpr int TOKEN_LOADERS = GATHERS ? GATHER_THREADS : 1;
   if (!is_elected()) return;
   // The codes arrive, and each lane's scales.
-  if (warp == 0 && !ONE_RING) WeightRing::init(FOLDS_SCALES ? 1 + 32 : 1, TEAM_WARPS);
+  if (warp == 0 && !ONE_RING) WeightRing::init(FOLDS_SCALES ? 1 + 32 : 1, TEAM_THREADS);
   if (warp == 1) TokenRing::init(TOKEN_LOADERS + ONE_RING, TEAM_WARPS * MULTICAST, PERMUTERS);
   if (warp == 2)
-    TaskRing::init(1, TEAMS * TEAM_WARPS + ceil_div(TOKEN_LOADERS, 32) + PERMUTERS / 32,
-                   TEAM_WARPS);
+    TaskRing::init(1, MATH_THREADS + 32 * ceil_div(TOKEN_LOADERS, 32) + PERMUTERS, TEAM_WARPS);
   publish_barriers();
 }
 
@@ -135,7 +138,7 @@ DEVICE void post_each_task(const Arguments& args, Visit visit) {
       if constexpr (SPLITS_K)
         task.first = stages * rank / CLUSTER, task.last = stages * (rank + 1) / CLUSTER;
       if (!task.work.live) task.last = task.first;
-      task.width = max(NARROWEST, ceil_div(task.work.live * PLANES, WIDTH_STEP) * WIDTH_STEP);
+      task.width = width_for(task.work.live * PLANES);
     }
     ring.wait_until_empty();
     if (threadIdx.x % 32 == 0) {
@@ -158,7 +161,7 @@ DEVICE void for_each_task(Visit visit) {
     visit(task, ring);
     if constexpr (SPLITS_K) return;
     __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(ring.empty());
+    arrive(ring.empty());
   }
 }
 
@@ -204,9 +207,7 @@ struct Rings {
   DEVICE u32 token_place() const {
     return wgmma_place(TOKENS_AT) + tokens.stage * (TOKEN_BYTES / 16);
   }
-  DEVICE void release_weights() const {
-    if (threadIdx.x % 32 == 0) arrive(weights.empty());
-  }
+  DEVICE void release_weights() const { arrive(weights.empty()); }
 };
 
 // Under multicast, every block that writes a stage must hear that it is free.

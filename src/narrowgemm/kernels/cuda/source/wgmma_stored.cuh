@@ -16,21 +16,33 @@ constexpr int BANDS = CHANNELS / BAND_CHANNELS;
 
 constexpr bool STEPPED = A.scaling == Scaling::stepped || B.scaling == Scaling::stepped;
 
+// Finding these addresses outlasts an instruction's shadow, but two slabs leave no room to keep
+// them.
+struct ScaleRows {
+  LateScales tokens[SLABS][2], weights[BANDS];
+
+  DEVICE ScaleRows(const Arguments& args, const Work& work, int slabs) {
+    FOR_UNROLLED (int i = 0; i < 2 * slabs; ++i) {
+      const int row = column_row(args, work, i / 2 * SLAB + own_row(i % 2));
+      tokens[i / 2][i % 2] = LateScales::of(args.a, A, work.group, row);
+    }
+    FOR_UNROLLED (int band = 0; band < BANDS; ++band) {
+      const int row = min(weight_row(args, work, band * BAND_CHANNELS), args.n - 1);
+      weights[band] = LateScales::of(args.b, B, work.group, row);
+    }
+  }
+};
+
 // Where scales change along K, lane q of a quad loads those of step q, of every four.
 struct StepScales {
   float tokens[SLABS][2], weights[BANDS];
 
-  DEVICE StepScales(const Arguments& args, const Work& work, int first_step, int slabs) {
+  DEVICE StepScales(const Arguments& args, const ScaleRows& rows, int first_step, int slabs) {
     const int k = min((first_step + int(threadIdx.x % 4)) * STEP_K, args.k - 1);
-    FOR_UNROLLED (int i = 0; i < 2 * slabs; ++i) {
-      const int row = column_row(args, work, i / 2 * SLAB + own_row(i % 2));
-      tokens[i / 2][i % 2] = late_scale(args.a, A, work.group, row, k);
-    }
-    FOR_UNROLLED (int band = 0; band < BANDS; ++band) {
-      const int row = min(weight_row(args, work, band * BAND_CHANNELS), args.n - 1);
-      weights[band] =
-          B.scaling == Scaling::stepped ? late_scale(args.b, B, work.group, row, k) : 1.f;
-    }
+    FOR_UNROLLED (int i = 0; i < 2 * slabs; ++i)
+      tokens[i / 2][i % 2] = rows.tokens[i / 2][i % 2].at(args.a, A, k);
+    FOR_UNROLLED (int band = 0; band < BANDS; ++band)
+      weights[band] = B.scaling == Scaling::stepped ? rows.weights[band].at(args.b, B, k) : 1.f;
   }
 };
 
@@ -77,7 +89,10 @@ DEVICE void multiply_slabs(float (&sums)[SUMS], Rings& rings, const Arguments& a
   TokenRing& ring = rings.tokens;
   const u32 own_tokens = uniform(wgmma_place(TOKENS_AT) + team_thread() / 128 * (64 * 128 / 16));
   u32 stage = uniform(ring.stage);
-  StepScales next(args, task.work, task.first, LIVE_SLABS);
+  const int first_step = SPLITS_K ? task.first : 0;
+  const ScaleRows kept(args, task.work, LIVE_SLABS);
+  const auto rows = [&] { return SLABS == 1 ? kept : ScaleRows(args, task.work, LIVE_SLABS); };
+  StepScales next(args, kept, first_step, LIVE_SLABS);
   float partial[PART / 2] = {};
   // Unrolled, since even a predicated use of `next` would make each step wait for its loads.
   constexpr int RUN = STEPPED ? 4 : 1;
@@ -101,7 +116,7 @@ DEVICE void multiply_slabs(float (&sums)[SUMS], Rings& rings, const Arguments& a
                 if (is_last) ring.advance(), stage = uniform(ring.stage);
                 // As a branch, it cannot be scheduled between the instructions just issued.
                 if (is_last && STEPPED && !step && done + RUN < steps)
-                  next = StepScales(args, task.work, task.first + done + RUN, LIVE_SLABS);
+                  next = StepScales(args, rows(), first_step + done + RUN, LIVE_SLABS);
               },
               [&] {
                 if (is_last) release_tokens(empty);
@@ -114,7 +129,7 @@ DEVICE void multiply_slabs(float (&sums)[SUMS], Rings& rings, const Arguments& a
 template <int MOST_SLABS = SLABS>
 DEVICE void multiply_task(float (&sums)[SUMS], Rings& rings, const Arguments& args,
                           const Task& task, const Product& product) {
-  if constexpr (MOST_SLABS > (TEAM_THREADS == 128) && WIDTH_STEP < COLUMNS)
+  if constexpr (MOST_SLABS > (TEAM_THREADS == 128) && ADAPTS)
     if (uniform(task.width - int(team_thread() / 128 * 64)) <= (MOST_SLABS - 1) * SLAB)
       return multiply_task<MOST_SLABS - 1>(sums, rings, args, task, product);
   multiply_slabs<MOST_SLABS>(sums, rings, args, task);
