@@ -59,10 +59,16 @@ class Job(NamedTuple):
         elif columns <= 32:
             narrower = (columns // 2,)
         elif self.route is Route.decoded and 128 <= columns <= self.columns:
-            # These are over half full. With 64 channels they wait for tokens, which come by 64.
-            wide = (160, 208) if tile.channels > 64 else (192, 224)
-            narrower = wide if columns == 256 else (104,)
+            narrower = self._nearly_full(tile)
         return replace(tile, narrower=narrower)
+
+    def _nearly_full(self, tile: WgmmaTile) -> tuple[int, ...]:
+        """Rows are shared out evenly, so two tiles are over half full, and three two thirds."""
+        if tile.columns == 128:
+            return (104,)
+        if tile.channels == 64:  # it waits for its tokens, which come 64 at a time
+            return 192, 224
+        return (160, 208) if self.columns <= 512 else (208,)
 
     def fits(self, columns: int, channels: int) -> bool:
         """Whether the sums fit the registers, beside the partial ones of FP8 tensor cores."""
