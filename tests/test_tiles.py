@@ -14,7 +14,7 @@ from narrowgemm.ops import execution
 
 def wgmma(columns, channels, **options):
     """On four multiprocessors, so that every block walks through many tiles."""
-    return WgmmaTile(columns, channels, 4, permuted=columns <= 64, **options)
+    return WgmmaTile(columns, channels, 4, permutes=columns <= 64, **options)
 
 
 TILES = [
@@ -33,6 +33,8 @@ TILES = [
     wgmma(256, 128, multicast=2),
     wgmma(256, 128, multicast=2, narrower=(160, 208)),
     wgmma(256, 128, split=2, narrower=(160, 208)),
+    WgmmaTile(64, 256, 4, prepermuted=True),
+    WgmmaTile(128, 192, 4, split=2, prepermuted=True, narrower=(104,)),
 ]
 
 
@@ -105,7 +107,7 @@ BLOCKS, MIXED = ("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp4")
 ON_FP8 = [
     (BLOCKS, WgmmaTile(64, 64, 4, split=2, resident=2, narrower=(16, 32, 48))),
     (BLOCKS, WgmmaTile(64, 128, 4, split=4)),
-    (BLOCKS, WgmmaTile(128, 256, 4, narrower=(32, 64, 96))),
+    (BLOCKS, WgmmaTile(128, 256, 4, narrower=(64,))),
     (BLOCKS, WgmmaTile(256, 64, 4, narrower=(64, 128, 192))),
     (BLOCKS, WgmmaTile(256, 128, 4)),
     (BLOCKS, WgmmaTile(256, 128, 4, split=2, narrower=(64, 128, 192))),

@@ -21,7 +21,7 @@ import narrowgemm as ng
 from emulator.assembler import Vocabulary, assemble
 from narrowgemm.hardware.target import c_compiler
 from narrowgemm.kernels.cache import cached
-from narrowgemm.kernels.cuda import compiler, family, split_fp16, wgmma
+from narrowgemm.kernels.cuda import compiler, family, prepermute, split_fp16, wgmma
 from narrowgemm.ops import execution
 
 # So few multiprocessors that every block walks through several tiles.
@@ -41,6 +41,7 @@ def emulating(target=TARGET):
         mock.patch.multiple(execution, Target=SimpleNamespace(of=lambda device: target), _plans={}),
         mock.patch.object(torch.Tensor, "data_ptr", _noted_address),
         mock.patch.object(family, "Launcher", Launcher),
+        mock.patch.object(prepermute, "Launcher", Launcher),
         mock.patch.object(split_fp16, "Launcher", Launcher),
         mock.patch.object(wgmma, "tensor_map", _tensor_map),
         mock.patch.dict(_storages),

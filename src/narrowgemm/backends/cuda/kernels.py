@@ -55,7 +55,8 @@ class Family(Kernel):
     def details(self, problem: Problem, target: Target) -> str:
         tile = self.tile(problem, target)
         route = tile.route(problem)
-        staged = "" if routes.reads_a_itself(problem, route) else ", after a pass over a"
+        is_direct = routes.reads_a_itself(problem, route) and not tile.prepermuted
+        staged = "" if is_direct else ", after a pass over a"
         return f"{self.schedule}; {_ROUTES[route]}{staged}; {tile}"
 
     def takes_addresses(self, problem: Problem) -> bool:
@@ -64,7 +65,7 @@ class Family(Kernel):
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         tile = self.tile(problem, target)
         run = family.prepare(tile, problem, target.arch, device)
-        stage = stager(problem, tile.route(problem), target, device)
+        stage = stager(problem, tile, target, device)
         if not self._overreads(problem):
             return lambda call: run(call, stage(call.a))
         return lambda call: run(with_whole_words(call), stage(call.a))
@@ -74,7 +75,7 @@ class Family(Kernel):
     ) -> ListLaunch:
         tile = self.tile(largest(problems), target)
         run = family.prepare_list(tile, problems, target.arch, device)
-        stages = [stager(each, tile.route(each), target, device) for each in problems]
+        stages = [stager(each, tile, target, device) for each in problems]
         overreads = any(map(self._overreads, problems))
 
         def launch(calls: Sequence[Call]) -> None:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from narrowgemm.hardware.target import Target
-from narrowgemm.kernels.cuda import routes, split_fp16
+from narrowgemm.kernels.cuda import prepermute, routes, split_fp16
+from narrowgemm.kernels.cuda.family import Tile
 from narrowgemm.kernels.cuda.routes import Route
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
@@ -33,6 +34,16 @@ def with_whole_words(call: Call) -> Call:
 
 
 def stager(
+    problem: Problem, tile: Tile, target: Target, device: torch.device
+) -> Callable[[Any], Tensor]:
+    stage = _readable(problem, tile.route(problem), target, device)
+    if not tile.prepermuted:
+        return stage
+    permute = prepermute.prepare(problem, device)
+    return lambda a: permute(stage(a))
+
+
+def _readable(
     problem: Problem, route: Route, target: Target, device: torch.device
 ) -> Callable[[Any], Tensor]:
     """Tokens are small beside weights, so those that the kernel cannot read take a pass first."""

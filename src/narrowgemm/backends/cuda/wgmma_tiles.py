@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target, multiprocessors
-from narrowgemm.kernels.cuda.routes import Route, hopper_route, typical_columns
+from narrowgemm.kernels.cuda.routes import Route, hopper_route, reads_a_itself, typical_columns
 from narrowgemm.kernels.cuda.wgmma import WgmmaTile, stage_k
 from narrowgemm.problem import Problem
 
@@ -32,13 +32,16 @@ class Job(NamedTuple):
     stage_k: int
     narrowest: int
     is_gated: bool
+    may_prepermute: bool
     multiprocessors: int
 
     @staticmethod
     def of(problem: Problem, target: Target) -> "Job":
         sizes = (problem.matrices, typical_columns(problem), problem.n, problem.k, stage_k(problem))
         epilogue = (problem.narrowest_tile, problem.gate is not None)
-        return Job(hopper_route(problem), *sizes, *epilogue, multiprocessors(target))
+        route = hopper_route(problem)
+        is_one_pass = reads_a_itself(problem, route) and problem.gather is None
+        return Job(route, *sizes, *epilogue, is_one_pass, multiprocessors(target))
 
     @property
     def decodes_fp4(self) -> bool:
@@ -46,8 +49,8 @@ class Job(NamedTuple):
 
     def tile(self, columns: int, channels: int, **options: int) -> WgmmaTile:
         # The longest blocks of a result leave no registers for sums that wait for their chunk.
-        permuted = self.decodes_fp4 and columns <= 64 and self.narrowest < 256
-        tile = WgmmaTile(columns, channels, self.multiprocessors, permuted=permuted)
+        permutes = self.decodes_fp4 and columns <= 64 and self.narrowest < 256
+        tile = WgmmaTile(columns, channels, self.multiprocessors, permutes=permutes)
         return replace(tile, **options)  # type: ignore[arg-type]
 
     def narrowing(self, tile: WgmmaTile) -> WgmmaTile:
@@ -55,7 +58,8 @@ class Job(NamedTuple):
         columns = tile.columns
         narrower: tuple[int, ...] = (columns // 2, 3 * columns // 4)
         if self.route is Route.stored:
-            narrower = (columns // 4, *narrower)
+            # Tensor cores take 64 tokens at once, and fewer than that only load less.
+            narrower = tuple(range(64, columns, 64)) or (16, 32, 48)
         elif columns <= 32:
             narrower = (columns // 2,)
         elif self.route is Route.decoded and 128 <= columns <= self.columns:
@@ -114,7 +118,8 @@ def _choose_grouped(job: Job) -> WgmmaTile:
     # each other, and win where there are tiles enough.
     plenty = job.matrices * ceil_div(job.n, 256) >= 3 * job.multiprocessors
     if plenty and columns in (32, 64) and job.decodes_fp4:
-        channels = 256
+        # Scales that are copied a word at a time hold up so wide a tile, where its steps are short.
+        channels = 256 if columns == 64 or job.k % job.stage_k == 0 else channels
     elif columns <= 32 and job.narrowest <= 64:
         return job.narrowing(job.tile(columns, 64, resident=2))
     return job.narrowing(job.tile(columns, channels))
@@ -122,7 +127,12 @@ def _choose_grouped(job: Job) -> WgmmaTile:
 
 @functools.lru_cache(maxsize=1024)
 def _choose_dense(job: Job) -> WgmmaTile:
-    return min(candidates(job), key=functools.partial(nanoseconds, job))
+    estimate = functools.partial(nanoseconds, job)
+    best = min(candidates(job), key=estimate)
+    # Narrower tiles permute few tokens, and wider ones hide the dearer decoding.
+    if job.may_prepermute and job.decodes_fp4 and best.columns in (64, 128) and job.narrowest < 256:
+        return min(best, replace(best, permutes=False, prepermuted=True), key=estimate)
+    return best
 
 
 def candidates(job: Job) -> Iterator[WgmmaTile]:
@@ -164,9 +174,12 @@ def _step_nanoseconds(job: Job, tile: WgmmaTile) -> tuple[float, float]:
         return max(multiplying, loading), 230 + multiplying / groups
     if job.route is Route.rebased:
         return groups * max(200, 1.76 * columns), 330 + 1.76 * columns
-    if tile.permuted:
+    if tile.permutes:
         return groups * (160 + 1.04 * columns) + 2.64 * columns, 200 + 2.64 * columns
-    return groups * max(384 if tile.narrower else 408, 2.64 * columns), 200 + 2.4 * columns
+    if tile.prepermuted and columns == 64:
+        return groups * (160 + 1.04 * columns) + 0.6 * columns, 200 + columns
+    decoding = (384 if tile.narrower else 408) - 60 * tile.prepermuted
+    return groups * max(decoding, 2.64 * columns), 200 + 2.4 * columns
 
 
 def nanoseconds(job: Job, tile: WgmmaTile) -> float:
@@ -185,4 +198,6 @@ def nanoseconds(job: Job, tile: WgmmaTile) -> float:
     if tile.split > 1:
         together = min(per_multiprocessor, tile.resident)
         finishing += (1400 * math.log2(tile.split) + 0.058 * sums) / together
-    return waves * finishing + (math_time**4 + memory_time**4) ** 0.25
+    # A pass also costs the host a launch, so it must win clearly.
+    permuting = 2200 + job.matrices * job.columns * job.k / 550 if tile.prepermuted else 0
+    return permuting + waves * finishing + (math_time**4 + memory_time**4) ** 0.25

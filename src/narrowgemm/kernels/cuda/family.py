@@ -22,6 +22,8 @@ Packer = Callable[[Call, Tensor], bytes]
 class Tile(ABC):
     """How one family cuts a problem into blocks."""
 
+    prepermuted = False  # whether its tokens pass through prepermute.cu
+
     @abstractmethod
     def route(self, problem: Problem) -> Route: ...
 

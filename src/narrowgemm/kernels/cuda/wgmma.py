@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from narrowgemm.formats.format import block_sides
-from narrowgemm.kernels.cuda import instructions, routes
+from narrowgemm.kernels.cuda import instructions, prepermute, routes
 from narrowgemm.kernels.cuda.arguments import (
     ARGUMENT_BYTES,
     Arguments,
@@ -46,7 +46,8 @@ class WgmmaTile(Tile):
     split: int = 1
     multicast: int = 1
     resident: int = 1
-    permuted: bool = False
+    permutes: bool = False
+    prepermuted: bool = False
     # What a tile with fewer tokens may narrow to, in even steps up to `columns`. Each width has a
     # main loop of its own, and ptxas serialises them all past three, or past two for 128 x 192.
     narrower: tuple[int, ...] = ()
@@ -74,11 +75,15 @@ class WgmmaTile(Tile):
         return max(math.gcd(*self.widths), quarter) // self.multicast
 
     @property
+    def token_steps(self) -> int:
+        return 4 if self.permutes or (self.prepermuted and self.columns <= 64) else 1
+
+    @property
     def chunk_columns(self) -> int:
         """Of the sums' buffer. A whole one would cost permuted tokens a stage, of their few."""
         if self.split > 1:
             return self.columns
-        return min(self.columns, 32 if self.teams > 1 or self.permuted else 64)
+        return min(self.columns, 32 if self.teams > 1 or self.token_steps > 1 else 64)
 
     def memory(self, problem: Problem) -> Memory:
         """As many stages as fit, reaching about equally far along K."""
@@ -89,11 +94,11 @@ class WgmmaTile(Tile):
             stage_k(problem) * routes.token_view(problem, self.route(problem)).dtype.itemsize // 128
         )
         weights = self.channels * (128 + _scale_pitch(problem))
-        tokens = self.columns * 128 * (steps if self.permuted else 1)
+        tokens = self.columns * 128 * self.token_steps
         both = min(_MOST_STAGES, max(2, room // (weights + self.columns * 128 * steps)))
         token_stages = min(
             _MOST_STAGES,
-            both * (1 if self.permuted else steps) + 1,
+            both * steps // self.token_steps + 1,
             (room - both * weights) // tokens,
         )
         weight_stages = min(_MOST_STAGES, (room - token_stages * tokens) // weights)
@@ -142,7 +147,9 @@ class WgmmaTile(Tile):
             SPLIT=self.split,
             MULTICAST=self.multicast,
             RESIDENT=self.resident,
-            PERMUTED=self.permuted,
+            PERMUTES=self.permutes,
+            PREPERMUTED=self.prepermuted,
+            TOKEN_STEPS=self.token_steps,
             CHUNK=self.chunk_columns,
             WEIGHT_STAGES=memory.weight_stages,
             TOKEN_STAGES=memory.token_stages,
@@ -168,9 +175,12 @@ class WgmmaTile(Tile):
         halves = problem.gate is not None and problem.gate.layout == "halves"
         sizes = (problem.k * 128 // stage_k(problem), problem.n, problem.matrices)
         codes = _boxes(problem.b.data, sizes, self.channels // 2 if halves else self.channels)
-        rows = problem.a_rows * routes.planes_of(problem)
-        sizes = (routes.token_depth(problem, route), rows, problem.matrices)
-        tokens = _boxes(routes.token_view(problem, route), sizes, self.token_box)
+        view, depth = routes.token_view(problem, route), routes.token_depth(problem, route)
+        if self.prepermuted:
+            view = prepermute.result_view(problem)
+            depth = view.row_stride
+        sizes = (depth, problem.a_rows * routes.planes_of(problem), problem.matrices)
+        tokens = _boxes(view, sizes, self.token_box)
         code_map, token_map = [_map_by_address(boxes, device) for boxes in (codes, tokens)]
 
         def pack(call: Call, tokens: Tensor) -> bytes:

@@ -142,13 +142,6 @@ DEVICE void decode_word(u32 word, u32 (&pairs)[4]) {
   FOR_UNROLLED (u32& pair : pairs) pair &= IS_BF16 ? 0x81C081C0 : 0x8E008E00;
 }
 
-// Eight activations, paired as `decode_word` pairs their weights. The order along K is free as
-// long as both sides follow it.
-DEVICE uint4 pair_like_weights(uint4 v) {
-  return {__byte_perm(v.x, v.z, 0x5410), __byte_perm(v.x, v.z, 0x7632),
-          __byte_perm(v.y, v.w, 0x5410), __byte_perm(v.y, v.w, 0x7632)};
-}
-
 // For activations in their own order: byte `byte` of each word of `run`, arranged so that
 // `decode_word` gives the two codes of word i's byte as pair i.
 DEVICE u32 gather_bytes(uint4 run, int byte) {

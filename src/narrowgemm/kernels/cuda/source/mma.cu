@@ -5,6 +5,7 @@
 // adjacent runs, and a block's warps split K and add up through shared memory, in a fixed order.
 #include "epilogue.cuh"
 #include "hopper.cuh"
+#include "permute.cuh"
 #include "scheduler.cuh"
 
 constexpr int RUN = 128 / B.element.bits, RUN_SCALES = ceil_div(RUN, BLOCK);

@@ -18,7 +18,7 @@ DEVICE void run_loader(const Launch& launch, int warp) {
   wait_for_previous_kernel();
   if (GATHERS && thread - 32 < GATHER_THREADS) gather_tokens(launch.args, thread - 32);
   else if (warp == 1) load_tokens(launch);
-  else if (PERMUTED) permute_tokens(thread - 64);
+  else if (PERMUTES) permute_tokens(thread - 64);
 }
 
 DEVICE void run_block(const Launch& launch) {

@@ -4,6 +4,7 @@
 
 // With FP4, lane q of a quad holds the scales of step q. With FP8, each lane holds them all.
 constexpr int SCALE_PAIRS = IS_FP4 ? STEP_K / BLOCK / 2 : STEPS;
+constexpr bool PERMUTED = PERMUTES || PREPERMUTED;
 constexpr bool CARRIES = MAY_CARRY && PERMUTED && CHANNELS >= 128;
 using Fragments = u32[4][4];  // a step: four instructions of four registers
 
@@ -108,8 +109,11 @@ DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& 
       FOR_UNROLLED (int i = 0; i < 16; ++i) pin(fresh[i / 4][i % 4]);
       if (step % TOKEN_STEPS == 0) rings.wait_for_tokens();
       wgmma_fence();
-      wgmma_four<WIDTH>(sums, true, fresh, descriptor + (PERMUTED ? step * 32 : 0) / 16,
-                        (PERMUTED ? STEP_BYTES : 32) / 16);
+      // Permuted in place, a step lies across the stage's four boxes, and otherwise along one.
+      constexpr int PER_STEP = PERMUTES ? 32 : STEP_BYTES,
+                    PER_INSTRUCTION = PERMUTES ? STEP_BYTES : 32;
+      wgmma_four<WIDTH>(sums, true, fresh, descriptor + step % TOKEN_STEPS * PER_STEP / 16,
+                        PER_INSTRUCTION / 16);
       wgmma_commit();
       if (step == STEPS - 1 - PERMUTED) rings.release_weights();
       wgmma_wait<1>();

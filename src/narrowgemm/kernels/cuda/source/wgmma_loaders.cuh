@@ -1,5 +1,6 @@
 // The roles of the wgmma kernel's loader warpgroup. Each runs ahead of the math, across tiles.
 #pragma once
+#include "permute.cuh"
 #include "wgmma_pipeline.cuh"
 
 // A tensor map has one matrix where all groups share it.
@@ -112,46 +113,53 @@ DEVICE void load_tokens(const Launch& launch) {
   });
 }
 
-// Gathered rows form no box. Eight lanes look up eight rows, four apart, and copy each together.
+// Copies a token stage of the rows [first, first + ROWS) among a warp's 32. Lane i holds the number
+// of row i % 8 * 4 + i / 8. All are fetched first, or each copy would wait for its own.
+template <int ROWS>
+DEVICE void gather_rows(const Arguments& args, u32 to, u32 own_row, int first, int k) {
+  const int depth = ROUTE == Route::rebased ? ceil_div(args.k, STEP_K) * STEP_K : args.k;
+  u32 rows[ROWS / 4];
+  FOR_UNROLLED (int i = 0; i < ROWS / 4; ++i)
+    rows[i] = __shfl_sync(WHOLE_WARP, own_row, first / 4 + i, 8);
+  FOR_UNROLLED (int step = 0; step < TOKEN_STEPS; ++step) {
+    const bool inside = k + step * STEP_K < depth;
+    const u8* const from = args.tokens.base + (inside ? u32(TOKEN_ITEM * (k + step * STEP_K)) : 0);
+    FOR_UNROLLED (int i = 0; i < ROWS / 4; ++i)
+      copy_async<16>((to ^ i % 2 * 64) + (first + 4 * i) * 128 + step * STEP_BYTES,
+                     from + u64(rows[i]) * u32(args.tokens.row_stride), inside ? 16 : 0);
+  }
+}
+
+// Gathered rows form no box, so eight lanes copy each. The warps take 32 rows in turn.
 DEVICE void gather_tokens(const Arguments& args, int thread) {
   constexpr int LOOKUPS = ceil_div(COLUMNS, GATHER_THREADS);
-  const int lane = thread % 32, chunk = lane % 8;
-  const int depth = ROUTE == Route::rebased ? ceil_div(args.k, STEP_K) * STEP_K : args.k;
+  constexpr int ROWS = TOKEN_BOX < 32 ? TOKEN_BOX : 32;
+  const int lane = thread % 32, chunk = lane % 8, top = uniform(thread - lane);
   TokenRing ring;
   for_each_task([&](const Task task, TaskRing) {
     const Work& work = task.work;
     if (!work.live) return;
+    const int columns = uniform(work.live * PLANES) - top;
     u32 rows[LOOKUPS];
     FOR_UNROLLED (int i = 0; i < LOOKUPS; ++i)
-      rows[i] = column_row(args, work, i * GATHER_THREADS + thread - lane + 4 * chunk + lane / 8);
+      rows[i] = column_row(args, work, i * GATHER_THREADS + top + 4 * chunk + lane / 8);
     FOR_ROLLED (int k = task.first * STAGE_K; k < task.last * STAGE_K;
                 k += TOKEN_STEPS * STEP_K, ring.advance()) {
       ring.wait_until_empty();
-      const int own_column = thread - lane + lane / 8, at = k + chunk * 16 / TOKEN_ITEM;
-      const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + own_column * 128 +
+      const u32 to = shared_address(TOKENS_AT + ring.stage * TOKEN_BYTES + (top + lane / 8) * 128 +
                                     (chunk ^ lane / 8) * 16);
       FOR_UNROLLED (int i = 0; i < LOOKUPS; ++i)
-        FOR_UNROLLED (int four = 0; four < 32; four += 4) {
-          if (four % GRAIN == 0 && i * GATHER_THREADS + thread - lane + four >= task.width) break;
-          const u8* const row =
-              args.tokens.base +
-              u64(__shfl_sync(WHOLE_WARP, rows[i], four / 4, 8)) * u32(args.tokens.row_stride);
-          FOR_UNROLLED (int step = 0; step < TOKEN_STEPS; ++step) {
-            const bool inside = at + step * STEP_K < depth;
-            copy_async<16>(
-                (to ^ four % 8 * 16) + (i * GATHER_THREADS + four) * 128 + step * STEP_BYTES,
-                row + (inside ? u32(TOKEN_ITEM * (at + step * STEP_K)) : 0), inside ? 16 : 0);
-          }
-        }
+        FOR_UNROLLED (int first = 0; first < 32 && first < COLUMNS; first += ROWS)
+          if (i * GATHER_THREADS + first < columns)
+            gather_rows<ROWS>(args, to + i * GATHER_THREADS * 128, rows[i], first,
+                              k + chunk * 16 / TOKEN_ITEM);
       arrive_after_copies(ring.full());
     }
   });
   wait_for_copies();
 }
 
-// Reorders a stage along K, in place, so that a math thread can decode 64 adjacent weights as they
-// come. Pair p of a chunk of step q becomes word q of that chunk of step p: a 4 x 4 transpose.
-// A thread loads CHUNKS of them before it stores any, since only two warps hide the latency.
+// In place. A thread loads CHUNKS before it stores any, since only two warps hide the latency.
 template <int CHUNKS>
 DEVICE void permute_chunks(uint4* first) {
   constexpr int STEP = STEP_BYTES / sizeof(uint4);
@@ -159,11 +167,8 @@ DEVICE void permute_chunks(uint4* first) {
   FOR_UNROLLED (int i = 0; i < CHUNKS; ++i)
     FOR_UNROLLED (int q = 0; q < 4; ++q) loaded[i][q] = first[i * PERMUTE_THREADS + q * STEP];
   FOR_UNROLLED (int i = 0; i < CHUNKS; ++i) {
-    uint4 v[4];
-    FOR_UNROLLED (int q = 0; q < 4; ++q) v[q] = pair_like_weights(loaded[i][q]);
-    FOR_UNROLLED (int p = 0; p < 4; ++p)
-      first[i * PERMUTE_THREADS + p * STEP] = {(&v[0].x)[p], (&v[1].x)[p], (&v[2].x)[p],
-                                               (&v[3].x)[p]};
+    transpose_pairs(loaded[i]);
+    FOR_UNROLLED (int p = 0; p < 4; ++p) first[i * PERMUTE_THREADS + p * STEP] = loaded[i][p];
   }
 }
 

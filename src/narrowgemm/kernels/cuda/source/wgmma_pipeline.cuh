@@ -4,7 +4,7 @@
 //
 // Rows of codes and of tokens are 128 bytes, swizzled: the 16-byte chunk c of row r lies at
 // c ^ (r % 8). Such a row of codes is a stage along K, and one of tokens is a step. A token stage
-// is one step, or all four when it is permuted.
+// is one step, or all four where a few tokens are permuted.
 #pragma once
 #include "epilogue.cuh"
 #include "hopper.cuh"
@@ -21,8 +21,7 @@ constexpr int SUMS = COLUMNS * CHANNELS / TEAM_THREADS;  // for each thread
 constexpr bool SPLITS_K = SPLIT > 1;
 constexpr int TOKEN_ITEM = ROUTE == Route::decoded ? 2 : 1;  // bytes
 constexpr int STAGE_K = 1024 / B.element.bits, STEP_K = 128 / TOKEN_ITEM, STEPS = STAGE_K / STEP_K;
-constexpr int TOKEN_STEPS = PERMUTED ? 4 : 1;
-constexpr int PERMUTE_THREADS = 64, GATHER_THREADS = PERMUTED ? 32 : 64;
+constexpr int PERMUTE_THREADS = 64, GATHER_THREADS = PERMUTES ? 32 : 96;
 
 // Scale rows that are not aligned to a word are copied with the word before, and read at a skew.
 constexpr int STAGE_SCALES = FOLDS_SCALES ? STAGE_K / BLOCK : 0;
@@ -59,7 +58,8 @@ constexpr int TASKS_AT = BARRIERS_AT - TASK_STAGES * sizeof(Task);
 constexpr int TABLES = 20, TABLES_AT = TASKS_AT - TABLES * 8;  // see wgmma_rebased.cuh
 static_assert(RINGS_END <= TABLES_AT && SUMS_AT + TEAMS * SUM_BYTES <= TABLES_AT);
 static_assert(!SPLITS_K || (CHUNK == COLUMNS && TEAMS == 1));
-static_assert(MULTICAST == 1 || !(SPLITS_K || GATHERS || PERMUTED));
+static_assert(MULTICAST == 1 || !(SPLITS_K || GATHERS || PERMUTES));
+static_assert(!PREPERMUTED || !(GATHERS || PERMUTES));
 
 extern __shared__ __align__(1024) u8 shared[];
 
@@ -106,7 +106,7 @@ using TokenRing = Ring<ONE_RING ? 0 : WEIGHT_STAGES, TOKEN_STAGES>;
 using TaskRing = Ring<WEIGHT_STAGES + TOKEN_STAGES, TASK_STAGES>;
 
 DEVICE void init_barriers(int warp) {
-  constexpr int PERMUTERS = PERMUTED ? PERMUTE_THREADS : 0;
+  constexpr int PERMUTERS = PERMUTES ? PERMUTE_THREADS : 0;
   constexpr int TOKEN_LOADERS = GATHERS ? GATHER_THREADS : 1;
   if (!is_elected()) return;
   // The codes arrive, and each lane's scales.
@@ -201,8 +201,8 @@ struct Rings {
   TokenRing tokens;
 
   DEVICE void wait_for_tokens() const {
-    wait(PERMUTED ? tokens.done() : tokens.full(), tokens.phase);
-    if constexpr (GATHERS && !PERMUTED) fence_for_async_reads();
+    wait(PERMUTES ? tokens.done() : tokens.full(), tokens.phase);
+    if constexpr (GATHERS && !PERMUTES) fence_for_async_reads();
   }
   DEVICE u32 token_place() const {
     return wgmma_place(TOKENS_AT) + tokens.stage * (TOKEN_BYTES / 16);
