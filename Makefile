@@ -46,7 +46,8 @@ sanitize: $(SANITIZERS)
 # are left out are torch's and cuBLAS's.
 $(SANITIZERS): $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 \
-	  --target-processes all --report-api-errors no --kernel-name-exclude 'regex=^(_Z|nvjet|sm[0-9])' \
+	  --target-processes all --max-connections 256 --report-api-errors no \
+	  --kernel-name-exclude 'regex=^(_Z|nvjet|sm[0-9])' \
 	  $(PYTEST) -m "sanitized and (gpu or hopper)" --every-case
 
 # Python is not instrumented, so the runtime is loaded first, and C++'s for torch's exceptions.

@@ -14,7 +14,7 @@ from test_dispatch import meta
 
 import narrowgemm as ng
 from narrowgemm.backends import cuda
-from narrowgemm.kernels.cuda import compiler, split_fp16
+from narrowgemm.kernels.cuda import compiler, prepermute, split_fp16
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops.planning import forms_of
 
@@ -167,8 +167,11 @@ def test_lists(kernel):
     assert build(kernel, dense(16, n=512), is_list=True).image
 
 
-def test_split_fp16():
-    assert "0 bytes spill stores" in compiler.build(split_fp16.variant("sm_80")).log
+@pytest.mark.parametrize(
+    "variant", [split_fp16.variant("sm_80"), prepermute.VARIANT], ids=["split", "permute"]
+)
+def test_passes_over_tokens(variant):
+    assert " 0 bytes spill stores" in compiler.build(variant).log
 
 
 def compiled_by_triton(arch, *names):

@@ -150,6 +150,14 @@ def test_the_plan_names_the_schedule_and_the_route(
     assert chosen.kernel == kernel and chosen.details.startswith(f"{schedule}; {route}")
 
 
+def test_tokens_are_permuted_in_a_pass_only_where_that_pays():
+    def takes_a_pass(m, size):
+        return "after a pass" in plan(BF16, "mxfp4", m, n=size, k=size).details
+
+    assert [m for m in (16, 64, 128, 4096) if takes_a_pass(m, 16384)] == [64, 128]
+    assert not takes_a_pass(64, 4096)
+
+
 def test_each_operands_own_alignment_counts():
     a, b = meta(BF16, 4, 72)[:, 1:65], meta("nvfp4", 8, 80)
     assert ng.explain(a, meta("nvfp4", 8, 64), target=HOPPER).backend == "cuda"

@@ -100,12 +100,12 @@ def test_a_first_call_can_be_captured_but_a_list_cannot():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [1, 16, 300])
-def test_each_launch_waits_for_what_the_one_before_wrote(m):
-    """Launches overlap, and here each reads its predecessor's result."""
-    order = torch.randperm(4096, device="cuda")
-    shuffle = ng.quantize(torch.eye(4096, device="cuda")[order], "mxfp4")
-    x = expected = torch.randn(m, 4096, device="cuda", dtype=BF16)
+@pytest.mark.parametrize(("m", "size"), [(1, 4096), (16, 4096), (300, 4096), (64, 16384)])
+def test_each_launch_waits_for_what_the_one_before_wrote(m, size):
+    """Launches overlap, and here each reads its predecessor's result. The largest take a pass."""
+    order = torch.randperm(size, device="cuda")
+    shuffle = ng.quantize(torch.eye(size, device="cuda", dtype=BF16)[order], "mxfp4")
+    x = expected = torch.randn(m, size, device="cuda", dtype=BF16)
 
     def chain():
         result = x

@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from support import BF16, FP32, MMA, WGMMA, Guarded, assert_same, from_values, integers, on
+from support import (
+    BF16,
+    FP16,
+    FP32,
+    MMA,
+    WGMMA,
+    Guarded,
+    assert_same,
+    from_values,
+    integers,
+    offset_copy,
+    on,
+)
 from torch.utils._pytree import tree_leaves
 
 import narrowgemm as ng
@@ -58,6 +70,7 @@ def forced(tile, monkeypatch):
 @pytest.mark.usefixtures("forced")
 @pytest.mark.parametrize(("site", "tile"), list(cases(TILES)))
 class TestEachTile:
+    @pytest.mark.sanitized
     def test_plain(self, site, tile):
         b = site.put(integers("nvfp4", 2, 648, 1312))
         for m in (1, 130, 583):
@@ -101,6 +114,29 @@ def test_no_block_leaves_while_another_still_reads_its_sums(site, tile):
     a, b = site.put(integers(BF16, 64, 8192)), site.put(integers("nvfp4", 8192, 8192))
     expected = ng.reference.gemm(a, b, out_dtype=BF16)
     assert all(torch.equal(site.gemm(a, b), expected) for _ in range(100))
+
+
+PREPERMUTED = WgmmaTile(64, 64, 4, prepermuted=True)
+
+
+@on([WGMMA])
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize("tile", [PREPERMUTED], ids=name_of)
+class TestPermutingInAPass:
+    @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+    def test_it_reads_nothing_between_rows(self, site, tile, dtype):
+        room = torch.full((3, 50, 512), torch.nan, dtype=dtype, device=site.device)
+        a = room[:, 5:45, 8:296].copy_(integers(dtype, 3, 40, 288))
+        b = site.put(integers("nvfp4", 3, 72, 288))
+        for tokens in (a, a[:1].expand_as(a), a[:, :1]):
+            assert_same(site.gemm(tokens, b, out_dtype=FP32), ng.reference.gemm(tokens, b))
+
+    def test_each_member_of_a_list_has_its_own(self, site, tile):
+        a = site.put([integers(BF16, m, k) for m, k in ((70, 544), (1, 32), (9, 256))])
+        a[2] = offset_copy(a[2])
+        b = [site.put(integers("mxfp4", 40, each.shape[1])) for each in a]
+        for result, *pair in zip(site.grouped_gemm(a, b, out_dtype=FP32), a, b, strict=True):
+            assert_same(result, ng.reference.gemm(*pair))
 
 
 BLOCKS, MIXED = ("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp4")

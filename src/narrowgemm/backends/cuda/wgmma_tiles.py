@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target, multiprocessors
+from narrowgemm.kernels.cuda import prepermute
 from narrowgemm.kernels.cuda.routes import Route, hopper_route, reads_a_itself, typical_columns
 from narrowgemm.kernels.cuda.wgmma import WgmmaTile, stage_k
 from narrowgemm.problem import Problem
@@ -40,8 +41,9 @@ class Job(NamedTuple):
         sizes = (problem.matrices, typical_columns(problem), problem.n, problem.k, stage_k(problem))
         epilogue = (problem.narrowest_tile, problem.gate is not None)
         route = hopper_route(problem)
-        is_one_pass = reads_a_itself(problem, route) and problem.gather is None
-        return Job(route, *sizes, *epilogue, is_one_pass, multiprocessors(target))
+        is_direct = reads_a_itself(problem, route) and problem.gather is None
+        may_prepermute = is_direct and problem.matrices <= prepermute.MOST_MATRICES
+        return Job(route, *sizes, *epilogue, may_prepermute, multiprocessors(target))
 
     @property
     def decodes_fp4(self) -> bool:
@@ -118,7 +120,7 @@ def _choose_grouped(job: Job) -> WgmmaTile:
     # each other, and win where there are tiles enough.
     plenty = job.matrices * ceil_div(job.n, 256) >= 3 * job.multiprocessors
     if plenty and columns in (32, 64) and job.decodes_fp4:
-        # Scales that are copied a word at a time hold up so wide a tile, where its steps are short.
+        # With 32 columns, they lose where K leaves the rows of scales unaligned.
         channels = 256 if columns == 64 or job.k % job.stage_k == 0 else channels
     elif columns <= 32 and job.narrowest <= 64:
         return job.narrowing(job.tile(columns, 64, resident=2))

@@ -14,6 +14,7 @@ from narrowgemm.kernels.cuda.routes import Route
 from narrowgemm.problem import Problem, View
 
 VARIANT = Variant("prepermute", "sm_90a", (config_header({}, {}),))
+MOST_MATRICES = 65535  # the rows of a grid
 _THREADS, _CHUNK, _STAGE_K = 128, 8, 256
 
 

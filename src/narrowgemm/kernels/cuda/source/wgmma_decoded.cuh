@@ -8,22 +8,15 @@ constexpr bool PERMUTED = PERMUTES || PREPERMUTED;
 constexpr bool CARRIES = MAY_CARRY && PERMUTED && CHANNELS >= 128;
 using Fragments = u32[4][4];  // a step: four instructions of four registers
 
-// How a thread reads the scales of one of its channels.
-struct ScaleRow {
-  int skew;
-  u32 lift;
-};
-
-DEVICE void widen_stage_scales(u32 (&pairs)[SCALE_PAIRS], int stage, int lower, ScaleRow row) {
-  const int first = IS_FP4 ? threadIdx.x % 4 * 2 * SCALE_PAIRS : 0;
-  const u32 bytes = FOLDS_SCALES ? read_scales<2 * SCALE_PAIRS>(stage, lower, row.skew, first) : 0;
-  FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i, row.lift);
+DEVICE void widen_stage_scales(u32 (&pairs)[SCALE_PAIRS], const OwnRows& rows, int stage, int lower,
+                               u32 lift) {
+  const u32 bytes = FOLDS_SCALES ? rows.scales<2 * SCALE_PAIRS>(stage, lower) : 0;
+  FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i) pairs[i] = widen_scales(bytes, i, lift);
 }
 
 // Tokens are permuted: the thread owns a quarter of each row, which is two runs of 16 bytes.
-DEVICE void read_runs(uint4 (&runs)[2], int stage, int run) {
-  FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
-    runs[lower] = read_codes(stage, lower, threadIdx.x % 4 * 2 + run);
+DEVICE void read_runs(uint4 (&runs)[2], const OwnRows& rows, int stage, int run) {
+  FOR_UNROLLED (int lower = 0; lower < 2; ++lower) runs[lower] = rows.codes(stage, lower, run);
 }
 
 // Each step takes half a run.
@@ -43,14 +36,14 @@ DEVICE void decode_own_quarters(Fragments& fragments, const uint4 (&runs)[2], in
 
 // Tokens are as they came: the thread owns one byte of every word. That is dearer to decode, but
 // hides behind a wide instruction.
-DEVICE void decode_own_bytes(Fragments& fragments, int lower, int stage, int step,
-                             const u32 (&own_scales)[SCALE_PAIRS]) {
+DEVICE void decode_own_bytes(Fragments& fragments, const OwnRows& rows, int lower, int stage,
+                             int step, const u32 (&own_scales)[SCALE_PAIRS]) {
   u32 scales[SCALE_PAIRS];
   FOR_UNROLLED (int i = 0; i < SCALE_PAIRS; ++i)
     scales[i] = __shfl_sync(WHOLE_WARP, own_scales[i], step, 4);
   FOR_UNROLLED (int half = 0; half < 2; ++half) {
     u32 pairs[4];
-    decode_word(gather_bytes(read_codes(stage, lower, 2 * step + half), threadIdx.x % 4), pairs);
+    decode_word(gather_bytes(rows.codes(stage, lower, 2 * step + half), threadIdx.x % 4), pairs);
     FOR_UNROLLED (int i = 0; i < 4; ++i) {
       const int block = (32 * half + 8 * i) / BLOCK;
       fragments[2 * half + i / 2][lower + i % 2 * 2] =
@@ -60,9 +53,10 @@ DEVICE void decode_own_bytes(Fragments& fragments, int lower, int stage, int ste
 }
 
 // The thread owns two bytes of every eight.
-DEVICE void decode_fp8(Fragments& fragments, int lower, int stage, int step, u32 scales) {
+DEVICE void decode_fp8(Fragments& fragments, const OwnRows& rows, int lower, int stage, int step,
+                       u32 scales) {
   FOR_UNROLLED (int i = 0; i < 4; ++i) {
-    const uint4 run = read_codes(stage, lower, 4 * step + i);
+    const uint4 run = rows.codes(stage, lower, 4 * step + i);
     FOR_UNROLLED (int half = 0; half < 2; ++half) {
       const u32 pair = move_fp8<B.element.mantissa_bits>((&run.x)[2 * half], (&run.x)[2 * half + 1],
                                                          pick_pair(threadIdx.x % 4));
@@ -76,10 +70,14 @@ template <int WIDTH>
 DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& args,
                             const Task& task, const Product& product) {
   auto& [weights, tokens] = rings;
-  ScaleRow rows[2];
-  FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
-    rows[lower] = {skew_of(scale_source(args, task.work, own_row(lower))),
-                   product.lift(args, task.work, weight_row(args, task.work, own_row(lower)))};
+  const int quarter = threadIdx.x % 4;
+  const OwnRows rows(args, task.work, PERMUTED ? 2 * quarter : 0,
+                     IS_FP4 ? 2 * SCALE_PAIRS * quarter : 0);
+  u32 lifts[2];
+  FOR_UNROLLED (int lower = 0; lower <= SCALE_PER_CHANNEL; ++lower) {
+    lifts[lower] = product.lift(args, task.work, weight_row(args, task.work, own_row(lower)));
+    if constexpr (B.has_global) lifts[lower] = kept(lifts[lower]);
+  }
   int stages = task.stages();
   // A path around the loop but into the last wait would serialise every wgmma.
   if (stages <= 0) return;
@@ -91,20 +89,22 @@ DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& 
     uint4 runs[2];
     u64 descriptor;
     FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
-      widen_stage_scales(scales[lower], weights.stage, lower, rows[lower]);
+      widen_stage_scales(scales[lower], rows, weights.stage, lower,
+                         lifts[SCALE_PER_CHANNEL * lower]);
     const bool carries = CARRIES && warp_has_room({scales[0][0], scales[1][0]});
-    if constexpr (PERMUTED) read_runs(runs, weights.stage, 0);
+    if constexpr (PERMUTED) read_runs(runs, rows, weights.stage, 0);
     FOR_UNROLLED (int step = 0; step < STEPS; ++step) {
       if (step % TOKEN_STEPS == 0) descriptor = wgmma_descriptor(uniform(rings.token_place()));
       Fragments& fresh = fragments[step % 2];
       if constexpr (PERMUTED) {
         if (carries) decode_own_quarters<CARRIES>(fresh, runs, step, scales);
         else decode_own_quarters<false>(fresh, runs, step, scales);
-        if (step == 1) read_runs(runs, weights.stage, 1);  // early, to arrive during the wait
+        if (step == 1) read_runs(runs, rows, weights.stage, 1);  // early, to arrive during the wait
       } else {
         FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
-          if constexpr (IS_FP4) decode_own_bytes(fresh, lower, weights.stage, step, scales[lower]);
-          else decode_fp8(fresh, lower, weights.stage, step, scales[lower][step]);
+          if constexpr (IS_FP4)
+            decode_own_bytes(fresh, rows, lower, weights.stage, step, scales[lower]);
+          else decode_fp8(fresh, rows, lower, weights.stage, step, scales[lower][step]);
       }
       FOR_UNROLLED (int i = 0; i < 16; ++i) pin(fresh[i / 4][i % 4]);
       if (step % TOKEN_STEPS == 0) rings.wait_for_tokens();

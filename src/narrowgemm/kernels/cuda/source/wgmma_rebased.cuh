@@ -44,14 +44,14 @@ DEVICE void fill_tables() {
 }
 
 // Returns the scale of the step.
-DEVICE float rebase(Fragments& fragments, int lower, int stage, int step, int skew) {
-  const u32 scales = read_scales<4>(stage, lower, skew, 4 * step), block = threadIdx.x % 4;
+DEVICE float rebase(Fragments& fragments, const OwnRows& rows, int lower, int stage, int step) {
+  const u32 scales = rows.scales<4>(stage, lower, 4 * step), block = threadIdx.x % 4;
   const u32 pair = __vmaxu2(scales & 0x00FF00FF, __byte_perm(scales, 0, 0x4341));
   const u32 largest = max(pair & 0xFFFF, pair >> 16);
   const u32 drop = largest - __byte_perm(scales, 0, 0x4440 + block);
   if constexpr (IS_FP4) {
     const auto [low, high] = uint2(table(drop));
-    const uint4 run = read_codes(stage, lower, 4 * step + block);
+    const uint4 run = rows.codes(stage, lower, 4 * step);
     FOR_UNROLLED (int i = 0; i < 4; ++i) {
       const u32 word = (&run.x)[i], magnitudes = word & 0x77777777;
       FOR_UNROLLED (int half = 0; half < 2; ++half) {
@@ -63,7 +63,7 @@ DEVICE float rebase(Fragments& fragments, int lower, int stage, int step, int sk
   } else {
     const u32 factor = halving(drop);
     FOR_UNROLLED (int chunk = 0; chunk < 2; ++chunk) {
-      const uint4 run = read_codes(stage, lower, 2 * block + chunk);
+      const uint4 run = rows.codes(stage, lower, chunk);
       FOR_UNROLLED (int i = 0; i < 4; ++i)
         fragments[2 * chunk + i / 2][lower + i % 2 * 2] = scale_codes((&run.x)[i], factor);
     }
@@ -78,8 +78,7 @@ DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& 
   constexpr int PART = WIDTH > 128 ? WIDTH / 2 : WIDTH;  // what the spare registers hold
   auto& [weights, tokens] = rings;
   float partial[PART / 2] = {};
-  const int skews[2] = {skew_of(scale_source(args, task.work, own_row(0))),
-                        skew_of(scale_source(args, task.work, own_row(1)))};
+  const OwnRows rows(args, task.work, threadIdx.x % 4 * (IS_FP4 ? 1 : 2), 0);
   FOR_ROLLED (int stages = task.stages(); stages > 0; --stages, weights.advance()) {
     wait(weights.full(), weights.phase);
     FOR_UNROLLED (int step = 0; step < STEPS; ++step, tokens.advance()) {
@@ -87,7 +86,7 @@ DEVICE void multiply_stages(float (&sums)[SUMS], Rings& rings, const Arguments& 
       Fragments fragments;
       float scales[2];
       FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
-        scales[lower] = rebase(fragments, lower, weights.stage, step, skews[lower]);
+        scales[lower] = rebase(fragments, rows, lower, weights.stage, step);
       FOR_UNROLLED (int i = 0; i < 16; ++i) pin(fragments[i / 4][i % 4]);
       rings.wait_for_tokens();
       FOR_UNROLLED (int first = 0; first < WIDTH; first += PART) {
