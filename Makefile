@@ -43,12 +43,14 @@ SANITIZERS := memcheck racecheck synccheck
 sanitize: $(SANITIZERS)
 
 # With its cache, torch's allocator would hide an overrun inside a larger block. The kernels that
-# are left out are torch's and cuBLAS's.
+# are left out are torch's and cuBLAS's. pytest-xdist's workers stall under compute-sanitizer, so
+# each share of the tests has a process and a sanitizer of its own.
+SHARES ?= 8
 $(SANITIZERS): $(READY)
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 \
-	  --target-processes all --max-connections 256 --report-api-errors no \
-	  --kernel-name-exclude 'regex=^(_Z|nvjet|sm[0-9])' \
-	  $(PYTEST) -m "sanitized and (gpu or hopper)" --every-case
+	seq $(SHARES) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=1 xargs -P $(SHARES) -I % \
+	  compute-sanitizer --tool $@ --error-exitcode 1 --target-processes application-only \
+	  --report-api-errors no --kernel-name-exclude 'regex=^(_Z|nvjet|sm[0-9])' \
+	  $(BIN)/python -m pytest -m "sanitized and (gpu or hopper)" --every-case --share % $(SHARES)
 
 # Python is not instrumented, so the runtime is loaded first, and C++'s for torch's exceptions.
 asan: $(READY)

@@ -15,6 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="cross the axes of the GPU tests")
+    parser.addoption("--share", nargs=2, type=int, help="I N: run the Ith of every N tests")
 
 
 @pytest.hookimpl(trylast=True)
@@ -23,6 +24,8 @@ def pytest_collection_modifyitems(config, items):
         spare = dict.fromkeys(spare_cases(items))
         config.hook.pytest_deselected(items=list(spare))
         items[:] = [item for item in items if item not in spare]
+    if share := config.getoption("--share"):
+        items[:] = items[share[0] - 1 :: share[1]]
     if HAS_GPU:
         items[:] = slow_ones_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 
