@@ -50,7 +50,9 @@ $(SANITIZERS): $(READY)
 	seq $(SHARES) | PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=1 xargs -P $(SHARES) -I % \
 	  compute-sanitizer --tool $@ --error-exitcode 1 --target-processes application-only \
 	  --report-api-errors no --kernel-name-exclude 'regex=^(_Z|nvjet|sm[0-9])' \
-	  $(BIN)/python -m pytest -m "sanitized and (gpu or hopper)" --every-case --share % $(SHARES)
+	  $(BIN)/python -m pytest -m "sanitized and (gpu or hopper)" --every-case --share % $(SHARES) $(CHOICE)
+# Under racecheck, cuBLAS's kernels fault if they are left out, and have hazards of their own if not.
+racecheck: CHOICE := -k "not vendor"
 
 # Python is not instrumented, so the runtime is loaded first, and C++'s for torch's exceptions.
 asan: $(READY)

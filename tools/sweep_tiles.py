@@ -32,7 +32,8 @@ def sweep(cell: str, device: torch.device, target: ng.Target) -> Iterator[str]:
     call = Call(a, copies[0], precision=precision)
     problem = forms_of(call, check(call)).plain
     job = wgmma_tiles.Job.of(problem, target)
-    tiles = list(wgmma_tiles.candidates(job))
+    chosen = wgmma_tiles.choose_cooperative(problem, target)
+    tiles = list(dict.fromkeys([*wgmma_tiles.candidates(job), chosen]))
     with ThreadPoolExecutor() as pool:
         list(pool.map(image_of, [tile.variant([problem], target.arch, False) for tile in tiles]))
 
@@ -44,7 +45,6 @@ def sweep(cell: str, device: torch.device, target: ng.Target) -> Iterator[str]:
             check_product(RelativeError(), multiply(copies[0]), a, copies[0], str(tile), precision)
             calls = [functools.partial(multiply, each) for each in copies]
             (times[tile],) = timing.median_microseconds([calls], device, 0)
-    chosen = wgmma_tiles.choose_cooperative(problem, target)
     for tile in sorted(tiles, key=times.__getitem__):
         estimate = wgmma_tiles.nanoseconds(job, tile) / 1000
         star = "*" if tile == chosen else " "
