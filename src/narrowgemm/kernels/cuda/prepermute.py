@@ -20,13 +20,13 @@ _THREADS, _CHUNK, _STAGE_K = 128, 8, 256
 
 def result_view(problem: Problem) -> View:
     source, depth = routes.token_view(problem, Route.decoded), _STAGE_K * _stages(problem)
-    matrix_stride = _rows(problem) * depth if source.matrix_stride else 0
+    matrix_stride = routes.token_rows(problem) * depth if source.matrix_stride else 0
     return source._replace(matrix_stride=matrix_stride, row_stride=depth)
 
 
 def prepare(problem: Problem, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Returns a function from tokens, as `routes.token_view` describes them, to `result_view`."""
-    source, rows = routes.token_view(problem, Route.decoded), _rows(problem)
+    source, rows = routes.token_view(problem, Route.decoded), routes.token_rows(problem)
     shape = (problem.matrices if source.matrix_stride else 1, rows, result_view(problem).row_stride)
     grid = (ceil_div(rows * _stages(problem) * 8, _THREADS), shape[0])
     launch = Launcher(VARIANT, Geometry(grid, _THREADS, overlaps=True), device.index)
@@ -39,10 +39,6 @@ def prepare(problem: Problem, device: torch.device) -> Callable[[Tensor], Tensor
         return result
 
     return permute
-
-
-def _rows(problem: Problem) -> int:
-    return problem.a_rows * routes.planes_of(problem)
 
 
 def _stages(problem: Problem) -> int:

@@ -75,6 +75,10 @@ def token_matrices(problem: Problem) -> int:
     return problem.matrices if problem.layout in ("dense", "masked") else 1
 
 
+def token_rows(problem: Problem) -> int:
+    return problem.a_rows * planes_of(problem)
+
+
 def token_depth(problem: Problem, route: Route) -> int:
     return ceil_div(problem.k, PROMOTED_K) * PROMOTED_K if route is Route.rebased else problem.k
 
@@ -87,5 +91,5 @@ def token_view(problem: Problem, route: Route) -> View:
         dtype = torch.uint8
     elif problem.a.element or planes_of(problem) == 2:
         dtype = torch.bfloat16
-    depth, rows = token_depth(problem, route), planes_of(problem) * problem.a_rows
+    depth, rows = token_depth(problem, route), token_rows(problem)
     return View(dtype, rows * depth * (token_matrices(problem) > 1), depth, 1, ALIGNMENT)

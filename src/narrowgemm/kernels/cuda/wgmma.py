@@ -179,7 +179,7 @@ class WgmmaTile(Tile):
         if self.prepermuted:
             view = prepermute.result_view(problem)
             depth = view.row_stride
-        sizes = (depth, problem.a_rows * routes.planes_of(problem), problem.matrices)
+        sizes = (depth, routes.token_rows(problem), problem.matrices)
         tokens = _boxes(view, sizes, self.token_box)
         code_map, token_map = [_map_by_address(boxes, device) for boxes in (codes, tokens)]
 

@@ -1,6 +1,6 @@
 // The main loop on 16-bit tensor cores: weights are decoded in registers, exactly.
 #pragma once
-#include "wgmma_pipeline.cuh"
+#include "wgmma_rows.cuh"
 
 // With FP4, lane q of a quad holds the scales of step q. With FP8, each lane holds them all.
 constexpr int SCALE_PAIRS = IS_FP4 ? STEP_K / BLOCK / 2 : STEPS;

@@ -116,11 +116,11 @@ DEVICE void load_tokens(const Launch& launch) {
 // Copies a token stage of the rows [first, first + ROWS) among a warp's 32. Lane i holds the number
 // of row i % 8 * 4 + i / 8. All are fetched first, or each copy would wait for its own.
 template <int ROWS>
-DEVICE void gather_rows(const Arguments& args, u32 to, u32 own_row, int first, int k) {
+DEVICE void gather_rows(const Arguments& args, u32 to, u32 held_row, int first, int k) {
   const int depth = ROUTE == Route::rebased ? ceil_div(args.k, STEP_K) * STEP_K : args.k;
   u32 rows[ROWS / 4];
   FOR_UNROLLED (int i = 0; i < ROWS / 4; ++i)
-    rows[i] = __shfl_sync(WHOLE_WARP, own_row, first / 4 + i, 8);
+    rows[i] = __shfl_sync(WHOLE_WARP, held_row, first / 4 + i, 8);
   FOR_UNROLLED (int step = 0; step < TOKEN_STEPS; ++step) {
     const bool inside = k + step * STEP_K < depth;
     const u8* const from = args.tokens.base + (inside ? u32(TOKEN_ITEM * (k + step * STEP_K)) : 0);

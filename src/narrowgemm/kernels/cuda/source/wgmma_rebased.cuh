@@ -4,7 +4,7 @@
 // Lane q of a quad owns block q of each step; the pass that rebased the tokens ordered them to
 // suit.
 #pragma once
-#include "wgmma_pipeline.cuh"
+#include "wgmma_rows.cuh"
 
 using Fragments = u32[4][4];  // a step: four instructions of four registers
 
