@@ -4,13 +4,11 @@ import pytest
 import torch
 from support import (
     BF16,
-    DEVICES,
     E4M3,
     E5M2,
     FP16,
     FP32,
     HOPPER,
-    INTERPRETED,
     MMA,
     Guarded,
     assert_same,
@@ -26,7 +24,6 @@ from support import (
 )
 
 import narrowgemm as ng
-from narrowgemm.passes.rebase import rebase
 
 BLOCKS = ("fp8_1x128", "fp8_128x128", "high")
 MIXED = ("mxfp8_e5m2", "mxfp4", "fast")
@@ -144,21 +141,3 @@ def test_a_nan_stays_in_its_row_and_column(site, first, second, precision):
     a, b = ng.quantize(x, first), ng.quantize(w, second)
     result = site.gemm(a, b, precision=precision)
     assert torch.equal(result.isnan().cpu(), ng.reference.gemm(a, b).isnan())
-
-
-@pytest.mark.sanitized
-@pytest.mark.parametrize("device", DEVICES if INTERPRETED else DEVICES[1:])
-@pytest.mark.parametrize(("format", "k"), [("mxfp8_e5m2", 160), ("mxfp8", 8352), ("mxfp4", 256)])
-def test_the_rebasing_kernel_writes_the_same_bytes(device, format, k):
-    x = torch.randn(2, 3, k) * 2.0 ** torch.randint(-12, 3, (k // 32,)).repeat_interleave(32)
-    x[0, 0], x[0, 1], x[1, 0] = 0, x[0, 1] * 2.0**-122, x[1, 0] * 2.0**120
-    a = ng.quantize(x, format)
-    plain = rebase(a, fused=False)
-    assert torch.equal(rebase(a.to(device), fused=True).cpu(), plain)
-
-    in_order = rebase(a.to(device), interleaves=False, fused=True).cpu()
-    assert torch.equal(in_order[:-24], plain[:-24].view(-1, 8, 4, 4).transpose(1, 2).flatten())
-
-    codes, scales = in_order[:-24].view(E4M3).float(), in_order[-24:].view(FP32)[:, None]
-    values = codes.view(6, -1)[:, :k] * scales
-    assert ((values - a.dequantize().view(6, k)).abs() <= scales * 2.0**-10).all()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import types
 
 import pytest
@@ -17,6 +18,7 @@ from support import (
     Site,
     assert_same,
     assert_within_contract,
+    from_values,
     gaussian,
     integers,
     ints,
@@ -193,6 +195,20 @@ def test_torch_is_given_fnuz_on_gfx942(precision, pose_as):
     a, b = integers(FNUZ_ROW, 19, 64), integers(FNUZ_ROW, 48, 64)
     result = ng.gemm(a, b, backend="vendor.fp8", precision=precision)
     assert_same(result, ng.reference.gemm(a, b, out_dtype=BF16))
+
+
+@pytest.mark.parametrize("order", ["sums a b", "sums b a", "a b sums"])
+def test_torch_may_apply_rebased_scales_in_any_order(order, pose_as, monkeypatch):
+    def multiply(a, b, a_scale, b_scale, out):
+        factors = {"sums": a.float() @ b.float(), "a": a_scale, "b": b_scale}
+        out.copy_(math.prod(factors[name] for name in order.split()))
+
+    pose_as("sm_90")
+    monkeypatch.setattr(vendor.rebased, "_multiply", multiply)
+    scales = 2.0 ** torch.tensor([-50, 0, 100, 127]).repeat(4)[:, None]
+    a = from_values(torch.ones(16, 128), scales, "mxfp8")
+    result = ng.gemm(a, a, backend="vendor.rebased", precision="fast")
+    assert_same(result, ng.reference.gemm(a, a, out_dtype=BF16))
 
 
 def interpreted_dot_scaled(builder, a, a_scale, a_type, b, b_scale, b_type, _, __, ___, sums):

@@ -22,10 +22,11 @@ from narrowgemm.ops import execution
 
 pytestmark = on([REBASED])
 each_ending = pytest.mark.parametrize("out_dtype", [BF16, FP32], ids=["direct", "finished"])
+each_piece = pytest.mark.parametrize("piece_bytes", [1 << 26, 1], ids=["whole", "in pieces"])
 
 
 @each_ending
-@pytest.mark.parametrize("piece_bytes", [1 << 26, 1], ids=["whole", "in pieces"])
+@each_piece
 def test_small_integers_are_exact(site, piece_bytes, out_dtype, monkeypatch):
     monkeypatch.setattr(rebased, "PIECE_BYTES", piece_bytes)
     monkeypatch.setattr(execution, "_plans", {})
@@ -64,7 +65,19 @@ def test_a_nan_stays_in_its_row_and_column(site, out_dtype):
 
 
 @each_ending
-@pytest.mark.parametrize("powers", [(100, -100), (-100, 120)], ids=str)
+@pytest.mark.parametrize("powers", [(100, -100), (-100, 120), (127, -118)], ids=str)
 def test_scales_from_opposite_ends(site, powers, out_dtype):
     a, b = [from_values(torch.ones(16, 128), 2.0**power, "mxfp8") for power in powers]
     assert_same(site.gemm(a, b, out_dtype=out_dtype, precision="fast"), ng.reference.gemm(a, b))
+
+
+@each_piece
+def test_each_pair_of_scales_overflows_only_if_its_result_does(site, piece_bytes, monkeypatch):
+    monkeypatch.setattr(rebased, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(execution, "_plans", {})
+    powers = torch.arange(592)[:, None].expand(-1, 4) % 246 - 118
+    b = from_values(torch.ones(592, 128), 2.0**powers, "mxfp8")
+    a, expected = b[:530], ng.reference.gemm(b[:530], b, out_dtype=BF16)
+    # Below that, the two scales' product is subnormal, and `fast` may lose it.
+    normal = expected >= 2.0**-103
+    assert_same(site.gemm(a, b, precision="fast").cpu()[normal], expected[normal])

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgemm.formats.lifting import SPARE_BINADES
 from narrowgemm.hardware.instructions import converts_fp8
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.triton.arguments import Encoding, Parts, launching_on, parts
@@ -22,6 +23,7 @@ from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.problem import OperandSpec
 
 _COLUMNS, _COLUMNS_PER_WARP = 8192, 1024
+_CAP_BITS = tl.constexpr(127 + SPARE_BINADES << 23)
 
 
 @triton.jit
@@ -65,6 +67,7 @@ def _store(
 def rebase_kernel(
     operand: Parts,
     out: tl.tensor,
+    capped: tl.tensor,
     height: tl.tensor,
     length: tl.tensor,
     depth: tl.tensor,
@@ -84,6 +87,9 @@ def rebase_kernel(
     index, factor = tl.program_id(0).to(tl.int64), float_of(254 - exponent << 23)
     scales = (out + tl.num_programs(0).to(tl.int64) * depth).to(tl.pointer_type(tl.int32))
     tl.store(scales + index, tl.where(amax >= INFINITY_BITS, NAN_BITS, exponent << 23))
+    if capped is not None:
+        bits = tl.where(amax >= INFINITY_BITS, NAN_BITS, tl.minimum(exponent << 23, _CAP_BITS))
+        tl.store(capped + index, float_of(bits))
     _store(out + index * depth, kept * factor, 0, depth, ENCODING, INTERLEAVES)
     if IS_LONG:
         for first in range(COLUMNS, length, COLUMNS):
@@ -92,7 +98,12 @@ def rebase_kernel(
 
 
 def rebase(
-    operand: ScaledTensor, spec: OperandSpec, out: Tensor, depth: int, interleaves: bool
+    operand: ScaledTensor,
+    spec: OperandSpec,
+    out: Tensor,
+    capped: Tensor | None,
+    depth: int,
+    interleaves: bool,
 ) -> None:
     height, length = operand.shape[-2:]
     columns = min(_COLUMNS, triton.next_power_of_2(depth))
@@ -100,6 +111,7 @@ def rebase(
         rebase_kernel[(math.prod(operand.shape[:-1]),)](
             parts(operand, spec),
             out,
+            capped,
             height,
             length,
             depth,
