@@ -34,7 +34,7 @@ def rebase(
     if runs_triton(operand.device) if fused is None else fused:
         from narrowgemm.kernels.triton.rebase import rebase as fused_rebase
 
-        fused_rebase(operand, operand_spec(operand), flat, capped, depth, interleaves)
+        fused_rebase(operand, operand_spec(operand), flat, capped, _CAP, depth, interleaves)
         return flat
     values = F.pad(operand.dequantize().reshape(rows, -1), (0, depth - operand.shape[-1]))
     amax = values.abs().amax(1, keepdim=True)

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowgemm.formats.lifting import SPARE_BINADES
 from narrowgemm.hardware.instructions import converts_fp8
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.triton.arguments import Encoding, Parts, launching_on, parts
@@ -23,7 +22,6 @@ from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.problem import OperandSpec
 
 _COLUMNS, _COLUMNS_PER_WARP = 8192, 1024
-_CAP_BITS = tl.constexpr(127 + SPARE_BINADES << 23)
 
 
 @triton.jit
@@ -71,6 +69,7 @@ def rebase_kernel(
     height: tl.tensor,
     length: tl.tensor,
     depth: tl.tensor,
+    CAP: tl.constexpr,
     ENCODING: tl.constexpr,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
@@ -85,11 +84,11 @@ def rebase_kernel(
             amax = tl.maximum(amax, tl.max(magnitude_bits(values)))
     exponent = tl.minimum(tl.maximum((amax + 0x1FFFFF >> 23) - 8, 1), 247)
     index, factor = tl.program_id(0).to(tl.int64), float_of(254 - exponent << 23)
-    scales = (out + tl.num_programs(0).to(tl.int64) * depth).to(tl.pointer_type(tl.int32))
-    tl.store(scales + index, tl.where(amax >= INFINITY_BITS, NAN_BITS, exponent << 23))
+    scale = float_of(tl.where(amax >= INFINITY_BITS, NAN_BITS, exponent << 23))
+    scales = (out + tl.num_programs(0).to(tl.int64) * depth).to(tl.pointer_type(tl.float32))
+    tl.store(scales + index, scale)
     if capped is not None:
-        bits = tl.where(amax >= INFINITY_BITS, NAN_BITS, tl.minimum(exponent << 23, _CAP_BITS))
-        tl.store(capped + index, float_of(bits))
+        tl.store(capped + index, tl.where(scale > CAP, CAP, scale))
     _store(out + index * depth, kept * factor, 0, depth, ENCODING, INTERLEAVES)
     if IS_LONG:
         for first in range(COLUMNS, length, COLUMNS):
@@ -102,6 +101,7 @@ def rebase(
     spec: OperandSpec,
     out: Tensor,
     capped: Tensor | None,
+    cap: float,
     depth: int,
     interleaves: bool,
 ) -> None:
@@ -115,6 +115,7 @@ def rebase(
             height,
             length,
             depth,
+            cap,
             Encoding.of(spec, converts_fp8(Target.of(out.device))),
             columns,
             length % columns == 0,
