@@ -195,3 +195,45 @@ def test_storages_that_overlap_are_aliases_too():
     memory = torch.ones(300, 6).numpy()
     with pytest.raises(ValueError, match="out shares memory with a"):
         ng.gemm(torch.from_numpy(memory[:256]), torch.ones(6, 6), out=torch.from_numpy(memory[44:]))
+
+
+ROWS, IDS = torch.ones(4, 32), torch.zeros(4, 1, dtype=torch.int64)
+MOE = ones("nvfp4", 2, 64, 32), ones("nvfp4", 2, 32, 32)
+TAKERS = {
+    "a": (ROWS, lambda x: ng.gemm(x, B)),
+    "b": (ROWS, lambda x: ng.gemm(A, x)),
+    "bias": (torch.ones(6), lambda x: ng.gemm(A, B, bias=x)),
+    "c": (torch.ones(4, 6), lambda x: ng.gemm(A, B, epilogue=ng.Epilogue(beta=1, c=x))),
+    "out": (torch.ones(4, 6), lambda x: ng.gemm(A, B, out=x)),
+    "out_global_scale": (
+        torch.ones(4),
+        lambda x: ng.gemm(A, B, epilogue=ng.Epilogue(out_format="nvfp4", out_global_scale=x)),
+    ),
+    "gather": (torch.arange(4), lambda x: ng.grouped_gemm(A, EXPERTS, SIZES, gather=x)),
+    "a, in a list": (ROWS, lambda x: ng.grouped_gemm([x], [B])),
+    "a, of a Linear": (ROWS, ng.nn.Linear.from_weight(B)),
+    "a, to explain": (ROWS, lambda x: ng.explain(x, B)),
+    "sizes": (torch.arange(4), ng.Groups.from_sizes),
+    "x, to quantize": (ROWS, lambda x: ng.quantize(x, "nvfp4")),
+    "x, to encode": (ROWS, lambda x: ng.encode(x, "e2m1")),
+    "data": (B.data, lambda x: ng.ScaledTensor(x, B.scale, "nvfp4")),
+    "topk_weights": (torch.ones(4, 1), lambda x: ng.moe(A, *MOE, topk_ids=IDS, topk_weights=x)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("taker", TAKERS)
+@pytest.mark.parametrize(
+    ("convert", "fault"),
+    [
+        (torch.Tensor.to_sparse, "has layout torch.sparse_coo"),
+        (lambda x: torch.nested.as_nested_tensor([x, x]), "is nested"),
+        (lambda x: torch.nested.as_nested_tensor([x, x], layout=torch.jagged), "is nested"),
+    ],
+    ids=["sparse", "nested", "jagged"],
+)
+def test_tensors_that_strides_do_not_describe(taker, convert, fault):
+    dense, take = TAKERS[taker]
+    take(dense)  # its plan must not serve the next call
+    with pytest.raises(TypeError, match=f"{taker.split(',')[0]} {fault}; expected a dense"):
+        take(convert(dense))

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection
 
+import torch
+
 
 class UnsupportedError(RuntimeError):
     """The call is well formed, but the backend or kernel that was asked for cannot serve it."""
@@ -34,6 +36,20 @@ def _suggestion(value: object, choices: Collection[object]) -> str:
     typed, names = value.lower(), [choice for choice in choices if isinstance(choice, str)]
     near = difflib.get_close_matches(typed, names) or [name for name in names if typed in name]
     return f". Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def require_tensor(
+    argument: str, value: object, dtypes: Collection[torch.dtype] = (), expected: str = "a tensor"
+) -> torch.Tensor:
+    """One that sizes and strides describe, of one of `dtypes` if any are given."""
+    if not isinstance(value, torch.Tensor):
+        raise wrong_type(argument, value, expected)
+    if value.is_nested or value.layout != torch.strided:
+        fault = "is nested" if value.is_nested else f"has layout {value.layout}"
+        raise TypeError(f"{argument} {fault}; expected a dense, strided tensor")
+    if dtypes and value.dtype not in dtypes:
+        raise wrong_dtype(argument, value.dtype, dtypes)
+    return value
 
 
 def wrong_type(argument: str, value: object, expected: str) -> TypeError:

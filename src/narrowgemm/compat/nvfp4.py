@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from narrowgemm.compat import group_scales, products, scales
-from narrowgemm.compat.recipes import FP4, Side, check_tensor, has_shape
-from narrowgemm.errors import wrong_type
+from narrowgemm.compat.recipes import FP4, Side, has_shape
+from narrowgemm.errors import require_tensor, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES, ceil_div
 from narrowgemm.formats.format import NVFP4
 from narrowgemm.formats.layouts import padded_grid
@@ -45,7 +45,7 @@ def nvfp4_grouped_mm(
     """
     left, right = _side("a", a, a_scale, 2), _side("b", b, b_scale, 3)
     count, rows = b.shape[0], a.shape[0]
-    check_tensor("alpha", alpha, WIDE_DTYPES)
+    require_tensor("alpha", alpha, WIDE_DTYPES)
     check_indices("problem_sizes", problem_sizes, 2)
     if not has_shape(problem_sizes, (count, 3)):
         raise ValueError(
@@ -129,8 +129,8 @@ def _quantize_experts(
 
 
 def _side(name: str, matrix: Tensor, scale: Tensor, ndim: int) -> Side:
-    check_tensor(name, matrix, (FP4, torch.uint8))
-    check_tensor(f"{name}_scale", scale, (torch.float8_e4m3fn, torch.uint8))
+    require_tensor(name, matrix, (FP4, torch.uint8))
+    require_tensor(f"{name}_scale", scale, (torch.float8_e4m3fn, torch.uint8))
     if matrix.ndim != ndim:
         expected = "[M, K / 2]" if ndim == 2 else "[E, K / 2, N]"
         raise ValueError(f"{name} has shape {tuple(matrix.shape)}; expected {expected}")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from narrowgemm.compat import scales
-from narrowgemm.compat.recipes import FP4, Side, check_tensor, has_shape, shape_of
-from narrowgemm.errors import wrong_dtype, wrong_type
+from narrowgemm.compat.recipes import FP4, Side, has_shape, shape_of
+from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats.codec import saturating_cast
 from narrowgemm.formats.elements import FLOAT8_ELEMENTS, PLAIN_DTYPES, WIDE_DTYPES
 from narrowgemm.operands.call import check_wide
@@ -69,7 +69,7 @@ def result_dtype(
     argument: str, given: torch.dtype | None, default: torch.dtype, out: Tensor | None = None
 ) -> torch.dtype:
     if given is None and out is not None:
-        check_tensor("out", out, PLAIN_DTYPES)
+        require_tensor("out", out, PLAIN_DTYPES)
         return out.dtype
     if given is None and default == FP4:
         raise TypeError(
@@ -93,9 +93,7 @@ def check_sides(a: Side, b: Side, **others: Tensor | None) -> None:
     for side in (a, b):
         named += [(side.scale_name, side.scale), (side.scale_name, side.global_scale)]
     for name, tensor in named:
-        if tensor is not None and not isinstance(tensor, Tensor):
-            raise wrong_type(name, tensor, "a tensor")
-        if tensor is not None and tensor.device != a.data.device:
+        if tensor is not None and require_tensor(name, tensor).device != a.data.device:
             raise ValueError(
                 f"{name} is on {tensor.device}; expected {a.data.device}, like {a.name}"
             )
@@ -142,7 +140,7 @@ def _result_scaling(
     """As in cuBLAS, `scale_result` multiplies an FP8 result, bias included, and no other."""
     if scale_result is None:
         return [], bias
-    check_tensor("scale_result", scale_result, WIDE_DTYPES)
+    require_tensor("scale_result", scale_result, WIDE_DTYPES)
     factor = scales.one_or_each("scale_result", scale_result, ()).float()
     if dtype not in FLOAT8_ELEMENTS:
         return [], bias

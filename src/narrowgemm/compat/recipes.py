@@ -1,13 +1,12 @@
 """Which of torch's scaling recipes an operand follows: guessed in v1 calls, declared in v2."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from narrowgemm.errors import wrong_dtype, wrong_type
+from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats.elements import FLOAT8_ELEMENTS, ceil_div
 from narrowgemm.formats.format import MXFP4, NVFP4, Block, Format, element_of
 
@@ -53,13 +52,6 @@ def shape_of(side: Side) -> tuple[int, ...]:
     return (*side.data.shape[:-1], side.data.shape[-1] * element_of(side.format).pack_codes)
 
 
-def check_tensor(argument: str, value: object, dtypes: Sequence[torch.dtype]) -> None:
-    if not isinstance(value, Tensor):
-        raise wrong_type(argument, value, "a tensor")
-    if value.dtype not in dtypes:
-        raise wrong_dtype(argument, value.dtype, dtypes)
-
-
 def has_shape(tensor: Tensor, *shapes: tuple[int, ...]) -> bool:
     return any(tuple(tensor.shape) == shape for shape in shapes)
 
@@ -67,7 +59,7 @@ def has_shape(tensor: Tensor, *shapes: tuple[int, ...]) -> bool:
 def guessed(name: str, letter: str, matrix: Tensor, scale: Tensor, grouped: bool) -> Side:
     """Tries recipes in torch's order. Where a shape fits two, both give the same values."""
     scale_name, data = f"scale_{letter}", _k_last(name, letter, matrix, grouped)
-    check_tensor(scale_name, scale, (torch.float32, MX.scale_dtype, NV.scale_dtype))
+    require_tensor(scale_name, scale, (torch.float32, MX.scale_dtype, NV.scale_dtype))
     if scale.dtype != torch.float32:
         recipe = MX if scale.dtype == MX.scale_dtype else NV
         side = _side(name, scale_name, data, recipe, scale)
@@ -109,7 +101,7 @@ def declared(
     recipe = RECIPES[levels[0]]
     side = _side(name, scale_name, data, recipe, scales[0])
     if len(scales) == 2:
-        check_tensor(f"{scale_name}[1]", scales[1], (torch.float32,))
+        require_tensor(f"{scale_name}[1]", scales[1], (torch.float32,))
         side = side._replace(global_scale=scales[1])
 
     swizzles = _values(f"swizzle_{letter}", swizzle, SwizzleType, 2)
@@ -127,7 +119,7 @@ def declared(
 
 
 def _k_last(name: str, letter: str, matrix: Tensor, grouped: bool) -> Tensor:
-    check_tensor(name, matrix, DATA_DTYPES)
+    require_tensor(name, matrix, DATA_DTYPES)
     if matrix.ndim not in ((2, 3) if grouped else (2,)):
         expected = "a matrix or a stack of them" if grouped else "a matrix"
         raise ValueError(f"{name} has shape {tuple(matrix.shape)}; expected {expected}")
@@ -135,7 +127,7 @@ def _k_last(name: str, letter: str, matrix: Tensor, grouped: bool) -> Tensor:
 
 
 def _side(name: str, scale_name: str, data: Tensor, recipe: Recipe, scale: Tensor) -> Side:
-    check_tensor(f"{scale_name}, for {recipe.name},", scale, (recipe.scale_dtype,))
+    require_tensor(f"{scale_name}, for {recipe.name},", scale, (recipe.scale_dtype,))
     if data.dtype not in recipe.formats:
         raise wrong_dtype(f"{name}, for {recipe.name} scales,", data.dtype, recipe.formats)
     return Side(name, scale_name, data, recipe.formats[data.dtype], scale)

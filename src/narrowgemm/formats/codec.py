@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.errors import wrong_dtype, wrong_type
+from narrowgemm.errors import require_tensor, wrong_dtype
 from narrowgemm.formats.elements import (
     E4M3,
     ELEMENTS,
@@ -22,10 +22,7 @@ def encode(x: Tensor, element: str) -> Tensor:
     and store zero for it.
     """
     kind = as_element(element)
-    if not isinstance(x, Tensor):
-        raise wrong_type("x", x, "a tensor")
-    if x.dtype not in WIDE_DTYPES:
-        raise wrong_dtype("x", x.dtype, WIDE_DTYPES)
+    require_tensor("x", x, WIDE_DTYPES)
     return pack(round_to_codes(torch.atleast_1d(x.detach()).float(), kind), kind)
 
 
@@ -37,8 +34,7 @@ def decode(codes: Tensor, element: str) -> Tensor:
 
 
 def check_packed(argument: str, codes: Tensor, element: Element) -> None:
-    if not isinstance(codes, Tensor):
-        raise wrong_type(argument, codes, "a tensor")
+    require_tensor(argument, codes)
     dtypes = (torch.uint8,) if element.dtype is None else (torch.uint8, element.dtype)
     if codes.dtype not in dtypes:
         raise wrong_dtype(f"{argument}, for {element.name},", codes.dtype, dtypes)

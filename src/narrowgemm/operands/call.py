@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgemm.errors import require_one_of, wrong_dtype, wrong_type
+from narrowgemm.errors import require_one_of, require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats.elements import PLAIN_DTYPES, WIDE_DTYPES
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated, reads_c
 from narrowgemm.operands.groups import Groups, check_indices
@@ -114,21 +114,18 @@ def is_too_long(sizes: Sequence[int]) -> bool:
     return any(isinstance(size, int) and size > LONGEST_AXIS for size in sizes)
 
 
-def check_operand(argument: str, operand: object) -> None:
-    if not isinstance(operand, Tensor | ScaledTensor):
-        raise wrong_type(argument, operand, "a tensor or a ScaledTensor")
+def check_operand(argument: str, operand: Operand) -> None:
+    if not isinstance(operand, ScaledTensor):
+        require_tensor(argument, operand, expected="a tensor or a ScaledTensor")
     if isinstance(operand, Tensor) and operand.dtype not in PLAIN_DTYPES:
         raise TypeError(f"{wrong_dtype(argument, operand.dtype, PLAIN_DTYPES)}, or a ScaledTensor")
     if operand.ndim == 0:
         raise ValueError(f"{argument} is a scalar; expected K on its last axis")
 
 
-def check_wide(argument: str, tensor: object, *shapes: tuple[int, ...]) -> None:
+def check_wide(argument: str, value: object, *shapes: tuple[int, ...]) -> None:
     """A bf16, fp16 or fp32 tensor, of one of `shapes` if any are given."""
-    if not isinstance(tensor, Tensor):
-        raise wrong_type(argument, tensor, "a tensor")
-    if tensor.dtype not in WIDE_DTYPES:
-        raise wrong_dtype(argument, tensor.dtype, WIDE_DTYPES)
+    tensor = require_tensor(argument, value, WIDE_DTYPES)
     if shapes and not any(tuple(tensor.shape) == shape for shape in shapes):
         listed = " or ".join(str(shape) for shape in shapes)
         raise ValueError(f"{argument} has shape {tuple(tensor.shape)}; expected {listed}")
@@ -250,8 +247,7 @@ def _result_dtype(call: Call) -> torch.dtype:
             raise ValueError("out or out_dtype is given with out_format; expected out_format alone")
         return torch.float32
     if out is not None:
-        if not isinstance(out, Tensor):
-            raise wrong_type("out", out, "a tensor")
+        out = require_tensor("out", out)
         if dtype is not None and dtype != out.dtype:
             raise ValueError(
                 f"out_dtype is {dtype}; expected None or {out.dtype}, the dtype of out"

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
-from narrowgemm.errors import require_one_of, wrong_type
+from narrowgemm.errors import require_one_of, require_tensor, wrong_type
 from narrowgemm.formats.format import Format, as_format
 from narrowgemm.formats.layouts import check_layout
 from narrowgemm.formats.rules import FLOAT_MAX
@@ -104,7 +104,9 @@ def _has_beta(epilogue: Epilogue) -> bool:
 
 def check_scale_number(argument: str, value: object) -> None:
     """A global scale to quantise by must be a normal fp32 number. A tensor's values stay unread."""
-    if isinstance(value, int | float) and not 2.0**-126 <= value < 2.0**127:
+    if isinstance(value, Tensor):
+        require_tensor(argument, value)
+    elif isinstance(value, int | float) and not 2.0**-126 <= value < 2.0**127:
         raise ValueError(f"{argument} is {value}; expected a positive number in fp32's range")
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import torch.utils._pytree as pytree
 from torch import Tensor
 
-from narrowgemm.errors import require_one_of, wrong_dtype, wrong_type
+from narrowgemm.errors import require_one_of, require_tensor, wrong_type
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 Context = tuple[str, str, int | None]
@@ -42,8 +42,7 @@ class Groups:
         """`total` is where the last group ends."""
         check_indices("starts", starts)
         if isinstance(total, Tensor):
-            if total.dtype not in INDEX_DTYPES:
-                raise wrong_dtype("total", total.dtype, INDEX_DTYPES)
+            require_tensor("total", total, INDEX_DTYPES)
             if total.numel() != 1 or total.device != starts.device:
                 raise ValueError(
                     f"total has shape {tuple(total.shape)} on {total.device}; "
@@ -86,10 +85,7 @@ class Groups:
 
 
 def check_indices(argument: str, indices: Tensor, ndim: int = 1) -> None:
-    if not isinstance(indices, Tensor):
-        raise wrong_type(argument, indices, "an int32 or int64 tensor")
-    if indices.dtype not in INDEX_DTYPES:
-        raise wrong_dtype(argument, indices.dtype, INDEX_DTYPES)
+    require_tensor(argument, indices, INDEX_DTYPES, "an int32 or int64 tensor")
     if indices.ndim != ndim:
         raise ValueError(f"{argument} has shape {tuple(indices.shape)}; expected {ndim}-D")
 

@@ -9,7 +9,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 
-from narrowgemm.errors import wrong_dtype, wrong_type
+from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats import codec, layouts
 from narrowgemm.formats.elements import PLAIN_DTYPES, WIDE_DTYPES, ceil_div
 from narrowgemm.formats.format import (
@@ -232,10 +232,7 @@ def as_global_scale(
         return None
     if isinstance(value, int | float):
         return torch.full((), value, dtype=torch.float32, device=device)
-    if not isinstance(value, Tensor):
-        raise wrong_type(argument, value, "a number or a tensor")
-    if value.dtype not in WIDE_DTYPES:
-        raise wrong_dtype(argument, value.dtype, WIDE_DTYPES)
+    require_tensor(argument, value, WIDE_DTYPES, "a number or a tensor")
     if value.device != device:
         raise ValueError(f"{argument} is on {value.device}; expected {device}, like the data")
     matrices, rows = tuple(shape[:-2]), tuple(shape[:-1])
@@ -280,8 +277,7 @@ def _padding_for(shape: Sequence[int], data: Tensor, format: Format) -> int:
 
 def _check_scale(operand: ScaledTensor) -> None:
     scale, format = operand.scale, operand.format
-    if not isinstance(scale, Tensor):
-        raise wrong_type("scale", scale, "a tensor")
+    require_tensor("scale", scale)
     if scale.dtype not in SCALE_DTYPES[format.scale]:
         raise wrong_dtype(f"scale, for {format},", scale.dtype, SCALE_DTYPES[format.scale])
     if scale.device != operand.device:

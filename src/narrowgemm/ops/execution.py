@@ -103,7 +103,10 @@ class Shortcut(NamedTuple):
 
 def run_directly(fields: Fields) -> Operand | None:
     """Runs a product, unless its tensors need the operator."""
-    outline, tensors = take_apart(fields)
+    try:
+        outline, tensors = take_apart(fields)
+    except RuntimeError:  # a nested tensor has no shape, and the operator's checks will name it
+        return None
     key = outline, torch.is_grad_enabled()
     try:
         shortcuts = _plans.get(key, ())

@@ -37,6 +37,8 @@ def needs_operator(values: Iterable[object]) -> bool:
         elif isinstance(value, Tensor) and (
             type(value) not in PLAIN_TYPES
             or value.is_meta
+            or value.is_nested
+            or value.layout != torch.strided
             or value.is_neg()
             or (value.requires_grad and torch.is_grad_enabled())
         ):
@@ -46,7 +48,7 @@ def needs_operator(values: Iterable[object]) -> bool:
 
 def product_needs_operator(call: Call) -> bool:
     epilogue = call.epilogue
-    return needs_operator((call.a, call.b, call.bias, call.out)) or (
+    return needs_operator((call.a, call.b, call.gather, call.bias, call.out)) or (
         epilogue is not NO_EPILOGUE and needs_operator((epilogue.alpha, epilogue.beta, epilogue.c))
     )
 

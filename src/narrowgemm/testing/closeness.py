@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgemm.errors import require_one_of, wrong_dtype, wrong_type
+from narrowgemm.errors import require_one_of, require_tensor, wrong_type
 from narrowgemm.formats.elements import PLAIN_DTYPES
 from narrowgemm.operands.call import PRECISIONS, Call, as_epilogue, calls_of_lists
 from narrowgemm.operands.epilogue import Epilogue
@@ -68,10 +68,7 @@ def assert_gemm_close(
     elif gather is not None and groups is None:
         raise ValueError("gather is given; expected groups that divide the rows too")
     for (where, result), each in zip(results.items(), calls, strict=True):
-        if not isinstance(result, Tensor):
-            raise wrong_type("actual", result, "a tensor")
-        if result.dtype not in _RESULT_DTYPES:
-            raise wrong_dtype("actual", result.dtype, _RESULT_DTYPES)
+        require_tensor("actual", result, _RESULT_DTYPES)
         if fault := mismatch(result, expectation(each, result.dtype, fp8_cores)):
             raise AssertionError(where + fault)
 
