@@ -29,7 +29,7 @@ def jobs(setup: Setup, quick: bool, shapes: Sequence[Shape], tokens: Sequence[in
     # A CPU's calls do the arithmetic before they return, so they get little of it.
     on_gpu = setup.device.type == "cuda"
     shapes = shapes or [(4096, 4096) if on_gpu else (64, 128)]
-    tokens = tokens or ([1, 64, 1024] if on_gpu and not quick else [1])
+    tokens = tokens or ([1, 64, 256, 1024] if on_gpu and not quick else [1])
     return [
         Job(f"{format} {m}x{n}x{k}", 1, functools.partial(_measure, setup, Size(m, n, k), format))
         for n, k in shapes
