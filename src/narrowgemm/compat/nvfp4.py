@@ -5,7 +5,7 @@ from torch import Tensor
 
 from narrowgemm.compat import group_scales, products, scales
 from narrowgemm.compat.recipes import FP4, Side, has_shape
-from narrowgemm.errors import require_tensor, wrong_type
+from narrowgemm.errors import require_tensor
 from narrowgemm.formats.elements import WIDE_DTYPES, ceil_div
 from narrowgemm.formats.format import NVFP4
 from narrowgemm.formats.layouts import padded_grid
@@ -159,9 +159,7 @@ def _inverse(encode_scale: Tensor | float, device: torch.device) -> Tensor:
     if isinstance(encode_scale, int | float):
         check_scale_number("encode_scale", encode_scale)
         encode_scale = torch.full((), encode_scale, dtype=torch.float32, device=device)
-    elif not isinstance(encode_scale, Tensor):
-        raise wrong_type("encode_scale", encode_scale, "a number or a tensor")
-    check_wide("encode_scale", encode_scale)
+    require_tensor("encode_scale", encode_scale, WIDE_DTYPES, "a number or a tensor")
     if encode_scale.device != device:
         raise ValueError(f"encode_scale is on {encode_scale.device}; expected {device}, like x")
     # In float64, since the fp32 division that Inductor emits for GPUs is not correctly rounded.
