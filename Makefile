@@ -33,7 +33,7 @@ format: $(READY)
 
 # Plots by scenes, for each kernel: 576 cases, and a Hopper card has nine kernels.
 fuzz: $(READY)
-	PROPERTY_CASES=24x24 $(PYTEST) tests/test_properties.py -m "not emulated" --every-case
+	PROPERTY_CASES=24x24 $(PYTEST) tests/ops/test_properties.py -m "not emulated" --every-case
 
 emulate: $(READY)
 	EMULATE_CUDA=1 $(PYTEST) -m "emulated and not full_size"

@@ -25,6 +25,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FLOAT8 = (E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 NAMES = list(NAMED_FORMATS)
+SM_90 = ng.Target("sm_90")
 UNNAMED = [
     ng.Format("e2m1", (16, 16), "e4m3"),
     ng.Format("e2m1", 16, "fp32"),
@@ -124,6 +125,16 @@ def awkward(rows=37, columns=173):
 def integers(kind, *shape):
     """Small integers under power-of-two scales: products are exact, in any order of summing."""
     return ng.testing.integer_operand(kind, shape)
+
+
+def meta(kind, *shape):
+    if isinstance(kind, torch.dtype):
+        return torch.empty(shape, dtype=kind, device="meta")
+    return ng.quantize(torch.empty(shape, device="meta"), kind)
+
+
+def plan(first, second, m, target=SM_90, n=4096, k=4096, **options):
+    return ng.explain(meta(first, m, k), meta(second, n, k), target=target, **options)
 
 
 def ints(*values, dtype=torch.int32):

@@ -22,9 +22,10 @@ from support import (
     gaussian,
     integers,
     ints,
+    meta,
+    plan,
     replaced,
 )
-from test_dispatch import meta, plan
 
 import narrowgemm as ng
 from narrowgemm.backends import vendor

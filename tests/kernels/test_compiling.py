@@ -9,8 +9,7 @@ import pytest
 import torch
 import triton
 from offline_triton import passes
-from support import BF16, E4M3, FP16, run_python
-from test_dispatch import meta
+from support import BF16, E4M3, FP16, meta, run_python
 
 import narrowgemm as ng
 from narrowgemm.backends import cuda

@@ -11,7 +11,9 @@ from support import (
     NAMES,
     UNNAMED,
     assert_same,
+    meta,
     ones,
+    plan,
     replaced,
 )
 
@@ -33,16 +35,6 @@ GPUS = [
     "sm_130",
     "gfx942",
 ]
-
-
-def meta(kind, *shape):
-    if isinstance(kind, torch.dtype):
-        return torch.empty(shape, dtype=kind, device="meta")
-    return ng.quantize(torch.empty(shape, device="meta"), kind)
-
-
-def plan(first, second, m, target=HOPPER, n=4096, k=4096, **options):
-    return ng.explain(meta(first, m, k), meta(second, n, k), target=target, **options)
 
 
 @pytest.mark.parametrize(
