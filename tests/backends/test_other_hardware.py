@@ -28,6 +28,7 @@ from support import (
 )
 
 import narrowgemm as ng
+from narrowgemm import torch_internals
 from narrowgemm.backends import vendor
 from narrowgemm.kernels.cuda import compiler, driver
 from narrowgemm.operands.call import Call, check
@@ -171,7 +172,9 @@ def test_torch_is_given_block_scales_as_it_documents(
     arch, first, second, layout, pose_as, monkeypatch
 ):
     pose_as(arch)
-    monkeypatch.setattr(torch.ops.aten, "_scaled_mm_v2", documented_scaled_mm(arch != "gfx950"))
+    monkeypatch.setattr(
+        torch_internals, "aten_scaled_mm_v2", documented_scaled_mm(arch != "gfx950")
+    )
     site, b = Site("vendor.block_scaled", "cpu"), gaussian(second, 160, 256, scale_layout=layout)
     for m in (1, 32, 131):
         a = gaussian(first, m, 256, scale_layout=layout)

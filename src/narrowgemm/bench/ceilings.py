@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from narrowgemm.bench.timing import device_sampler
 from narrowgemm.hardware.features import supports
 from narrowgemm.hardware.target import Target
+from narrowgemm.torch_internals import scaled_mm
 
 _READ_BYTES = {"cuda": 2**30, "cpu": 2**28}
 _PRODUCT_SIDES = {"cuda": (4096, 8192), "cpu": (512, 2048)}  # M, and N = K
@@ -42,7 +43,7 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     fp8 = torch.float8_e4m3fnuz if support.fnuz else torch.float8_e4m3fn
     a, b, one = a.to(fp8), b.to(fp8), torch.ones((), device=device)
     product = functools.partial(
-        torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+        scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
     )
     return Ceilings(bandwidth, flops, operations / _least_seconds(product, device))
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torch.utils._pytree as pytree
 
 from narrowgemm.bench import timing
 from narrowgemm.bench.checks import check_product
@@ -23,6 +22,7 @@ from narrowgemm.formats.format import Format
 from narrowgemm.ops.products import explain, gemm
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.passes.relative_error import RelativeError
+from narrowgemm.torch_internals import pytree
 
 
 def jobs(setup: Setup, quick: bool, shapes: Sequence[Shape], tokens: Sequence[int]) -> list[Job]:

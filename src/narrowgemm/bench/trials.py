@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor
 
 from narrowgemm import reference
@@ -19,6 +18,7 @@ from narrowgemm.ops.quantization import quantize
 from narrowgemm.testing import assert_gemm_close, integer_operand
 from narrowgemm.testing.bounds import Expectation
 from narrowgemm.testing.closeness import mismatch
+from narrowgemm.torch_internals import pytree
 
 _ADDENDS, _SILU = "bias, alpha, beta and c", "gated silu"
 # Each has the result's dtype and its epilogue. Powers of two keep integer products exact.

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from narrowgemm import torch_internals
 from narrowgemm.compat import functional, v1, v2
 
 _REPLACEMENTS = (
-    (torch, "_scaled_mm", v1.scaled_mm),
-    (torch, "_scaled_grouped_mm", v1.scaled_grouped_mm),
+    (torch, torch_internals.SCALED_MM, v1.scaled_mm),
+    (torch, torch_internals.SCALED_GROUPED_MM, v1.scaled_grouped_mm),
     (F, "scaled_mm", functional.scaled_mm),
     (F, "scaled_grouped_mm", functional.scaled_grouped_mm),
     # F's own functions look these up at each call, which catches those imported by name earlier.
-    (torch, "_scaled_mm_v2", v2.scaled_mm_v2),
-    (torch, "_scaled_grouped_mm_v2", v2.scaled_grouped_mm_v2),
+    (torch, torch_internals.SCALED_MM_V2, v2.scaled_mm_v2),
+    (torch, torch_internals.SCALED_GROUPED_MM_V2, v2.scaled_grouped_mm_v2),
 )
 
 # What each open patch found. The last to close restores the first one's, whichever thread it is on.
@@ -33,7 +34,8 @@ def patch_torch() -> Iterator[None]:
     `scaled_grouped_mm` in `torch.nn.functional`. It nests, and also serves as a decorator.
     """
     with _lock:
-        _let_compilers_find_the_originals()
+        # Otherwise they would find ours first, and keep them after the patch has ended.
+        torch_internals.let_compilers_look_up_torch()
         _found.append([getattr(owner, name) for owner, name, _ in _REPLACEMENTS])
         for owner, name, ours in _REPLACEMENTS:
             setattr(owner, name, ours)
@@ -43,11 +45,3 @@ def patch_torch() -> Iterator[None]:
         with _lock:
             for (owner, name, _), found in zip(_REPLACEMENTS, _found.pop(), strict=True):
                 setattr(owner, name, found)
-
-
-def _let_compilers_find_the_originals() -> None:
-    """Dynamo and Inductor look torch's functions up once, and would keep ours after the patch."""
-    import torch._inductor.kernel.mm
-    import torch._inductor.kernel.mm_grouped
-
-    torch._dynamo.trace_rules.get_torch_obj_rule_map()

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from narrowgemm.torch_internals import extension_path
+
 
 def cublas_version() -> str | None:
     """That of the cuBLASLt which torch calls, whatever other copies the machine has.
@@ -14,7 +16,7 @@ def cublas_version() -> str | None:
     extension leads to the right copy. Windows has no such search, but its torch bundles the DLL.
     """
     bundled = Path(torch.__file__).with_name("lib").glob("cublasLt64_*.dll")
-    library = ctypes.CDLL(str(next(bundled, torch._C.__file__)))
+    library = ctypes.CDLL(str(next(bundled, extension_path())))
     if not hasattr(library, "cublasLtGetVersion"):
         return None
     library.cublasLtGetVersion.restype = ctypes.c_size_t

@@ -12,11 +12,12 @@ from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
 from narrowgemm.ops.products import straight_through
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.passes.quantize import global_scale_for
+from narrowgemm.torch_internals import may_autocast, unsafe_view
 
 
 def autocast(x: Tensor) -> Tensor:
     """The input in the dtype that `F.linear` would compute in."""
-    if torch._C._is_any_autocast_enabled() and isinstance(x, Tensor) and x.is_floating_point():
+    if may_autocast() and isinstance(x, Tensor) and x.is_floating_point():
         return x.to(autocast_dtype(x))
     return x
 
@@ -30,7 +31,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
 def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
     """A result with the leading axes of `x`. FSDP loses its hook on a view changed in place."""
     shape = (*x.shape[:-1], rows.shape[-1])
-    return torch.ops.aten._unsafe_view(rows, shape) if rows.requires_grad else rows.view(shape)
+    return unsafe_view(rows, shape) if rows.requires_grad else rows.view(shape)
 
 
 def checked_input_scale(

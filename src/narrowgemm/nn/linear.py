@@ -17,6 +17,7 @@ from narrowgemm.operands.groups import Groups, check_indices
 from narrowgemm.ops.execution import repeat_layer
 from narrowgemm.ops.products import gemm, grouped_gemm
 from narrowgemm.ops.tracing import is_traced
+from narrowgemm.torch_internals import may_autocast
 
 
 class Linear(Weighted, torch.nn.Linear):
@@ -166,7 +167,7 @@ class GroupedLinear(Weighted):
 
 def _is_eager_on_cpu(x: Tensor) -> bool:
     is_plain = not is_traced() and type(x) is Tensor
-    return is_plain and x.is_cpu and not torch._C._is_any_autocast_enabled()
+    return is_plain and x.is_cpu and not may_autocast()
 
 
 def _check_float(argument: str, linear: torch.nn.Linear) -> None:

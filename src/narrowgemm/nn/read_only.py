@@ -4,8 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor
+
+from narrowgemm.torch_internals import (
+    make_wrapper_subclass,
+    pytree,
+    schema_of,
+    without_subclass_torch_function,
+)
 
 READ_ONLY = (
     "a packed weight is read-only: rounding it again would lose a small update, such as a merged "
@@ -23,7 +29,7 @@ class ReadOnlyWeight(Tensor):
     def __new__(cls, like: Tensor, device: torch.device, decode: Callable[[], Tensor]) -> Any:
         # A view must be an inference tensor only if its base is one, so none is.
         with torch.inference_mode(False):
-            weight = Tensor._make_wrapper_subclass(
+            weight = make_wrapper_subclass(
                 cls, like.shape, like.stride(), dtype=like.dtype, device=device
             )
         weight._decode = decode
@@ -45,13 +51,13 @@ class ReadOnlyWeight(Tensor):
             raise RuntimeError("a packed weight has no float memory; take the address of a clone()")
         if func in _DIRECT_READS:
             args = _decoded(args)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_torch_function():
             return func(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        for i, argument in enumerate(func._schema.arguments):
+        for i, argument in enumerate(schema_of(func).arguments):
             value = args[i] if i < len(args) else kwargs.get(argument.name)
             if argument.is_write and pytree.tree_any(lambda leaf: isinstance(leaf, cls), value):
                 raise RuntimeError(READ_ONLY)

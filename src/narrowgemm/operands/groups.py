@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torch.utils._pytree as pytree
 from torch import Tensor
 
 from narrowgemm.errors import require_one_of, require_tensor, wrong_type
+from narrowgemm.torch_internals import pytree
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 Context = tuple[str, str, int | None]

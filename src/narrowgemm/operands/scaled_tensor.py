@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.utils._pytree as pytree
 from torch import Tensor
 
 from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
@@ -22,6 +21,7 @@ from narrowgemm.formats.format import (
     scale_grid,
 )
 from narrowgemm.operands import indexing
+from narrowgemm.torch_internals import pytree
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)

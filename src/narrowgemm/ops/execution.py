@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch
 from narrowgemm.dispatch import Forms, choose
@@ -21,9 +20,9 @@ from narrowgemm.operands.normal_form import normalize
 from narrowgemm.operands.outline import Fields, take_apart
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.ops import planning, tracing
-from narrowgemm.ops.allocation import allocator
 from narrowgemm.passes.quantize import quantize
 from narrowgemm.problem import ALIGNMENT, OperandSpec, Problem, View
+from narrowgemm.torch_internals import allocator, tensor_guard
 
 MOST_PLANS = 4096  # shortcuts included
 _MOST_SHORTCUTS = 8  # for one outline
@@ -120,8 +119,8 @@ def run_directly(fields: Fields) -> Operand | None:
     if tracing.product_needs_operator(call):
         return None
     prepared = _cached(_signature(outline, tensors), _prepare, call)
-    if _can_guard(tensors):
-        shortcut = Shortcut(_guard(tensors), [x.data_ptr() % ALIGNMENT for x in tensors], prepared)
+    if _can_guard(tensors) and (guard := tensor_guard(tensors)):
+        shortcut = Shortcut(guard, [x.data_ptr() % ALIGNMENT for x in tensors], prepared)
         _remember(key, (shortcut, *shortcuts)[:_MOST_SHORTCUTS])
     return prepared.run(fields, tensors)
 
@@ -150,8 +149,8 @@ def repeat_layer(
     call = call_of(tensors[0])
     outline, parts = take_apart(call)
     prepared = _cached(_signature(outline, parts), _prepare, call)
-    if isinstance(prepared.launch, LinearLaunch):
-        repeat = _guard(tensors), prepared.output.fresh, prepared.launch.at
+    if isinstance(prepared.launch, LinearLaunch) and (guard := tensor_guard(tensors)):
+        repeat = guard, prepared.output.fresh, prepared.launch.at
         _remember(key, (repeat, *repeats)[:_MOST_SHORTCUTS])
     result = prepared.run(call, parts)
     assert isinstance(result, Tensor)
@@ -209,10 +208,6 @@ def _signature(outline: Hashable, tensors: Sequence[Tensor]) -> Hashable:
 def _can_guard(tensors: Sequence[Tensor]) -> bool:
     """Guards refuse a tensor that comes twice, and know a type only by its address."""
     return len({id(x) for x in tensors if type(x) in tracing.PLAIN_TYPES}) == len(tensors)
-
-
-def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _prepare(call: Call) -> Prepared:

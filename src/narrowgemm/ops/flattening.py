@@ -21,6 +21,7 @@ from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
+from narrowgemm.torch_internals import in_forward_mode_ad
 
 _EPILOGUE_FIELDS = (
     "alpha",
@@ -64,7 +65,7 @@ def flatten(*arguments: object) -> tuple[str, list[Tensor], list[float], list[in
     ints: list[int] = []
     skeleton = _skeleton(arguments, tensors, floats, ints)
     # torch would drop these tangents without a word.
-    if forward_ad._current_level >= 0 and any(
+    if in_forward_mode_ad() and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise UnsupportedError("an input has a tangent, and there is no gradient in forward mode")

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import NO_EPILOGUE
@@ -13,19 +11,9 @@ from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, tensors_of
 from narrowgemm.ops import autograd
 from narrowgemm.ops.flattening import flatten as flatten
 from narrowgemm.ops.flattening import unflatten
+from narrowgemm.torch_internals import is_traced as is_traced
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def is_traced() -> bool:
-    """Whether something is recording or transforming operators, and must see ours."""
-    return (
-        torch.compiler.is_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
 
 
 def needs_operator(values: Iterable[object]) -> bool:

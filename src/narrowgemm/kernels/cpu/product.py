@@ -16,6 +16,7 @@ from narrowgemm.kernels.addresses import LinearLaunch, addresses_of_parts
 from narrowgemm.kernels.cpu.compiler import load
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec, Problem, View
+from narrowgemm.torch_internals import extension_path
 
 # `Weights` of weights.h, then the rest of `Product` of product.c, or the fixed part of `Linear`.
 _PRODUCT, _LINEAR = [struct.Struct(f"=2Q4qQq3Q{rest}") for rest in ("3Q2q4q", "12q")]
@@ -164,4 +165,4 @@ def _tables(element: Element | None, scale_type: str | None) -> tuple[Tensor, Te
 @functools.cache
 def _parallel_for() -> int | None:
     """From torch's stable ABI. Our own OpenMP could disagree with torch about the threads."""
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+    return ctypes.cast(ctypes.CDLL(extension_path()).torch_parallel_for, ctypes.c_void_p).value

@@ -6,9 +6,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from narrowgemm.kernels.cuda.compiler import Variant, image_of
+from narrowgemm.torch_internals import current_raw_stream
 
 _TENSOR_MAP_BYTES = 128
 _MOST_STREAMS = 64
@@ -40,7 +39,7 @@ class Launcher:
         self._function = _load(variant, geometry.shared_bytes, device)
         self._context = int(_primary_context(device))
         self._current_context, self._launch = _driver().cuCtxGetCurrent, _driver().cuLaunchKernelEx
-        self._current_stream = torch._C._cuda_getCurrentRawStream
+        self._current_stream = current_raw_stream
         self._configs: dict[int, Any] = {}
 
     def __call__(self, argument: bytes) -> None:

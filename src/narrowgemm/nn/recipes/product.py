@@ -14,6 +14,7 @@ from narrowgemm.operands.call import Call, check, check_wide, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops import tracing
+from narrowgemm.torch_internals import in_backward_pass
 
 
 class RecipeProduct(torch.nn.Module):
@@ -77,7 +78,7 @@ class RecipeProduct(torch.nn.Module):
             return self.amax_history.amax(-1)
         # A forward pass inside a backward pass is checkpointing's. By then another use of this
         # layer may have added to the history, so it takes what the first pass took.
-        if self._last_delayed is None or torch._C._current_graph_task_id() == -1:
+        if self._last_delayed is None or not in_backward_pass():
             self._last_delayed = self.amax_history.amax(-1)
         return self._last_delayed
 

@@ -1,0 +1,130 @@
+"""Every private name of torch that the package uses, so that a new torch breaks one file at most.
+
+The exceptions are the protected members through which any `torch.nn.Module` or `ParallelStyle` is
+extended, such as `_parameters` and `_apply`. tests/project/test_torch_internals.py lists them, and
+fails on any other private name outside this file.
+
+Most names here are plain aliases: they cost a call nothing, and torch.compile knows them by
+identity.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+# Names that only buy speed. Each has a slower public equivalent, for a torch that lacks it.
+
+
+def _optional(module: str, name: str) -> Any:
+    with contextlib.suppress(ImportError):
+        return getattr(importlib.import_module(module), name, None)
+    return None
+
+
+_TensorGuards = _optional("torch._C._dynamo.guards", "TensorGuards")
+_current_cuda_device = _optional("torch._C", "_cuda_getDevice") or torch.cuda.current_device
+
+# The address of the current stream of the CUDA device with a given index.
+current_raw_stream: Callable[[int], int] = _optional("torch._C", "_cuda_getCurrentRawStream") or (
+    lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+# False only if autocast is off for every type of device.
+may_autocast: Callable[[], bool] = _optional("torch._C", "_is_any_autocast_enabled") or (
+    lambda: True
+)
+
+
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A fast test that other tensors are like these, or None if this torch has none.
+
+    It compares types, devices, dtypes, shapes, strides, `requires_grad` and dispatch keys.
+    """
+    if _TensorGuards is None:
+        return None
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """Allocates tensors of one shape, as the code that torch.compile writes does.
+
+    Most of the time of `torch.empty` goes on parsing its arguments and dispatching.
+    """
+    anywhere = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    make = _optional("torch._C._dynamo.guards", f"_empty_strided_{device.type}")
+    if make is None or device.type not in ("cpu", "cuda"):
+        return anywhere
+    strides = torch.empty(shape, device="meta").stride()
+    on_current_device = functools.partial(make, shape, strides, dtype)
+    if device.type == "cpu" or torch.cuda.device_count() == 1:
+        return on_current_device
+    index = device.index
+    return lambda: on_current_device() if _current_cuda_device() == index else anywhere()
+
+
+# Tracing and autograd.
+
+
+def is_traced() -> bool:
+    """Whether something is recording or transforming operators, and must see ours."""
+    return (
+        torch.compiler.is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def in_forward_mode_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def let_compilers_look_up_torch() -> None:
+    """Makes Dynamo and Inductor look torch's functions up now. They do so once, and remember."""
+    import torch._inductor.kernel.mm
+    import torch._inductor.kernel.mm_grouped
+
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+
+
+# Containers of tensors, and tensor subclasses.
+
+pytree = _pytree
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+# Operators.
+
+# A view that autograd takes for a new tensor.
+unsafe_view = torch.ops.aten._unsafe_view
+aten_scaled_mm = torch.ops.aten._scaled_mm
+aten_scaled_mm_v2 = torch.ops.aten._scaled_mm_v2
+# The Python function as it is at import, before `patch_torch` can replace it.
+scaled_mm = torch._scaled_mm
+# The names in the module `torch` of its scaled products, which `patch_torch` replaces.
+SCALED_MM, SCALED_GROUPED_MM = "_scaled_mm", "_scaled_grouped_mm"
+SCALED_MM_V2, SCALED_GROUPED_MM_V2 = "_scaled_mm_v2", "_scaled_grouped_mm_v2"
+
+
+def extension_path() -> str:
+    """The file of torch's Python extension, which is linked to all of torch's libraries."""
+    return torch._C.__file__
