@@ -10,7 +10,11 @@ import typer
 
 from narrowgemm.cli.report import printable
 from narrowgemm.errors import require_one_of
+from narrowgemm.formats.format import NAMED_FORMATS
 from narrowgemm.hardware.target import Target
+
+# Ends the help of every option that takes a format.
+FORMATS = f"One of {', '.join(NAMED_FORMATS)}."
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the text.")]
 Device = Annotated[
