@@ -19,6 +19,24 @@ test-gpu: $(READY)
 test-gpu-all: $(READY)
 	$(PYTEST) -m "gpu or hopper" --every-case
 
+# The tests on the oldest and on the newest torch and transformers that pyproject.toml allows, each
+# in an environment of its own under $(VERSIONS). TESTS holds pytest's arguments. Delete an
+# environment to pick up later releases.
+VERSIONS ?= .venv-versions
+TESTS ?= -n auto --dist worksteal
+PINS_oldest = $(shell sed -nE 's/.*"(torch|transformers)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
+PINS_newest = --upgrade torch transformers
+.PHONY: test-versions test-oldest test-newest
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: $(VERSIONS)/%/.ready
+	$(VERSIONS)/$*/bin/python -m pytest $(TESTS)
+
+$(VERSIONS)/%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PINS_$*) --editable '.[test]'
+	touch $@
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,7 +49,7 @@ format: $(READY)
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(C_SOURCES)
 
-# Plots by scenes, for each kernel: 576 cases, and a Hopper card has nine kernels.
+# 24 x 24 = 576 random products for each kernel. A Hopper card has nine kernels.
 fuzz: $(READY)
 	PROPERTY_CASES=24x24 $(PYTEST) tests/ops/test_properties.py -m "not emulated" --every-case
 
