@@ -199,7 +199,7 @@ def assert_within_contract(actual, a, b, *, fp8_cores=False):
 def is_fp8(operand):
     if isinstance(operand, torch.Tensor):
         return operand.dtype in FLOAT8
-    return operand_spec(operand).is_bare_fp8
+    return operand_spec(operand).is_plain_fp8
 
 
 class Guarded:

@@ -66,7 +66,7 @@ class Forms(NamedTuple):
     def for_kernel(self, kernel: Kernel) -> Problem:
         if self.fused is None:
             return self.plain
-        return self.fused if self.fused.narrowest_tile <= kernel.widest_tile else self.plain
+        return self.fused if self.fused.min_block_n <= kernel.max_block_n else self.plain
 
 
 class Choice(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Activation, GroupKind, Layout, Precision, ScaleLayout, Scaling
 from narrowgemm.formats import layouts, lifting
 from narrowgemm.formats.elements import FLOAT8_ELEMENTS, Element, ceil_div
 from narrowgemm.formats.format import Format, block_sides, element_of
@@ -54,30 +55,30 @@ class OperandSpec(NamedTuple):
         return element_of(self.format) if self.format else FLOAT8_ELEMENTS.get(self.data.dtype)
 
     @property
-    def scaling(self) -> str:
-        """Where a kernel applies the block scales.
-
-        folded: into the elements. stepped: to the sum of each step along K. outer: to the result.
-        Blocks of 16 are shorter than any step, so their fp32 scales are folded, in fp32.
-        """
+    def scaling(self) -> Scaling:
+        """Blocks of 16 are shorter than any BLOCK_K, so their fp32 scales are folded, in fp32."""
         if self.format is None:
-            return "none"
+            return Scaling.none
         if self.format.scale != "fp32" or block_sides(self.format)[1] == 16:
-            return "folded"
-        return "outer" if isinstance(self.format.block, str) else "stepped"
+            return Scaling.folded
+        return Scaling.epilogue if isinstance(self.format.block, str) else Scaling.per_k_block
 
     @property
-    def has_late_scale(self) -> bool:
+    def scales_accumulator(self) -> bool:
         """Whether any scale is left for the sums."""
-        return self.scaling in ("outer", "stepped") or self.global_scale is not None
+        return (
+            self.scaling in (Scaling.epilogue, Scaling.per_k_block) or self.global_scale is not None
+        )
 
     @property
-    def is_bare_fp8(self) -> bool:
+    def is_plain_fp8(self) -> bool:
         """Whether FP8 tensor cores can take its codes as they are."""
-        return self.element is not None and self.element.bits == 8 and self.scaling != "folded"
+        return (
+            self.element is not None and self.element.bits == 8 and self.scaling != Scaling.folded
+        )
 
     @property
-    def instruction_scale(self) -> str | None:
+    def mma_scale_type(self) -> str | None:
         """The type of its scales, if block-scaled instructions can take them and its elements."""
         if self.format is None or element_of(self.format).specials == "fnuz":
             return None
@@ -87,16 +88,16 @@ class OperandSpec(NamedTuple):
         return scale if is_mx or (element, scale, length) == ("e2m1", "e4m3", 16) else None
 
     @property
-    def holders(self) -> tuple[torch.dtype, ...]:
+    def exact_dtypes(self) -> tuple[torch.dtype, ...]:
         """The 16-bit types that hold its elements exactly, times any folded scales."""
         element = self.element
-        if self.format and self.format.scale == "fp32" and self.scaling == "folded":
+        if self.format and self.format.scale == "fp32" and self.scaling == Scaling.folded:
             return ()
         if element is None:
             return () if self.data.dtype == torch.float32 else (self.data.dtype,)
         if (
             self.format
-            and self.scaling == "folded"
+            and self.scaling == Scaling.folded
             and (self.format.scale == "e8m0" or element.bits == 8)
         ):
             return (torch.bfloat16,)
@@ -104,7 +105,7 @@ class OperandSpec(NamedTuple):
 
     @property
     def least_exact_scale(self) -> int:
-        """The exception to `holders`: under lower E8M0 codes, FP8 falls beneath bf16's 2^-133."""
+        """Under E8M0 codes below this, FP8 falls beneath 2^-133, and is inexact in bf16."""
         element = self.element
         if element is None or self.format is None or self.format.scale != "e8m0":
             return 0
@@ -116,7 +117,7 @@ class OperandSpec(NamedTuple):
 
 
 class GroupSpec(NamedTuple):
-    kind: str
+    kind: GroupKind
     values: View
     total: View | None
 
@@ -124,7 +125,7 @@ class GroupSpec(NamedTuple):
 class Problem(NamedTuple):
     """A call in normal form, without its memory. `n` counts b's rows, before any gating."""
 
-    layout: str
+    layout: Layout
     matrices: int  # or groups
     m: int
     n: int
@@ -140,55 +141,56 @@ class Problem(NamedTuple):
     alpha: View | None
     beta: View | None
     unit_alpha: bool
-    activation: str | None
+    activation: Activation | None
     gate: Gated | None
-    precision: str
+    precision: Precision
 
     @property
-    def narrowest_tile(self) -> int:
+    def min_block_n(self) -> int:
         """The fewest rows of b from which a tile can finish a whole block of the result."""
         block = block_sides(self.out.format)[1] if self.out.format else 8
         return max(16, block * (2 if self.gate else 1))
 
     @property
-    def common_holder(self) -> torch.dtype | None:
+    def exact_dtype(self) -> torch.dtype | None:
         """A 16-bit type in which both operands are exact."""
-        return next((dtype for dtype in self.a.holders if dtype in self.b.holders), None)
+        return next((dtype for dtype in self.a.exact_dtypes if dtype in self.b.exact_dtypes), None)
 
     @property
-    def instruction_scale(self) -> str | None:
+    def mma_scale_type(self) -> str | None:
         """The type of scale under which one block-scaled instruction takes both operands."""
-        scale = self.a.instruction_scale
-        return scale if scale == self.b.instruction_scale else None
+        scale = self.a.mma_scale_type
+        return scale if scale == self.b.mma_scale_type else None
 
     @property
-    def is_bare(self) -> bool:
+    def has_plain_epilogue(self) -> bool:
         """Whether the epilogue only rounds."""
         return self.unit_alpha and not (self.bias or self.c or self.activation or self.out.format)
 
     @property
-    def typical_rows(self) -> int:
+    def expected_m(self) -> int:
         """The rows that one matrix of b meets, rounded up to a power of two.
 
         Tiles are chosen from this, so that warming up with powers of two compiles every kernel.
         """
         rows = 1 << max(self.m - 1, 0).bit_length()
-        if self.layout == "rows":
+        if self.layout == Layout.m_grouped:
             return 1 << ((rows - 1) // max(self.matrices, 1)).bit_length()
         return rows
 
-    def row_tiles(self, height: int) -> int:
+    def m_tiles(self, block_m: int) -> int:
         """For ragged rows, a bound: each group, and the rows outside them, may end a tile early."""
-        if self.layout == "rows":
-            return min(self.m, self.m // height + self.matrices + 2)
-        return self.matrices * ceil_div(self.m, height)
+        if self.layout == Layout.m_grouped:
+            return min(self.m, self.m // block_m + self.matrices + 2)
+        return self.matrices * ceil_div(self.m, block_m)
 
 
 def describe(call: Call) -> Problem:
     a, b, out, groups, epilogue = call.a, call.b, call.out, call.groups, call.epilogue
     assert out is not None
     gate = epilogue.activation if isinstance(epilogue.activation, Gated) else None
-    activation = epilogue.activation
+    given = epilogue.activation
+    activation = given.activation if isinstance(given, Gated) else given
     return Problem(
         layout=layout_of(call),
         matrices=len(groups) if groups is not None else math.prod(out.shape[:-2]),
@@ -201,16 +203,16 @@ def describe(call: Call) -> Problem:
         out=operand_spec(out),
         groups=None
         if groups is None
-        else GroupSpec(groups.kind, view_of(groups.values), _per_matrix(groups.total)),
+        else GroupSpec(GroupKind(groups.kind), view_of(groups.values), _per_matrix(groups.total)),
         gather=_optional(call.gather),
         bias=None if call.bias is None else view_of(call.bias.unsqueeze(-2)),
         c=_optional(c_of(call)),
         alpha=_per_matrix(epilogue.alpha),
         beta=_per_matrix(epilogue.beta),
         unit_alpha=not isinstance(epilogue.alpha, Tensor) and epilogue.alpha == 1,
-        activation=activation.activation if isinstance(activation, Gated) else activation,
+        activation=None if activation is None else Activation(activation),
         gate=gate,
-        precision=call.precision,
+        precision=Precision(call.precision),
     )
 
 
@@ -222,7 +224,7 @@ def operand_spec(operand: Operand) -> OperandSpec:
         view_of(data),
         operand.format,
         _scale_view(operand),
-        operand.scale_layout == "swizzled",
+        operand.scale_layout == ScaleLayout.swizzled,
         None if global_scale is None else view_of(broadcastable(global_scale, operand.ndim)),
         global_scale is not None and global_scale.ndim == operand.ndim - 1,
         lifting.least_lift(operand.format),
@@ -251,7 +253,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def _scale_view(operand: ScaledTensor) -> View:
-    if operand.scale_layout == "linear":
+    if operand.scale_layout == ScaleLayout.linear:
         scale = linear_scale(operand)
         return view_of(scale if operand.format.scale == "fp32" else scale.view(torch.uint8))
     *leading, rows, columns = linear_scale_shape(operand.format, operand.shape)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import GateLayout, GroupKind, Layout, ScaleLayout
 from narrowgemm.errors import wrong_dtype
 from narrowgemm.formats.elements import E4M3, FLOAT8_ELEMENTS, PLAIN_DTYPES, Element, ceil_div
 from narrowgemm.formats.format import block_sides, element_of
@@ -124,7 +125,7 @@ def _scale_of_each(operand: ScaledTensor) -> Tensor:
     across = ceil_div(length, block_columns) if block_columns else 1
     r = torch.arange(rows, device=operand.device)[:, None] // (block_rows or rows + 1)
     c = torch.arange(length, device=operand.device) // (block_columns or length + 1)
-    if operand.scale_layout == "swizzled":
+    if operand.scale_layout == ScaleLayout.swizzled:
         tiles = ceil_div(across, 4)
         per_matrix = ceil_div(down, 128) * tiles * 512
         offset = (r // 128 * tiles + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
@@ -160,9 +161,9 @@ def _grouped(call: Call, groups: Groups, shape: tuple[int, ...]) -> Tensor:
     if call.gather is not None:
         outside = (call.gather < 0) | (call.gather >= len(a))
         a = torch.cat([a, a.new_zeros(1, a.shape[1])])[call.gather.masked_fill(outside, -1)]
-    whole_b = dequantize(call.b) if layout == "depth" else None
-    for i, span in enumerate(_spans(groups, a.shape[-1 if layout == "depth" else -2])):
-        where: Any = {"depth": i, "masked": (i, span), "rows": span}[layout]
+    whole_b = dequantize(call.b) if layout == Layout.k_grouped else None
+    for i, span in enumerate(_spans(groups, a.shape[-1 if layout == Layout.k_grouped else -2])):
+        where: Any = {Layout.k_grouped: i, Layout.masked: (i, span), Layout.m_grouped: span}[layout]
         if whole_b is not None:
             product = a[:, span] @ whole_b[:, span].T
         elif span.start < span.stop:
@@ -175,14 +176,14 @@ def _grouped(call: Call, groups: Groups, shape: tuple[int, ...]) -> Tensor:
 
 def _spans(groups: Groups, extent: int) -> list[slice]:
     values = groups.values.tolist()
-    if groups.kind == "counts":
+    if groups.kind == GroupKind.counts:
         return [slice(0, min(max(count, 0), extent)) for count in values]
     edges = [0]
     if groups.total is not None:
         first, *values = [*values, int(groups.total)]
         edges = [min(max(first, 0), extent)]
     for value in values:
-        end = edges[-1] + value if groups.kind == "sizes" else value
+        end = edges[-1] + value if groups.kind == GroupKind.sizes else value
         edges.append(min(max(end, edges[-1]), extent))
     return [slice(start, end) for start, end in itertools.pairwise(edges)]
 
@@ -204,7 +205,7 @@ def _finish(product: Tensor, call: Call, c: Tensor | None, group: int) -> Tensor
     half = y.shape[-1] // 2
     gate, up = (
         (y[..., :half], y[..., half:])
-        if activation.layout == "halves"
+        if activation.layout == GateLayout.halves
         else (y[..., ::2], y[..., 1::2])
     )
     if activation.limit is not None:

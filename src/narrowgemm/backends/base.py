@@ -18,7 +18,7 @@ class Kernel(ABC):
 
     name: str
     # The most rows of b in a tile. A block of an `out_format` that needs more takes a second pass.
-    widest_tile = 0
+    max_block_n = 0
 
     @property
     def backend(self) -> str:

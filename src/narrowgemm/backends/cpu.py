@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm.backends.base import Kernel, Launch
+from narrowgemm.enums import Layout
 from narrowgemm.hardware.target import Target, has_compiler
 from narrowgemm.kernels.cpu import product
 from narrowgemm.operands.call import Call
@@ -42,7 +43,7 @@ class Compiled(Kernel):
         if product.is_linear(problem):
             return product.prepare_linear(problem, self._avx2)
         multiply = product.prepare(problem.b, self._avx2)
-        only_sums = problem.is_bare and not problem.gather
+        only_sums = problem.has_plain_epilogue and not problem.gather
         has_addends = problem.bias or problem.alpha or problem.beta
 
         def tokens_and_sums(call: Call) -> tuple[Tensor, Tensor]:
@@ -73,7 +74,7 @@ class Compiled(Kernel):
             finish(sums, Pending(), with_addends_by_row(call) if has_addends else call)
             zero_rows_outside(call.out, bounds[0][0], bounds[-1][1])
 
-        if problem.layout == "rows" and problem.m <= _FEW_ROWS:
+        if problem.layout == Layout.m_grouped and problem.m <= _FEW_ROWS:
             return all_groups
         return lambda call: run_in_parts(call, dense)
 

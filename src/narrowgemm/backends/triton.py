@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
+from narrowgemm.enums import Precision, Scaling
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import block_sides
 from narrowgemm.hardware.instructions import (
@@ -30,7 +31,7 @@ _DOT_BYTES = {"fp8": 1, "bf16": 2, "fp16": 2, "tf32": 4, "ieee": 4}
 
 class Portable(Kernel):
     name = "triton.portable"
-    widest_tile = 256
+    max_block_n = 256
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return triton_refusal(target)
@@ -61,7 +62,7 @@ class BlockScaled(Portable):
     name = "triton.block_scaled"
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        scale = problem.instruction_scale
+        scale = problem.mma_scale_type
         if scale is None:
             return (
                 "needs nvfp4 on both sides, or MX formats without global scales, "
@@ -78,8 +79,8 @@ class BlockScaled(Portable):
         """Triton emulates the instruction for fewer than 128 rows of b."""
         bits = [spec.element.bits for spec in (problem.a, problem.b) if spec.element]
         keeps_fp4 = bits == [4, 4] or mixes_fp4_with_fp8(target)
-        block_n = max(128, problem.narrowest_tile)
-        block_m = min(max(problem.typical_rows, 32), 128 * 128 // block_n)
+        block_n = max(128, problem.min_block_n)
+        block_m = min(max(problem.expected_m, 32), 128 * 128 // block_n)
         # A row of a stage is at most 128 bytes. One stage's room is left for scales, and for codes
         # that change their width.
         block_k = 256 if bits == [4, 4] and problem.k % 256 == 0 else 128
@@ -92,23 +93,23 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
     """The largest tile that the registers hold and that still gives most multiprocessors one."""
     longest_step = min(_step(problem.a), _step(problem.b))
     if not is_gpu(target):  # the interpreter pays by the step, and has no sound 16-bit product
-        block_n = max(64, problem.narrowest_tile)
+        block_n = max(64, problem.min_block_n)
         return Tiling(64, block_n, min(128, longest_step), 4, 1, "ieee", False)
     dot = _dot_type(problem, target)
     in_fp32 = dot in ("tf32", "ieee")
-    block_m = min(max(problem.typical_rows, 16), 64 if in_fp32 else 128)
+    block_m = min(max(problem.expected_m, 16), 64 if in_fp32 else 128)
     block_n = 64 if in_fp32 else 128
-    tiles_down = problem.matrices * ceil_div(problem.typical_rows, block_m)
+    tiles_down = problem.matrices * ceil_div(problem.expected_m, block_m)
     while block_n > 32 and tiles_down * ceil_div(problem.n, block_n) < 0.9 * multiprocessors(
         target
     ):
         block_n //= 2
-    block_n = max(block_n, problem.narrowest_tile)
+    block_n = max(block_n, problem.min_block_n)
     while 4 * block_m * block_n > shared_memory(target):  # the epilogue may pass through it whole
         block_m //= 2
 
     # A step along K lies within one fp32 scale, and FP8 sums are promoted after at most 128.
-    promotes = dot == "fp8" or "stepped" in (problem.a.scaling, problem.b.scaling)
+    promotes = dot == "fp8" or Scaling.per_k_block in (problem.a.scaling, problem.b.scaling)
     block_k = 32 if in_fp32 else 128 if promotes else 256 if block_m <= 32 else 64
     while block_k > 64 and problem.k % block_k and problem.k % 64 == 0:
         block_k //= 2
@@ -135,18 +136,20 @@ def _dot_type(problem: Problem, target: Target) -> str:
         return "ieee"
     operands = (problem.a, problem.b)
     native = fp8_elements(target)
-    is_fp8 = all(x.is_bare_fp8 and x.element and x.element.name in native for x in operands)
-    if is_fp8 and problem.precision != "exact":
+    is_fp8 = all(x.is_plain_fp8 and x.element and x.element.name in native for x in operands)
+    if is_fp8 and problem.precision != Precision.exact:
         return "fp8"
-    if problem.common_holder is not None:
-        return "bf16" if problem.common_holder == torch.bfloat16 else "fp16"
+    if problem.exact_dtype is not None:
+        return "bf16" if problem.exact_dtype == torch.bfloat16 else "fp16"
     # TF32 has fp16's mantissa, and reaches three bits below bf16.
-    fits_tf32 = all(spec.holders and spec.least_exact_scale <= 3 for spec in operands)
+    fits_tf32 = all(spec.exact_dtypes and spec.least_exact_scale <= 3 for spec in operands)
     return "tf32" if capability(target) and fits_tf32 else "ieee"
 
 
 def _step(spec: OperandSpec) -> int:
-    return block_sides(spec.format)[1] if spec.format and spec.scaling == "stepped" else 512
+    return (
+        block_sides(spec.format)[1] if spec.format and spec.scaling == Scaling.per_k_block else 512
+    )
 
 
 BLOCK_SCALED, PORTABLE = BlockScaled(), Portable()

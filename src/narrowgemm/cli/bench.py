@@ -28,9 +28,9 @@ from narrowgemm.cli.bench_plot import check_plot_path, write_plot
 from narrowgemm.cli.bench_tables import print_report
 from narrowgemm.cli.report import device_name, printable, progress_bar
 from narrowgemm.dispatch import BACKEND_NAMES
+from narrowgemm.enums import PRECISIONS
 from narrowgemm.errors import CompileError, UnsupportedError, WrongResultError, require_one_of
 from narrowgemm.formats.format import as_format
-from narrowgemm.operands.call import PRECISIONS
 
 _FAULTS = (
     WrongResultError,

@@ -9,14 +9,15 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowgemm.enums import SCALE_LAYOUTS, ScaleLayout
 from narrowgemm.errors import require_one_of
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format
 
 
 def check_layout(argument: str, layout: str, format: Format) -> None:
-    require_one_of(argument, layout, ("linear", "swizzled"))
-    if layout == "swizzled" and (format.scale == "fp32" or isinstance(format.block, str)):
+    require_one_of(argument, layout, SCALE_LAYOUTS)
+    if layout == ScaleLayout.swizzled and (format.scale == "fp32" or isinstance(format.block, str)):
         raise ValueError(
             f"{argument} is 'swizzled', which holds one-byte block scales; {format} needs 'linear'"
         )

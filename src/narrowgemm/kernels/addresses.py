@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Layout
 from narrowgemm.errors import UnsupportedError
 from narrowgemm.operands.call import Call, c_of
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
@@ -91,7 +92,9 @@ def total_of(call: Call, problem: Problem) -> int:
     """Likewise for the end of the last group, clamped so that it fits 32 bits."""
     if call.groups is None or not isinstance(call.groups.total, int):
         return 0
-    return min(max(call.groups.total, 0), problem.k if problem.layout == "depth" else problem.m)
+    return min(
+        max(call.groups.total, 0), problem.k if problem.layout == Layout.k_grouped else problem.m
+    )
 
 
 def upload_table(entries: Sequence[bytes], device: torch.device) -> Tensor:

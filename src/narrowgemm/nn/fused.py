@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from narrowgemm.operands.epilogue import ACTIVATIONS, Gated
+from narrowgemm.enums import ACTIVATIONS
+from narrowgemm.operands.epilogue import Gated
 from narrowgemm.passes.activations import activated
 
 _NAMES = ("gate_up_proj", "up_proj")

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import PRECISIONS, GroupAxis, GroupKind, Layout
 from narrowgemm.errors import require_one_of, require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats.elements import PLAIN_DTYPES, WIDE_DTYPES
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated, reads_c
 from narrowgemm.operands.groups import Groups, check_indices
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, tensors_of
 
-PRECISIONS = ("exact", "high", "fast")
 # Kernels count rows, columns and tiles in 32 bits, and address in 64.
 LONGEST_AXIS = 2**30
 
@@ -44,13 +44,12 @@ def as_epilogue(epilogue: Epilogue | None) -> Epilogue:
     return NO_EPILOGUE if epilogue is None else epilogue
 
 
-def layout_of(call: Call) -> str:
-    """dense, batched or not; rows, ragged; masked; or depth, ragged along K."""
+def layout_of(call: Call) -> Layout:
     if call.groups is None:
-        return "dense"
-    if call.groups.kind == "counts":
-        return "masked"
-    return "rows" if call.groups.axis == "m" else "depth"
+        return Layout.dense
+    if call.groups.kind == GroupKind.counts:
+        return Layout.masked
+    return Layout.m_grouped if call.groups.axis == GroupAxis.m else Layout.k_grouped
 
 
 def c_of(call: Call) -> Tensor | None:
@@ -84,7 +83,7 @@ def check(call: Call) -> Result:
     if call.backend is not None and not isinstance(call.backend, str):
         raise wrong_type("backend", call.backend, "the name of a backend or a kernel")
     shape = _dense_shape(call) if call.groups is None else _grouped_shape(call, call.groups)
-    if call.gather is not None and layout_of(call) != "rows":
+    if call.gather is not None and layout_of(call) != Layout.m_grouped:
         raise ValueError("gather is given; expected groups that divide the rows too")
     if call.a.shape[-1] != call.b.shape[-1]:
         raise ValueError(
@@ -204,10 +203,13 @@ def _grouped_shape(call: Call, groups: Groups) -> tuple[int, ...]:
     if not isinstance(groups, Groups):
         raise wrong_type("groups", groups, "a Groups, such as Groups.from_sizes(sizes)")
     a, b, count, layout = call.a, call.b, groups.values.shape[0], layout_of(call)
-    if layout == "depth":
+    if layout == Layout.k_grouped:
         _require_axes(call, 2, 2, "groups along K")
         return (count, a.shape[0], b.shape[0])
-    _require_axes(call, 3 if layout == "masked" else 2, 3, f"{layout} groups")
+    if layout == Layout.masked:
+        _require_axes(call, 3, 3, "masked groups")
+    else:
+        _require_axes(call, 2, 3, "groups along M")
     for name, operand in (("a", a), ("b", b)):
         if operand.ndim == 3 and operand.shape[0] != count:
             raise ValueError(

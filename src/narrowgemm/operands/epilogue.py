@@ -6,12 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
+from narrowgemm.enums import ACTIVATIONS, GATE_LAYOUTS, Activation, ScaleLayout
 from narrowgemm.errors import require_one_of, require_tensor, wrong_type
 from narrowgemm.formats.format import Format, as_format
 from narrowgemm.formats.layouts import check_layout
 from narrowgemm.formats.rules import FLOAT_MAX
-
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,13 @@ class Gated:
 
     def __post_init__(self) -> None:
         require_one_of("activation", self.activation, ACTIVATIONS)
-        require_one_of("layout", self.layout, ("halves", "interleaved"))
+        require_one_of("layout", self.layout, GATE_LAYOUTS)
         limit = math.inf if self.limit is None else self.limit
         for name, value in (("alpha", self.alpha), ("limit", limit), ("up_offset", self.up_offset)):
             _check_number(name, value, "a number")
         if not limit > 0:
             raise ValueError(f"limit is {limit}; expected a positive number or None")
-        if self.alpha != 1 and self.activation != "silu":
+        if self.alpha != 1 and self.activation != Activation.silu:
             raise ValueError(f"alpha is {self.alpha}; expected 1, since only silu has a slope")
 
 
@@ -80,7 +79,7 @@ class Epilogue:
             check_layout("out_scale_layout", self.out_scale_layout, format)
             check_scale_number("out_global_scale", self.out_global_scale)
             object.__setattr__(self, "out_format", format)
-        elif self.out_global_scale is not None or self.out_scale_layout != "linear":
+        elif self.out_global_scale is not None or self.out_scale_layout != ScaleLayout.linear:
             raise ValueError(
                 "out_global_scale or out_scale_layout is given; expected out_format too"
             )

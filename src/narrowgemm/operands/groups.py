@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowgemm.enums import GROUP_AXES, GroupKind
 from narrowgemm.errors import require_one_of, require_tensor, wrong_type
 from narrowgemm.torch_internals import pytree
 
@@ -75,11 +76,11 @@ class Groups:
         end = 0
         for i, value in enumerate(values):
             name = f"{self.kind}[{i}]" if i < len(self) else "total"
-            least = end if self.kind in ("ends", "starts") else 0
+            least = end if self.kind in (GroupKind.ends, GroupKind.starts) else 0
             if value < least:
                 fault = "negative" if value < 0 else "out of order"
                 raise ValueError(f"{name} is {value}, which is {fault}; expected at least {least}")
-            end = end + value if self.kind == "sizes" else value
+            end = end + value if self.kind == GroupKind.sizes else value
             if extent is not None and end > extent:
                 raise ValueError(f"{name} reaches {end}, past the end; expected at most {extent}")
 
@@ -98,11 +99,11 @@ def along(groups: Groups, axis: str) -> Groups:
 def spans(groups: Groups, extent: int) -> tuple[Tensor, Tensor]:
     """Each group's start and end, clamped as the kernels clamp them, on the device."""
     values = groups.values.long().clamp(0, extent)
-    if groups.kind == "counts":
+    if groups.kind == GroupKind.counts:
         return torch.zeros_like(values), values
-    if groups.kind == "sizes":
+    if groups.kind == GroupKind.sizes:
         edges = F.pad(values.cumsum(0).clamp(max=extent), (1, 0))
-    elif groups.kind == "ends":
+    elif groups.kind == GroupKind.ends:
         edges = F.pad(values, (1, 0)).cummax(0).values
     else:
         assert groups.total is not None
@@ -118,7 +119,7 @@ def group_of_rows(groups: Groups, rows: int) -> Tensor:
     """Each row's group, or len(groups) for a row in none: [rows], or [E, rows] when masked."""
     starts, ends = spans(groups, rows)
     row, count = torch.arange(rows, device=ends.device), len(groups)
-    if groups.kind == "counts":
+    if groups.kind == GroupKind.counts:
         return torch.where(
             row < ends[:, None], torch.arange(count, device=ends.device)[:, None], count
         )
@@ -134,7 +135,7 @@ def groups_ended_by(positions: Tensor, ends: Tensor) -> Tensor:
 
 def _checked(kind: str, values: Tensor, axis: str, total: Tensor | int | None = None) -> Groups:
     check_indices(kind, values)
-    require_one_of("axis", axis, ("m", "k"))
+    require_one_of("axis", axis, GROUP_AXES)
     return Groups(kind, values, axis, total)
 
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import ScaleLayout
 from narrowgemm.formats import layouts
 from narrowgemm.formats.format import SCALE_DTYPES, Format, block_sides, element_of
 from narrowgemm.operands.call import Call, c_of
@@ -74,7 +75,7 @@ def empty_scaled(
     )
     *leading, rows, columns = linear_scale_shape(format, shape)
     dtype = SCALE_DTYPES[format.scale][0]
-    if scale_layout == "swizzled":
+    if scale_layout == ScaleLayout.swizzled:
         tall, wide = layouts.padded_grid(rows, columns)
         make = torch.empty if (tall, wide) == (rows, columns) else torch.zeros
         scale = make(math.prod(leading) * tall * wide, dtype=dtype, device=device)
@@ -89,7 +90,7 @@ def empty_scaled(
 def _rows_merge(operand: Operand) -> bool:
     if isinstance(operand, Tensor):
         return True
-    return block_sides(operand.format)[0] == 1 and operand.scale_layout == "linear"
+    return block_sides(operand.format)[0] == 1 and operand.scale_layout == ScaleLayout.linear
 
 
 def _as_rows(operand: Operand) -> Operand:
@@ -110,7 +111,7 @@ def _merge_leading(operand: Operand, kept: int) -> Operand:
     if isinstance(operand, Tensor):
         return merged(operand, kept)
     scale, global_scale = operand.scale, operand.global_scale
-    if operand.scale_layout == "linear":
+    if operand.scale_layout == ScaleLayout.linear:
         scale = merged(linear_scale(operand), kept)
     if global_scale is not None and global_scale.ndim:
         axes = max(global_scale.ndim, operand.ndim - kept)
@@ -125,7 +126,7 @@ def _merge_leading(operand: Operand, kept: int) -> Operand:
 def _flat_scales(operand: Operand) -> Operand:
     if (
         isinstance(operand, Tensor)
-        or operand.scale_layout == "linear"
+        or operand.scale_layout == ScaleLayout.linear
         or operand.scale.is_contiguous()
     ):
         return operand

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import ScaleLayout
 from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats import codec, layouts
 from narrowgemm.formats.elements import PLAIN_DTYPES, WIDE_DTYPES, ceil_div
@@ -121,7 +122,7 @@ class ScaledTensor:
         if scale_layout == self.scale_layout:
             return self
         scale = linear_scale(self).view(torch.uint8)
-        if scale_layout == "swizzled":
+        if scale_layout == ScaleLayout.swizzled:
             scale = layouts.swizzle(scale)
         else:
             scale = (scale[0] if self.ndim == 1 else scale).contiguous()
@@ -160,7 +161,7 @@ class ScaledTensor:
         global_scale = self.global_scale
         if global_scale is not None and global_scale.ndim:
             global_scale = global_scale[indices[: global_scale.ndim]]
-        if self.scale_layout == "swizzled" and indexing.is_everything(indices[-1]):
+        if self.scale_layout == ScaleLayout.swizzled and indexing.is_everything(indices[-1]):
             size = math.prod(layouts.padded_grid(*linear_scale_shape(self.format, self.shape)[-2:]))
             matrices = self.scale.view(torch.uint8).reshape(*self.shape[:-2], size)
             flat = matrices[indices[:-1]].flatten().view(self.scale.dtype)
@@ -214,7 +215,7 @@ def linear_scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
 def linear_scale(operand: ScaledTensor) -> Tensor:
     """The stored scales, with every axis of `linear_scale_shape`."""
     shape = linear_scale_shape(operand.format, operand.shape)
-    if operand.scale_layout == "linear":
+    if operand.scale_layout == ScaleLayout.linear:
         return operand.scale.reshape(shape)
     return layouts.unswizzle(operand.scale.view(torch.uint8), shape).view(operand.scale.dtype)
 
@@ -284,7 +285,7 @@ def _check_scale(operand: ScaledTensor) -> None:
         raise ValueError(f"scale is on {scale.device}; expected {operand.device}, like data")
     *leading, rows, columns = linear_scale_shape(format, operand.shape)
     allowed: list[tuple[int, ...]]
-    if operand.scale_layout == "swizzled":
+    if operand.scale_layout == ScaleLayout.swizzled:
         tall, wide = layouts.padded_grid(rows, columns)
         allowed = [(math.prod(leading) * tall * wide,), (*leading, tall * wide)]
         allowed.append((*leading, tall, wide))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.operands.call import Call, c_of, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE
@@ -24,10 +25,10 @@ _INPUTS = ("a", "b", "bias", "c", "alpha", "beta")
 def sum_by_matrix(values: Tensor, call: Call) -> Tensor:
     """[matrices or groups, columns] in fp32: the sum over the live rows of a result's like."""
     groups, layout = call.groups, layout_of(call)
-    if groups is not None and layout == "rows":
+    if groups is not None and layout == Layout.m_grouped:
         ones = values.new_ones((1, len(values)))
         return multiply(call, ones, values.T, torch.float32, along(groups, "k"))[:, 0]
-    if layout == "dense" and call.b.ndim == 2:
+    if layout == Layout.dense and call.b.ndim == 2:
         values = values.reshape(1, math.prod(values.shape[:-1]), values.shape[-1])
     return _in_live_rows(values, call).sum(1, dtype=torch.float32)
 
@@ -93,7 +94,7 @@ def _run(call: Call, source: Tensor | None, incoming: Tensor, names: Sequence[st
         dtype = working if {*names} <= {"a", "b"} else torch.float32
         of_sums = activation_gradient(run_plain(bare), of_sums, epilogue.activation, dtype)
     rounded = of_sums.to(working)
-    if layout_of(call) == "masked":
+    if layout_of(call) == Layout.masked:
         rounded = _in_live_rows(rounded, call)
 
     def gradient(name: str) -> Tensor:
@@ -124,7 +125,7 @@ def _allocate(
 
 
 def _in_live_rows(values: Tensor, call: Call) -> Tensor:
-    if call.groups is None or layout_of(call) == "depth":
+    if call.groups is None or layout_of(call) == Layout.k_grouped:
         return values
     spare = group_of_rows(call.groups, values.shape[-2]) == len(call.groups)
     return values.masked_fill(spare[..., None], 0)
@@ -136,7 +137,7 @@ def _by_row(number: Tensor | float, call: Call, like: Tensor) -> Tensor | float:
         return number
     if number.numel() == 1:
         return number.reshape(())
-    if call.groups is None or layout_of(call) != "rows":
+    if call.groups is None or layout_of(call) != Layout.m_grouped:
         return number[:, None, None]
     return torch.cat([number, number.new_zeros(1)])[group_of_rows(call.groups, len(like)), None]
 

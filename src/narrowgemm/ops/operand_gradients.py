@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Layout
 from narrowgemm.operands.call import Call, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
 from narrowgemm.operands.groups import Groups, along, group_of_rows, spans
@@ -41,7 +42,7 @@ def multiply(
 
 def gradient_of_a(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
     """`incoming` is the gradient of the sums. Here and below, leading axes may come back merged."""
-    if layout_of(call) == "depth":
+    if layout_of(call) == Layout.k_grouped:
         return _along_depth(call, call.b, incoming, dtype)
     incoming = _as_rows(incoming) if call.b.ndim == 2 else incoming
     out = incoming.new_empty((*incoming.shape[:-1], call.b.shape[-1]), dtype=dtype)
@@ -52,11 +53,11 @@ def gradient_of_a(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
 def gradient_of_b(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
     """For masked groups, the spare rows of `incoming` must be zeros."""
     groups, layout = call.groups, layout_of(call)
-    if layout == "depth":
+    if layout == Layout.k_grouped:
         return _along_depth(call, call.a, incoming.mT, dtype)
 
     def arrange(a: Tensor, first: int) -> tuple[Tensor, Tensor, Groups | None]:
-        if groups is not None and layout == "rows":
+        if groups is not None and layout == Layout.m_grouped:
             return incoming.T, take_rows(a, call.gather).T, along(groups, "k")
         if groups is not None:
             a = a.masked_fill((group_of_rows(groups, a.shape[1]) == len(groups))[..., None], 0)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from narrowgemm.backends.base import largest
 from narrowgemm.dispatch import Forms, Plan, choose
+from narrowgemm.enums import Layout
 from narrowgemm.formats.format import Format, as_format
 from narrowgemm.hardware.target import Target
 from narrowgemm.operands.call import Call, Result, layout_of
@@ -26,7 +27,7 @@ def out_format_of(call: Call) -> Format | None:
 
 def row_groups_of(call: Call) -> Groups | None:
     """The groups that divide the result's rows."""
-    return None if layout_of(call) == "depth" else call.groups
+    return None if layout_of(call) == Layout.k_grouped else call.groups
 
 
 def out_global_scale_of(call: Call, result: Result) -> Tensor | None:

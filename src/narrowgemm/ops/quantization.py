@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import GroupAxis, GroupKind
 from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.format import Format, as_format, element_of
 from narrowgemm.formats.layouts import check_layout
@@ -74,13 +75,13 @@ def _check_values(x: Tensor, groups: Groups | None) -> None:
         return
     if not isinstance(groups, Groups):
         raise wrong_type("groups", groups, "a Groups, such as Groups.from_sizes(sizes)")
-    if groups.axis != "m":
+    if groups.axis != GroupAxis.m:
         raise ValueError(
             "groups divide K, along which no scale can follow them; expected groups of rows"
         )
     if groups.values.device != x.device:
         raise ValueError(f"groups is on {groups.values.device}; expected {x.device}, like x")
-    count, masked = groups.values.shape[0], groups.kind == "counts"
+    count, masked = groups.values.shape[0], groups.kind == GroupKind.counts
     if x.ndim != (3 if masked else 2) or (masked and x.shape[0] != count):
         expected = f"[{count}, M, K] for masked groups" if masked else "[M, K] for ragged groups"
         raise ValueError(f"x has shape {tuple(x.shape)}; expected {expected}")

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowgemm.enums import GateLayout
 from narrowgemm.hardware.target import runs_triton
 from narrowgemm.operands.epilogue import Gated
 
@@ -63,7 +64,7 @@ def _times_slope(incoming: Tensor, x: Tensor, name: str, slope: float) -> Tensor
 
 
 def _gate_and_up(y: Tensor, gated: Gated) -> tuple[Tensor, Tensor]:
-    if gated.layout == "halves":
+    if gated.layout == GateLayout.halves:
         gate, up = y.chunk(2, -1)
         return gate, up
     return y[..., 0::2], y[..., 1::2]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Layout, ScaleLayout
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.operands.call import Call, c_of, layout_of
@@ -30,7 +31,7 @@ _SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 def run_in_parts(call: Call, dense: Dense) -> None:
     out, layout = _out(call), layout_of(call)
-    if layout == "dense" and out.ndim == 2:
+    if layout == Layout.dense and out.ndim == 2:
         _in_chunks(call, dense)
         return
     call = call._replace(a=with_row_scales(call.a))
@@ -38,12 +39,14 @@ def run_in_parts(call: Call, dense: Dense) -> None:
         for index in range(len(out)):
             _in_chunks(_part(call, index), dense)
         return
-    starts, ends = spans(call.groups, call.b.shape[-1] if layout == "depth" else out.shape[-2])
+    starts, ends = spans(
+        call.groups, call.b.shape[-1] if layout == Layout.k_grouped else out.shape[-2]
+    )
     on_host = out.device.type == "cpu"
     bounds: list[Any] = list(
         zip(*((starts.tolist(), ends.tolist()) if on_host else (starts, ends)), strict=True)
     )
-    if layout == "depth":
+    if layout == Layout.k_grouped:
         for group, depth in enumerate(bounds):
             part = _part(call, group)
             if on_host:
@@ -138,7 +141,7 @@ def _part(call: Call, index: int) -> Call:
 def _near_depth(call: Call, begin: int, end: int) -> tuple[Call, tuple[int, int]]:
     """Views of the blocks that a span of K touches, so that a group decodes little but its own."""
     scaled = [x for x in (call.a, call.b) if not isinstance(x, Tensor)]
-    if begin == end or any(x.scale_layout == "swizzled" for x in scaled):
+    if begin == end or any(x.scale_layout == ScaleLayout.swizzled for x in scaled):
         return call, (begin, end)
     unit = max([_LEAST_DEPTH, *(block_sides(x.format)[1] for x in scaled)])
     first, last = begin // unit * unit, min(ceil_div(end, unit) * unit, call.b.shape[-1])

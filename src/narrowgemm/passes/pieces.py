@@ -44,7 +44,7 @@ def _piece(first: int, columns: ScaledTensor, dtype: torch.dtype, keeps_matrices
     if dtype == torch.float32 or columns.ndim not in (2, 3) or 0 in columns.shape:
         return Piece(first, columns.dequantize())
     spec = operand_spec(columns)
-    holder = dtype if dtype in spec.holders else torch.bfloat16
+    holder = dtype if dtype in spec.exact_dtypes else torch.bfloat16
     if widening_refusal(spec, holder, "fast") is None:  # which loses nothing above 2^-133
         scale = pending_scale(columns, holder)
         if scale is None:

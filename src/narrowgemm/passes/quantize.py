@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import GroupAxis, GroupKind, ScaleLayout
 from narrowgemm.formats import layouts
 from narrowgemm.formats.blocks import quantize_matrices
 from narrowgemm.formats.codec import scale_values, unit_scale
@@ -104,7 +105,7 @@ def needs_amax(format: Format) -> bool:
 
 
 def _ragged(groups: Groups | None) -> bool:
-    return groups is not None and groups.kind != "counts" and groups.axis == "m"
+    return groups is not None and groups.kind != GroupKind.counts and groups.axis == GroupAxis.m
 
 
 def _fill_with_ones(empty: ScaledTensor, dynamic: bool) -> None:
@@ -183,14 +184,14 @@ def quantize_plainly(job: Job) -> None:
         live=job.live,
         seed=job.seed,
     )
-    out.scale.copy_(layouts.swizzle(scales) if out.scale_layout == "swizzled" else scales)
+    out.scale.copy_(layouts.swizzle(scales) if out.scale_layout == ScaleLayout.swizzled else scales)
 
 
 def as_stack(result: ScaledTensor, shape: Sequence[int]) -> ScaledTensor:
     """The same memory, with exactly one leading axis."""
     count, rows, _ = shape
     scale, global_scale = result.scale, result.global_scale
-    if result.scale_layout == "linear":
+    if result.scale_layout == ScaleLayout.linear:
         scale = scale.view(count, *linear_scale(result).shape[-2:])
     if global_scale is not None and global_scale.ndim:
         by_row = global_scale.ndim == result.ndim - 1

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowgemm.enums import GroupKind
 from narrowgemm.formats import hadamard
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format, block_sides
@@ -33,7 +34,7 @@ def pad_groups(groups: Groups, height: int, chunk: int) -> Padding:
     starts, ends = spans(groups, height)
     count, device = len(groups), ends.device
     most = (height + min(count, height) * (chunk - 1)) // chunk
-    if groups.kind == "counts":
+    if groups.kind == GroupKind.counts:
         starts = torch.arange(count, device=device) * height
         ends, most = starts + ends, count * ceil_div(height, chunk)
     padded = (ends - starts + (chunk - 1)) & -chunk

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Precision, Scaling
 from narrowgemm.formats.codec import unit_scale
 from narrowgemm.formats.lifting import lift_of
 from narrowgemm.hardware.instructions import converts_fp8
@@ -18,9 +19,9 @@ from narrowgemm.problem import OperandSpec, operand_spec
 
 def widening_refusal(spec: OperandSpec, dtype: torch.dtype, precision: str) -> str | None:
     name = str(dtype).removeprefix("torch.")
-    if spec.scaling == "stepped" or dtype not in spec.holders:
+    if spec.scaling == Scaling.per_k_block or dtype not in spec.exact_dtypes:
         return f"{name} cannot hold {spec.name} exactly"
-    if spec.least_exact_scale and precision != "fast":
+    if spec.least_exact_scale and precision != Precision.fast:
         return f"{name} loses bits of {spec.name} at its least scales, so needs precision='fast'"
     return None
 

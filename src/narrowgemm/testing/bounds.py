@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm import reference
+from narrowgemm.enums import Precision
 from narrowgemm.formats.codec import encode
 from narrowgemm.formats.elements import E4M3, FLOAT8_ELEMENTS
 from narrowgemm.operands.call import Call, c_of
@@ -38,7 +39,7 @@ def expectation(call: Call, dtype: torch.dtype, fp8_cores: bool | None = None) -
         fp8_cores = may_use_fp8_cores(call)
     bounds = ((a.shape[-1] + 16) * _FP32_EPS + fp8_cores * _FP8_CORES_EPS) * _reference(bare)
 
-    if call.precision == "fast":
+    if call.precision == Precision.fast:
         a_loss, b_loss = _underflow(call.a, a), _underflow(call.b, b)
         bounds += _reference(bare._replace(a=a_loss, b=b + b_loss))
         bounds += _reference(bare._replace(b=b_loss))
@@ -66,10 +67,10 @@ def _magnitude(factor: Tensor | float) -> Tensor | float:
 
 def may_use_fp8_cores(call: Call) -> bool:
     def fits(operand: Operand) -> bool:
-        rebased = call.precision == "fast" and _is_mx(operand)
-        return rebased or operand_spec(operand).is_bare_fp8
+        rebased = call.precision == Precision.fast and _is_mx(operand)
+        return rebased or operand_spec(operand).is_plain_fp8
 
-    return call.precision != "exact" and fits(call.a) and fits(call.b)
+    return call.precision != Precision.exact and fits(call.a) and fits(call.b)
 
 
 def _is_mx(operand: Operand) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import PRECISIONS
 from narrowgemm.errors import require_one_of, require_tensor, wrong_type
 from narrowgemm.formats.elements import PLAIN_DTYPES
-from narrowgemm.operands.call import PRECISIONS, Call, as_epilogue, calls_of_lists
+from narrowgemm.operands.call import Call, as_epilogue, calls_of_lists
 from narrowgemm.operands.epilogue import Epilogue
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import Operand

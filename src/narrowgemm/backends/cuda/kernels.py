@@ -8,6 +8,7 @@ import torch
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
 from narrowgemm.backends.cuda import mma_tiles, wgmma_tiles
 from narrowgemm.backends.cuda.staging import stager, with_whole_words
+from narrowgemm.enums import GateLayout, Layout, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
 from narrowgemm.hardware.instructions import block_scale_types
 from narrowgemm.hardware.target import Target, capability, has_compiler
@@ -38,9 +39,11 @@ class Family(Kernel):
         is_fp4 = b.format in (NVFP4, MXFP4)
         if not (is_fp4 or b.format in _MXFP8 or routes.is_stored_fp8(b)):
             return f"needs nvfp4, mxfp4, mxfp8 or FP8 weights, and b is {b.name}"
-        if not is_fp4 and problem.layout == "depth":
+        if not is_fp4 and problem.layout == Layout.k_grouped:
             return "cannot end a group inside K, with FP8 weights"
-        if b.global_scale and (b.format in _MXFP8 or (b.scaling == "stepped" and b.global_per_row)):
+        if b.global_scale and (
+            b.format in _MXFP8 or (b.scaling == Scaling.per_k_block and b.global_per_row)
+        ):
             return f"cannot apply such a global scale to {b.name} weights"
         if problem.k % 32 or not problem.k:
             return f"needs K in multiples of 32, and it is {problem.k}"
@@ -92,7 +95,7 @@ class Family(Kernel):
 class Mma(Family):
     name = "cuda.mma"
     schedule = "warps split K"
-    widest_tile = 64
+    max_block_n = 64
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if capability(target) < 80:
@@ -100,11 +103,11 @@ class Mma(Family):
         return super().refusal(problem, target) or _token_refusal(problem)
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
-        if problem.instruction_scale in block_scale_types(target):
+        if problem.mma_scale_type in block_scale_types(target):
             return "would widen operands that block-scaled instructions take as they are"
         if routes.fp8_route(problem) is Route.stored and capability(target) >= 89:
             return "would widen operands that FP8 tensor cores take as they are"
-        if self.widest_tile < problem.narrowest_tile:
+        if self.max_block_n < problem.min_block_n:
             return "would quantise blocks this long in a second pass"
         return mma_tiles.drawback(problem, target)
 
@@ -117,21 +120,21 @@ class Wgmma(Family):
 
     name = "cuda.wgmma"
     schedule = "cooperative"
-    widest_tile = 256
+    max_block_n = 256
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         if target.arch != "sm_90":
             return f"needs Hopper, sm_90, and this is {target.arch}"
-        if problem.layout == "depth":
+        if problem.layout == Layout.k_grouped:
             return "cannot end a group inside K"
         if refusal := super().refusal(problem, target):
             return refusal
-        halves = problem.gate is not None and problem.gate.layout == "halves"
-        if halves and problem.b.scaling == "stepped" and problem.n % 256:
+        halves = problem.gate is not None and problem.gate.layout == GateLayout.halves
+        if halves and problem.b.scaling == Scaling.per_k_block and problem.n % 256:
             return f"needs gate and up to end with a block of scales, and N is {problem.n}"
         if routes.fp8_route(problem):
             return None
-        if problem.b.scaling == "stepped":
+        if problem.b.scaling == Scaling.per_k_block:
             return "takes fp32 block scales only as 128x128, on FP8 tensor cores"
         return _token_refusal(problem)
 
@@ -147,13 +150,13 @@ class PingPong(Wgmma):
 
     name = "cuda.wgmma_pingpong"
     schedule = "ping-pong"
-    widest_tile = 64
+    max_block_n = 64
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
         return wgmma_tiles.choose_pingpong(problem, target)
 
 
 def _token_refusal(problem: Problem) -> str | None:
-    if problem.a.scaling == "stepped" or not problem.a.holders:
+    if problem.a.scaling == Scaling.per_k_block or not problem.a.exact_dtypes:
         return f"needs tokens that bf16 or fp16 holds exactly, and a is {problem.a.name}"
     return None

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target, multiprocessors
 from narrowgemm.kernels.cuda import prepermute
@@ -39,7 +40,7 @@ class Job(NamedTuple):
     @staticmethod
     def of(problem: Problem, target: Target) -> "Job":
         sizes = (problem.matrices, typical_columns(problem), problem.n, problem.k, stage_k(problem))
-        epilogue = (problem.narrowest_tile, problem.gate is not None)
+        epilogue = (problem.min_block_n, problem.gate is not None)
         route = hopper_route(problem)
         is_direct = reads_a_itself(problem, route) and problem.gather is None
         may_prepermute = is_direct and problem.matrices <= prepermute.MOST_MATRICES
@@ -95,7 +96,7 @@ class Job(NamedTuple):
 
 def choose_cooperative(problem: Problem, target: Target) -> WgmmaTile:
     job = Job.of(problem, target)
-    return _choose_dense(job) if problem.layout == "dense" else _choose_grouped(job)
+    return _choose_dense(job) if problem.layout == Layout.dense else _choose_grouped(job)
 
 
 def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
@@ -103,7 +104,7 @@ def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
     job = Job.of(problem, target)
     is_roomy = job.decodes_fp4 or (job.route is Route.rebased and not job.is_gated)
     widest, channels = 256 if is_roomy else 128, 128 if job.route is Route.stored else 64
-    columns = min(widest, max(64, job.columns * (1 if problem.layout == "dense" else 2)))
+    columns = min(widest, max(64, job.columns * (1 if problem.layout == Layout.dense else 2)))
     return job.narrowing(WgmmaTile(columns, channels, job.multiprocessors, teams=2))
 
 

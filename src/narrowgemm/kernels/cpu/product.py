@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Layout
 from narrowgemm.formats.codec import code_values, scale_values
 from narrowgemm.formats.elements import ELEMENTS, Element, ceil_div
 from narrowgemm.formats.format import NVFP4, block_sides
@@ -88,11 +89,11 @@ def prepare(spec: OperandSpec, avx2: bool) -> Product:
 def is_linear(problem: Problem) -> bool:
     """Whether `prepare_linear` serves it."""
     views = (problem.a.data, problem.bias or problem.a.data, problem.out.data)
-    is_one_matrix = problem.layout == "dense" and problem.matrices == 1
+    is_one_matrix = problem.layout == Layout.dense and problem.matrices == 1
     return (
         is_one_matrix
         and problem.m <= _LINEAR_TOKENS
-        and problem._replace(bias=None).is_bare
+        and problem._replace(bias=None).has_plain_epilogue
         and all(view.dtype in _PLAIN_DTYPES for view in views)
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import GroupKind, Scaling
 from narrowgemm.formats.elements import E4M3
 from narrowgemm.formats.format import block_sides
 from narrowgemm.kernels.addresses import number_of, tensor_getter, total_of, views_of
@@ -91,7 +92,7 @@ class Arguments:
         self._pack = struct.Struct(f"<{layout}{_CALL_NUMBERS}{_SIZES.size}s{padding}x").pack
         self._fields: list[object] = [field for run in runs for field in (0, run)]
         self._fields += [NO_EPILOGUE.alpha, NO_EPILOGUE.beta, 0, self._sizes]
-        self._has_total = problem.groups is not None and problem.groups.kind == "starts"
+        self._has_total = problem.groups is not None and problem.groups.kind == GroupKind.starts
         self._problem, self._tensors = problem, tensor_getter(problem)
 
     def pack(self, call: Call, tokens: Tensor) -> bytes:
@@ -115,7 +116,7 @@ def byte_strides(view: View) -> tuple[int, int, int]:
 def scale_alignment(problem: Problem) -> int:
     """Of both ends of every row of b's one-byte scales. Swizzled ones are padded."""
     b = problem.b
-    if b.format is None or b.scale is None or b.scaling != "folded":
+    if b.format is None or b.scale is None or b.scaling != Scaling.folded:
         return ALIGNMENT
     return math.gcd(b.scale.alignment, 0 if b.swizzled else problem.k // block_sides(b.format)[1])
 

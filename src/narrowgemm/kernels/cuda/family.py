@@ -39,7 +39,7 @@ class Tile(ABC):
 
 
 def tile_count(problem: Problem, columns: int, channels: int) -> int:
-    return problem.row_tiles(columns // planes_of(problem)) * ceil_div(problem.n, channels)
+    return problem.m_tiles(columns // planes_of(problem)) * ceil_div(problem.n, channels)
 
 
 def prepare(

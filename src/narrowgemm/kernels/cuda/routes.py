@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import torch
 
+from narrowgemm.enums import Layout, Precision, Scaling
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, block_sides
 from narrowgemm.problem import ALIGNMENT, OperandSpec, Problem, View
@@ -21,17 +22,17 @@ class Route(StrEnum):
 def fp8_route(problem: Problem) -> Route | None:
     """The way onto FP8 tensor cores, if the formats and the precision leave one."""
     a, b = problem.a, problem.b
-    if problem.precision == "exact":
+    if problem.precision == Precision.exact:
         return None
     if is_stored_fp8(a) and is_stored_fp8(b):
         # An instruction's channels must share one scale.
-        uniform = b.scaling != "stepped" or (
+        uniform = b.scaling != Scaling.per_k_block or (
             b.format is not None and block_sides(b.format)[0] >= PROMOTED_K
         )
         return Route.stored if uniform else None
-    is_mx = problem.instruction_scale == "e8m0" and b.format in (MXFP4, NAMED_FORMATS["mxfp8"])
-    fits = problem.narrowest_tile <= 128  # more warpgroups leave no registers for partial sums
-    return Route.rebased if problem.precision == "fast" and is_mx and fits else None
+    is_mx = problem.mma_scale_type == "e8m0" and b.format in (MXFP4, NAMED_FORMATS["mxfp8"])
+    fits = problem.min_block_n <= 128  # more warpgroups leave no registers for partial sums
+    return Route.rebased if problem.precision == Precision.fast and is_mx and fits else None
 
 
 def hopper_route(problem: Problem) -> Route:
@@ -39,7 +40,7 @@ def hopper_route(problem: Problem) -> Route:
 
 
 def is_stored_fp8(spec: OperandSpec) -> bool:
-    is_ocp = spec.is_bare_fp8 and spec.element is not None and spec.element.specials != "fnuz"
+    is_ocp = spec.is_plain_fp8 and spec.element is not None and spec.element.specials != "fnuz"
     return is_ocp and (spec.format is None or block_sides(spec.format)[1] in (0, PROMOTED_K))
 
 
@@ -59,7 +60,7 @@ def planes_of(problem: Problem) -> int:
 
 
 def typical_columns(problem: Problem) -> int:
-    return problem.typical_rows * planes_of(problem)
+    return problem.expected_m * planes_of(problem)
 
 
 def reads_a_itself(problem: Problem, route: Route) -> bool:
@@ -72,7 +73,7 @@ def reads_a_itself(problem: Problem, route: Route) -> bool:
 
 def token_matrices(problem: Problem) -> int:
     """Of `a`, which all groups may share."""
-    return problem.matrices if problem.layout in ("dense", "masked") else 1
+    return problem.matrices if problem.layout in (Layout.dense, Layout.masked) else 1
 
 
 def token_rows(problem: Problem) -> int:

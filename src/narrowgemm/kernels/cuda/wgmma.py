@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from narrowgemm.enums import GateLayout, Scaling
 from narrowgemm.formats.format import block_sides
 from narrowgemm.kernels.cuda import instructions, prepermute, routes
 from narrowgemm.kernels.cuda.arguments import (
@@ -172,7 +173,7 @@ class WgmmaTile(Tile):
     def packer(self, problem: Problem, device: int) -> Packer:
         route, is_scaled = self.route(problem), problem.b.format is not None
         pack_arguments = Arguments(problem, route, padding=-ARGUMENT_BYTES % 64).pack
-        halves = problem.gate is not None and problem.gate.layout == "halves"
+        halves = problem.gate is not None and problem.gate.layout == GateLayout.halves
         sizes = (problem.k * 128 // stage_k(problem), problem.n, problem.matrices)
         codes = _boxes(problem.b.data, sizes, self.channels // 2 if halves else self.channels)
         view, depth = routes.token_view(problem, route), routes.token_depth(problem, route)
@@ -210,7 +211,7 @@ def stage_k(problem: Problem) -> int:
 
 def _scale_pitch(problem: Problem) -> int:
     """With room for the word before, whatever the alignment."""
-    if problem.b.format is None or problem.b.scaling != "folded":
+    if problem.b.format is None or problem.b.scaling != Scaling.folded:
         return 0
     return stage_k(problem) // block_sides(problem.b.format)[1] + 4
 

@@ -95,7 +95,7 @@ class Encoding(Constants):
     block_columns: int
     swizzled: bool
     least_exact_scale: int
-    has_late_scale: bool
+    scales_accumulator: bool
     least_lift: int
     in_words: bool  # whether FP6 can be loaded four bytes at a time
 
@@ -111,7 +111,7 @@ class Encoding(Constants):
             *(block_sides(spec.format) if spec.format else (0, 0)),
             spec.swizzled,
             spec.least_exact_scale,
-            spec.has_late_scale,
+            spec.scales_accumulator,
             spec.least_lift,
             is_fp6 and spec.data.column_stride == 1 and spec.data.alignment >= 4,
         )

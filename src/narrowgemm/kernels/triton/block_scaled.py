@@ -19,7 +19,7 @@ def _elements(
     PLAN: tl.constexpr,
 ) -> tl.tensor:
     """Packed FP4, or else FP8. E4M3 holds every FP4 and FP6 value."""
-    trim: tl.constexpr = PLAN.layout == "depth"
+    trim: tl.constexpr = PLAN.layout == "k_grouped"
     if ENCODING.element.width == 4 and PLAN.dot == "scaled":
         elements = load_packed(
             side.parts.data, work.group, side.rows, first, k, PLAN.block_k, PLAN.whole_k
@@ -65,7 +65,7 @@ def _scales(
         work.k_end,
         ENCODING,
         PLAN.block_k,
-        PLAN.whole_k and PLAN.layout != "depth",
+        PLAN.whole_k and PLAN.layout != "k_grouped",
     )
     return as_fp8(stored, ENCODING.scale_element) if ENCODING.scale == "e4m3" else stored
 

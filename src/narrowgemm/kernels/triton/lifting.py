@@ -18,7 +18,7 @@ def outer_scale(
 ) -> tl.tensor:
     """The global scale times an fp32 row or tensor scale."""
     scale = tl.full(rows.shape, 1.0, tl.float32)
-    if ENCODING.scaling == "outer":
+    if ENCODING.scaling == "epilogue":
         scale = tl.load(address(operand.scale, matrix, rows, 0)).to(tl.float32)
     if operand.global_scale is not None:
         scale *= tl.load(address(operand.global_scale, matrix, rows, 0))
@@ -51,7 +51,7 @@ def scale_sums(
     if PLAN.lifts:
         a_scale = _split(a_scale, PLAN.a.least_lift, MOST_LIFT)[1]
         b_scale = _split(b_scale, PLAN.b.least_lift, MOST_LIFT)[1]
-    elif PLAN.a.has_late_scale and PLAN.b.has_late_scale:
+    elif PLAN.a.scales_accumulator and PLAN.b.scales_accumulator:
         power, a_scale = _split(a_scale, -SPARE_BINADES, SPARE_BINADES)
         sums *= power
     return sums * b_scale, a_scale

@@ -45,11 +45,11 @@ def _dot_operand(
         work.k_begin,
         work.k_end,
         k,
-        lift_of(late_scale, ENCODING) if PLAN.lifts and ENCODING.has_late_scale else None,
+        lift_of(late_scale, ENCODING) if PLAN.lifts and ENCODING.scales_accumulator else None,
         ENCODING,
         PLAN.block_k,
         PLAN.whole_k,
-        PLAN.layout == "depth",
+        PLAN.layout == "k_grouped",
         PLAN.dot == "fp8",
     )
     if PART == "residue":
@@ -70,7 +70,7 @@ def _dot_operand(
 @triton.jit
 def _late_scale(side: Side, work: Work, first: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     scale = side.outer
-    if ENCODING.scaling == "stepped":
+    if ENCODING.scaling == "per_k_block":
         own = load_scales(side.parts.scale, work.group, side.rows, first, 0, 0, ENCODING, 1, True)
         scale *= own.to(tl.float32)
     return scale

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgemm.enums import Layout, Scaling
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import NVFP4
 from narrowgemm.formats.rules import as_rule, output_rule
@@ -269,8 +270,8 @@ def prepare_list(
 def _plan(problems: Sequence[Problem], tiling: Tiling, list_alignments: tuple[int, ...]) -> Plan:
     problem = problems[0]
     out_format = problem.out.format or NVFP4
-    stepped = "stepped" in (problem.a.scaling, problem.b.scaling)
-    ragged = problem.layout in ("rows", "depth")
+    stepped = Scaling.per_k_block in (problem.a.scaling, problem.b.scaling)
+    ragged = problem.layout in (Layout.m_grouped, Layout.k_grouped)
     return Plan(
         a=Encoding.of(_least_aligned([each.a for each in problems]), tiling.native_fp8),
         b=Encoding.of(_least_aligned([each.b for each in problems]), tiling.native_fp8),
@@ -295,7 +296,7 @@ def _plan(problems: Sequence[Problem], tiling: Tiling, list_alignments: tuple[in
 
 
 def _tile_count(problem: Problem, tiling: Tiling) -> int:
-    return problem.row_tiles(tiling.block_m) * ceil_div(problem.n, tiling.block_n)
+    return problem.m_tiles(tiling.block_m) * ceil_div(problem.n, tiling.block_n)
 
 
 def _options(tiling: Tiling) -> dict[str, int | bool]:

@@ -74,7 +74,7 @@ def find_work(
     tile, across = tl.program_id(0), tl.cdiv(n, PLAN.block_n)
     segments = tl.arange(0, PLAN.segments)
     k_begin, k_end = 0, k
-    if PLAN.layout == "rows":
+    if PLAN.layout == "m_grouped":
         ends = _segment_ends(edges, total_number, segments, count, m, PLAN.edges)
         starts = _segment_ends(edges, total_number, segments - 1, count, m, PLAN.edges)
         tiles = tl.cdiv(ends - starts, PLAN.block_m) * across
@@ -91,7 +91,7 @@ def find_work(
         live_end = end
         if PLAN.layout == "masked":
             live_end = tl.minimum(tl.maximum(tl.load(edges.given.base + group), 0), m).to(tl.int32)
-        if PLAN.layout == "depth":
+        if PLAN.layout == "k_grouped":
             ends = _segment_ends(edges, total_number, segments, count, k, PLAN.edges)
             k_begin, k_end = _pick(ends, segments, group), _pick(ends, segments, group + 1)
 

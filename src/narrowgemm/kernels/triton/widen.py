@@ -36,7 +36,7 @@ def widen_kernel(
     matrix, wanted_rows, first = own_tile(height, length, ROWS, COLUMNS)
     rows = tl.minimum(wanted_rows, height - 1)
     lift = None
-    if ENCODING.has_late_scale and out.base.dtype.element_ty == tl.bfloat16:
+    if ENCODING.scales_accumulator and out.base.dtype.element_ty == tl.bfloat16:
         lift = lift_of(outer_scale(operand, matrix, rows, ENCODING), ENCODING)
     values = load_values(
         operand,

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Layout
 from narrowgemm.nn.inputs import autocast_dtype, shaped_like
 from narrowgemm.nn.recipes import operators
 from narrowgemm.nn.recipes.recipe import Recipe, as_recipe
@@ -55,7 +56,7 @@ class RecipeProduct(torch.nn.Module):
         if groups is None and weight.ndim == 3:
             raise ValueError(f"groups is None; expected Groups, for {len(weight)} weights")
         check(layer)
-        if layout_of(layer) == "depth":
+        if layout_of(layer) == Layout.k_grouped:
             raise ValueError("groups divide K; expected groups of rows")
         if groups is None and x.ndim != 2:
             layer = Call(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), *layer[1:])

@@ -3,9 +3,9 @@
 import functools
 from dataclasses import KW_ONLY, dataclass, field
 
+from narrowgemm.enums import PRECISIONS
 from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.format import Format, as_format, from_spelling
-from narrowgemm.operands.call import PRECISIONS
 
 
 @dataclass(frozen=True)

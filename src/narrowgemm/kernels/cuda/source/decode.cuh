@@ -12,7 +12,7 @@
 
 constexpr bool IS_BF16 = MATH_TYPE != Type::fp16, IS_FP4 = B.element.bits == 4;
 constexpr bool FOLDS_SCALES = B.scaling == Scaling::folded;
-constexpr int BLOCK = B.scale == Type::e4m3 ? 16 : B.scaling == Scaling::stepped ? 128 : 32;
+constexpr int BLOCK = B.scale == Type::e4m3 ? 16 : B.scaling == Scaling::per_k_block ? 128 : 32;
 static_assert(IS_BF16 || B.scale != Type::e8m0, "fp16 cannot hold the range of E8M0");
 
 DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {

@@ -99,7 +99,7 @@ class Epilogue {
               first_row = weight_row(args, work, channel);
     // Zero even under a NaN scale.
     const bool is_empty =
-        (GATHERS && source < 0) || (LAYOUT == Layout::depth && work.k_begin >= work.k_end);
+        (GATHERS && source < 0) || (LAYOUT == Layout::k_grouped && work.k_begin >= work.k_end);
     FOR_UNROLLED (int i = 0; i < PIECE; ++i)
       values[i] = is_empty ? 0.f : product.of_sum(args, work, source, first_row + i, values[i]);
     if constexpr (MAY_OVERFLOW) redo_overflows(args, work, source, first_row, values);

@@ -10,7 +10,7 @@
 
 constexpr int RUN = 128 / B.element.bits, RUN_SCALES = ceil_div(RUN, BLOCK);
 // A scale in fp32 multiplies the sums of each turn, which lies within its block.
-constexpr bool STEPPED = B.scaling == Scaling::stepped;
+constexpr bool STEPPED = B.scaling == Scaling::per_k_block;
 constexpr int SCALE_BYTES = !STEPPED ? 1 : B.scale == Type::fp32 ? 4 : 2;
 constexpr bool SHARE_SCALES = B.block_rows >= CHANNELS && GATING != Gating::halves;
 constexpr int ROWS = CHANNELS / 8;   // weight rows for each thread
@@ -158,7 +158,7 @@ DEVICE void multiply_words(Sums& sums, const Run& run, const u32 (&scales)[ROWS]
       // Spare columns load nothing, which spares L1.
       if (TRIM ? index * RUN < work.k_end : 8 * o + threadIdx.x % 32 / 4 < work.live * PLANES)
         v = __ldg(from.tokens[o] + word);
-      if constexpr (TRIM && LAYOUT == Layout::depth)
+      if constexpr (TRIM && LAYOUT == Layout::k_grouped)
         FOR_UNROLLED (int i = 0; i < 4; ++i)
           (&v.x)[i] &= inside_mask(work, index * RUN + 8 * word + 2 * i, 16);
       tokens[o] = IS_FP4 ? pair_like_weights(v) : v;
@@ -205,7 +205,7 @@ DEVICE void multiply_trimmed_turn(Tally& tally, const Arguments& args, const Wor
 DEVICE void multiply_tile(Tally& tally, const Arguments& args, const Work& work,
                           const Product& product) {
   const int warp = uniform(threadIdx.x / 32);
-  if constexpr (LAYOUT == Layout::depth) {
+  if constexpr (LAYOUT == Layout::k_grouped) {
     if (work.k_begin >= work.k_end) return;
     tally.take_scales(args, work, product);
     for (int run = work.k_begin / RUN + 4 * warp; run * RUN < work.k_end; run += STRIDE)

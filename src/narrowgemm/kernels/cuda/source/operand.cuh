@@ -42,7 +42,8 @@ struct LateScales {
   }
 
   DEVICE float at(const Operand& operand, Encoding encoding, int k) const {
-    const bool has_own = encoding.scaling == Scaling::outer || encoding.scaling == Scaling::stepped;
+    const bool has_own =
+        encoding.scaling == Scaling::epilogue || encoding.scaling == Scaling::per_k_block;
     return (has_own ? block_scale(operand, encoding, scales, k) : 1.f) * global;
   }
 };

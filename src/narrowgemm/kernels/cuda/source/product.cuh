@@ -9,7 +9,7 @@
 constexpr bool LIFTS_WEIGHTS = ROUTE == Route::decoded && IS_FP4;
 constexpr bool MAY_OVERFLOW = BOOST > 0 || !LIFTS_WEIGHTS;
 constexpr bool SCALE_PER_CHANNEL =
-    B.global_per_row || (B.scaling == Scaling::outer && B.block_rows == 1);
+    B.global_per_row || (B.scaling == Scaling::epilogue && B.block_rows == 1);
 
 class Product {
  public:
@@ -19,7 +19,7 @@ class Product {
     // One that repaying the boost would take below the range has every result done again.
     if (BOOST && alpha && fabsf(alpha) < power_of_two(BOOST - 126))
       alpha = __uint_as_float(NAN_BITS);
-    if constexpr (!SCALE_PER_CHANNEL && B.scaling != Scaling::stepped)
+    if constexpr (!SCALE_PER_CHANNEL && B.scaling != Scaling::per_k_block)
       weight_scale = late_scale(args.b, B, work.group, 0);
   }
 
@@ -65,7 +65,7 @@ class Product {
   }
 
   DEVICE float row_scale(const Arguments& args, const Work& work, int row) const {
-    if constexpr (!SCALE_PER_CHANNEL || B.scaling == Scaling::stepped) return weight_scale;
+    if constexpr (!SCALE_PER_CHANNEL || B.scaling == Scaling::per_k_block) return weight_scale;
     else return late_scale(args.b, B, work.group, min(row, args.n - 1));
   }
 

@@ -49,7 +49,7 @@ class Scheduler {
     const int across = ceil_div(output_width(args), TILE_OUTPUTS * MULTICAST);
     Span span{0, 0, args.m, args.m};
     work.k_begin = 0, work.k_end = args.k;
-    if constexpr (LAYOUT == Layout::rows) {
+    if constexpr (LAYOUT == Layout::m_grouped) {
       if (!find_segment(args, across, tile, span)) return false;
     } else {
       const int per_matrix = ceil_div(args.m, TILE_TOKENS) * across;
@@ -57,7 +57,7 @@ class Scheduler {
       if (tile >= per_matrix) span.group = tile / per_matrix, tile %= per_matrix;
       if constexpr (LAYOUT == Layout::masked)
         span.live_end = clamp_to(load_index<EDGE_TYPE>(args.edges.base, span.group), 0, args.m);
-      if constexpr (LAYOUT == Layout::depth) find_depth(args, span.group, work);
+      if constexpr (LAYOUT == Layout::k_grouped) find_depth(args, span.group, work);
     }
 
     const int down = ceil_div(span.end - span.start, TILE_TOKENS);

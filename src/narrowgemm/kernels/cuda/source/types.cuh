@@ -12,12 +12,12 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 enum class Type { none, bf16, fp16, fp32, int32, int64, narrow, e4m3, e8m0 };
-enum class Layout { dense, rows, masked, depth };
+enum class Layout { dense, m_grouped, masked, k_grouped };
 enum class Edges { none, sizes, ends, starts, counts };
 enum class Activation { none, relu, gelu, gelu_tanh, silu };
 enum class Gating { none, halves, interleaved };
-enum class Scaling { none, folded, stepped, outer };  // as in problem.py
-enum class Route { decoded, rebased, stored };        // as in routes.py
+enum class Scaling { none, folded, per_k_block, epilogue };  // as in problem.py
+enum class Route { decoded, rebased, stored };               // as in routes.py
 
 // A narrow floating-point type, as in formats/elements.py.
 struct Element {

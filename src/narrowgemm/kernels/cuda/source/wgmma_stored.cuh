@@ -9,12 +9,12 @@
 constexpr int SLAB = TEAM_THREADS / 2, SLABS = COLUMNS / SLAB;
 constexpr int PART = CHANNELS < 128 ? CHANNELS : 128;
 // Channels that share a scale. Gate and up lie in different blocks.
-constexpr int BAND_CHANNELS = B.scaling != Scaling::stepped ? CHANNELS
-                              : GATING == Gating::halves    ? CHANNELS / 2
-                                                            : PART;
+constexpr int BAND_CHANNELS = B.scaling != Scaling::per_k_block ? CHANNELS
+                              : GATING == Gating::halves        ? CHANNELS / 2
+                                                                : PART;
 constexpr int BANDS = CHANNELS / BAND_CHANNELS;
 
-constexpr bool STEPPED = A.scaling == Scaling::stepped || B.scaling == Scaling::stepped;
+constexpr bool STEPPED = A.scaling == Scaling::per_k_block || B.scaling == Scaling::per_k_block;
 
 // Finding these addresses outlasts an instruction's shadow, but two slabs leave no room to keep
 // them.
@@ -42,7 +42,7 @@ struct StepScales {
     FOR_UNROLLED (int i = 0; i < 2 * slabs; ++i)
       tokens[i / 2][i % 2] = rows.tokens[i / 2][i % 2].at(args.a, A, k);
     FOR_UNROLLED (int band = 0; band < BANDS; ++band)
-      weights[band] = B.scaling == Scaling::stepped ? rows.weights[band].at(args.b, B, k) : 1.f;
+      weights[band] = B.scaling == Scaling::per_k_block ? rows.weights[band].at(args.b, B, k) : 1.f;
   }
 };
 
