@@ -10,26 +10,11 @@ constexpr int SUM_PITCH = CHANNELS + 4;
 constexpr bool LIGHT_EPILOGUE =
     ACTIVATION == Activation::none && OUT.data != Type::narrow && WHOLE_PIECES && PLANES == 1;
 
-DEVICE float sigmoid_weighted(float x, float argument) {
-  return __fdividef(x, 1.f + __expf(-argument));
-}
-
-// Comparisons, where fminf and fmaxf would drop a NaN.
-DEVICE float activate(float x, float slope) {
-  if constexpr (ACTIVATION == Activation::relu) return x < 0.f ? 0.f : x;
-  else if constexpr (ACTIVATION == Activation::gelu)
-    return 0.5f * x * (1.f + erff(x * 0.7071067812f));
-  else if constexpr (ACTIVATION == Activation::gelu_tanh)
-    return sigmoid_weighted(x, 1.5957691216f * x * (1.f + 0.044715f * x * x));
-  else if constexpr (ACTIVATION == Activation::silu) return sigmoid_weighted(x, slope * x);
-  else return x;
-}
-
 DEVICE float apply_gate(const Arguments& args, float gate, float up) {
   const float limit = args.gate_limit;
   gate = gate > limit ? limit : gate;
   up = up > limit ? limit : up < -limit ? -limit : up;
-  return activate(gate, args.gate_slope) * (up + args.up_offset);
+  return activate<ACTIVATION>(gate, args.gate_slope) * (up + args.up_offset);
 }
 
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
@@ -132,7 +117,7 @@ class Epilogue {
       FOR_UNROLLED (int side = 0; side < SIDES; ++side)
         scale_and_add(args, work, token, side_channel(output, side), sides[side]);
       FOR_UNROLLED (int i = 0; i < PIECE; ++i) {
-        if constexpr (!GATED) values[i] = activate(sides[0][i], 1.f);
+        if constexpr (!GATED) values[i] = activate<ACTIVATION>(sides[0][i], 1.f);
         else if constexpr (HALVES) values[i] = apply_gate(args, sides[0][i], sides[SIDES - 1][i]);
         else
           values[i] = apply_gate(args, sides[i / 4 % SIDES][i % 4 * 2],

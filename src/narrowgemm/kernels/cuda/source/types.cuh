@@ -14,7 +14,6 @@ using i64 = long long;
 enum class Type { none, bf16, fp16, fp32, int32, int64, narrow, e4m3, e8m0 };
 enum class Layout { dense, m_grouped, masked, k_grouped };
 enum class Edges { none, sizes, ends, starts, counts };
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
 enum class Gating { none, halves, interleaved };
 enum class Scaling { none, folded, per_k_block, epilogue };  // as in problem.py
 enum class Route { decoded, rebased, stored };               // as in routes.py
@@ -37,6 +36,10 @@ struct Encoding {
   int least_lift;
 };
 
+template <auto>
+constexpr bool UNHANDLED = false;
+
+#include "activation.cuh"
 #include "config.cuh"
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
