@@ -1,10 +1,12 @@
-"""Rewrites the tables in docs/hardware.md from narrowgemm/hardware/table.py."""
+"""Rewrites the tables in docs/hardware.md from narrowgemm/hardware/architectures.py."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from narrowgemm.hardware.table import KNOWN_ARCHS, PATHS, Cell
+from narrowgemm.hardware.architectures import ARCHITECTURES
+from narrowgemm.hardware.features import offered_formats
+from narrowgemm.hardware.offers import PATHS, Offer
 from narrowgemm.hardware.target import LIBRARIES
 
 PAGE = Path(__file__).parents[1] / "docs" / "hardware.md"
@@ -19,36 +21,41 @@ def rewritten(page: str) -> str:
 
 def _table(path: str) -> Iterator[str]:
     """Architectures whose answers agree share a row."""
-    formats = {format: cells for format, cells in PATHS[path].items() if cells}
-    named = [arch for cells in formats.values() for cell in cells for arch in cell.archs]
-    rows = defaultdict(list)
-    for arch in dict.fromkeys([*KNOWN_ARCHS, *named]):
-        answers = [
-            _answer([cell for cell in cells if arch in cell.archs]) for cells in formats.values()
-        ]
+    formats, rows = offered_formats(path), defaultdict(list)
+    for arch, row in ARCHITECTURES.items():
+        answers = [_answer(row.offers.get(f"{path}.{format}")) for format in formats]
         if any(answers):
             rows[tuple(answers)].append(arch)
     yield from ("", _row([f"`{path}`", *formats]), "|---" * (len(formats) + 1) + "|")
     yield from (_row([", ".join(archs), *answers]) for answers, archs in rows.items())
 
 
-def _answer(cells: Sequence[Cell]) -> str:
-    """Later cells hold from later versions on, and show only where they change the confidence."""
-    changes = [
-        f"{'confirmed' if cell.confirmed else '?'} from {_words(cell).rstrip('?')}"
-        for cell in cells[1:]
-        if cell.confirmed != cells[0].confirmed
-    ]
-    return "; ".join([*map(_words, cells[:1]), *changes])
+def _answer(offer: Offer | None) -> str:
+    """A later offer shows only where it changes the confidence."""
+    if offer is None:
+        return ""
+    later = offer.later
+    if later is None or later.confirmed == offer.confirmed:
+        return _words(offer)
+    change = "confirmed" if later.confirmed else "?"
+    return f"{_words(offer)}; {change} from {_words(later).rstrip('?')}"
 
 
-def _words(cell: Cell) -> str:
+def _words(offer: Offer) -> str:
     needs = [
-        f"{name} {getattr(cell, key)}" for key, name in LIBRARIES.items() if getattr(cell, key)
+        f"{name} {getattr(offer, key)}" for key, name in LIBRARIES.items() if getattr(offer, key)
     ]
-    needs += ["MSLK"] * cell.mslk + ["FNUZ"] * cell.fnuz + ["loop"] * ("loop" in cell.note)
-    verdict = (", ".join(needs) or "yes") if cell.runs else "**traps**" if cell.traps else "no"
-    return verdict + "?" * (not cell.confirmed)
+    flags = {
+        "MSLK": offer.mslk,
+        "CUTLASS": offer.cutlass and not offer.cutlass_until_cublas,
+        f"cuBLAS {offer.cutlass_until_cublas} or CUTLASS": offer.cutlass_until_cublas,
+        "contiguous": offer.contiguous_only,
+        "FNUZ": offer.fnuz,
+        "loop": offer.loops,
+    }
+    needs += [word for word, holds in flags.items() if holds]
+    verdict = (", ".join(needs) or "yes") if offer.runs else "**traps**" if offer.traps else "no"
+    return verdict + "?" * (not offer.confirmed)
 
 
 def _row(cells: Sequence[str]) -> str:

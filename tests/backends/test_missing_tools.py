@@ -7,7 +7,7 @@ import torch
 from support import run_python
 
 import narrowgemm as ng
-from narrowgemm.hardware import build
+from narrowgemm.hardware import toolchain
 from narrowgemm.kernels.cpu import compiler as c_compiler
 
 MULTIPLY = """
@@ -53,11 +53,11 @@ def test_bindings_without_their_library_are_no_nvrtc(monkeypatch):
     def missing():
         raise RuntimeError('Failure finding "libnvrtc.so"')
 
-    assert build.has_nvrtc()
+    assert toolchain.nvrtc_version()
     monkeypatch.setattr(nvrtc, "nvrtcVersion", missing)
-    assert not build.has_nvrtc()
+    assert not toolchain.nvrtc_version()
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    assert not build.has_nvrtc()
+    assert not toolchain.nvrtc_version()
 
 
 def test_a_compiler_that_fails_says_what_to_do(monkeypatch):

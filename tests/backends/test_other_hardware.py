@@ -163,7 +163,7 @@ def documented_scaled_mm(swizzled):
     [
         ("sm_100", "nvfp4", "nvfp4"),
         ("sm_100", "mxfp4", "mxfp4"),
-        ("sm_120", "mxfp8_e5m2", "mxfp8"),
+        ("sm_120", "mxfp8", "mxfp8"),
         ("gfx950", "mxfp8", "mxfp8"),
         ("gfx950", "mxfp4", "mxfp4"),
     ],
@@ -317,6 +317,6 @@ def test_older_cards_code_runs_on_hopper(arch, kernel, first, second, m, pose_as
 
 
 def as_sm_80_ptx(variant):
-    image = compiler.build(variant._replace(arch="sm_990")).image
+    image = compiler.build(variant._replace(arch="compute_80")).image
     assert b".target sm_80" in image
     return image

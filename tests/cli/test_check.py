@@ -17,7 +17,7 @@ from narrowgemm.bench import coverage, isolation
 from narrowgemm.bench.products import LAYOUTS, Size
 from narrowgemm.bench.trials import ENDINGS
 from narrowgemm.cli.app import app
-from narrowgemm.hardware.table import KNOWN_ARCHS
+from narrowgemm.hardware.architectures import ARCHITECTURES
 from narrowgemm.ops import execution
 
 HOPPER, CPU = ng.Target("sm_90"), torch.device("cpu")
@@ -54,7 +54,7 @@ def test_a_particular_kernel_meets_all_that_it_serves():
 
 @pytest.mark.parametrize("kernel", dispatch.KERNELS, ids=lambda kernel: kernel.name)
 def test_every_kernel_has_trials_on_some_target(kernel):
-    assert any(coverage.cover(kernel.name, ng.Target(arch)).trials for arch in KNOWN_ARCHS)
+    assert any(coverage.cover(kernel.name, ng.Target(arch)).trials for arch in ARCHITECTURES)
 
 
 def test_a_right_kernel_passes(small):

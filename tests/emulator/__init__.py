@@ -19,7 +19,7 @@ import torch
 
 import narrowgemm as ng
 from emulator.assembler import Vocabulary, assemble
-from narrowgemm.hardware.target import c_compiler
+from narrowgemm.hardware.toolchain import c_compiler
 from narrowgemm.kernels.cache import cached
 from narrowgemm.kernels.cuda import compiler, family, prepermute, split_fp16, wgmma
 from narrowgemm.ops import execution

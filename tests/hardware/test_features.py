@@ -13,12 +13,12 @@ import torch_probes
 from support import NAMES, python_command, python_environment
 
 import narrowgemm as ng
-from narrowgemm.hardware import build
 from narrowgemm.hardware import target as hardware
-from narrowgemm.hardware.features import FEATURES
-from narrowgemm.hardware.table import KNOWN_ARCHS
+from narrowgemm.hardware import toolchain, torch_build
+from narrowgemm.hardware.architectures import ARCHITECTURES
+from narrowgemm.hardware.offers import FEATURES
 
-ARCHS = [*KNOWN_ARCHS, "sm_130", "gfx90a", "gfx1250", "mps"]
+ARCHS = [*ARCHITECTURES, "sm_130", "gfx90a", "mps"]
 COLUMNS = "sm_80 sm_89 sm_90 sm_100 sm_103 sm_110 sm_120 sm_121 gfx942 gfx950 gfx1201 cpu"
 # y runs, ? runs unconfirmed, Z runs in FNUZ, T traps, . does not run.
 GRID = """
@@ -197,7 +197,17 @@ def test_whatever_is_refused_still_has_a_plan(arch):
 
 def test_cublas_is_the_copy_that_torch_is_linked_to(tmp_path, monkeypatch):
     def library(name, source, *flags):
-        command = [*hardware.c_compiler(), "-shared", "-fPIC", "-x", "c", "-", "-x", "none", *flags]
+        command = [
+            *toolchain.c_compiler(),
+            "-shared",
+            "-fPIC",
+            "-x",
+            "c",
+            "-",
+            "-x",
+            "none",
+            *flags,
+        ]
         subprocess.run([*command, "-o", tmp_path / name], input=source.encode(), check=True)
         return str(tmp_path / name)
 
@@ -206,14 +216,14 @@ def test_cublas_is_the_copy_that_torch_is_linked_to(tmp_path, monkeypatch):
     linked = library("linked.so", getter + "{ return 130501; }")
     caller = getter + "; int use(void) { return cublasLtGetVersion(); }"
     monkeypatch.setattr(torch._C, "__file__", library("extension.so", caller, linked))
-    assert build.cublas_version() == "13.5.1"
+    assert torch_build.cublas_version() == "13.5.1"
     monkeypatch.setattr(torch._C, "__file__", library("cpu_only.so", "int unrelated;"))
-    assert build.cublas_version() is None
+    assert torch_build.cublas_version() is None
 
     (tmp_path / "lib").mkdir()
     library("lib/cublasLt64_12.dll", getter + "{ return 120901; }")
     monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
-    assert build.cublas_version() == "12.9.1"
+    assert torch_build.cublas_version() == "12.9.1"
 
 
 @pytest.fixture
@@ -230,7 +240,7 @@ def only_card(monkeypatch):
 
 def test_the_default_target_is_read_from_the_machine(only_card, monkeypatch):
     only_card(major=9, minor=0)
-    monkeypatch.setattr(build, "cublas_version", lambda: "13.1.0")
+    monkeypatch.setattr(torch_build, "cublas_version", lambda: "13.1.0")
     assert ng.supports("cublas.grouped.fp8_tensor").reason == (
         "cublas.grouped.fp8_tensor on sm_90 needs cuBLAS 13.5 or later, and this is cuBLAS 13.1.0"
     )

@@ -8,16 +8,10 @@ from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
 from narrowgemm.enums import Precision, Scaling
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import block_sides
-from narrowgemm.hardware.instructions import (
-    block_scale_types,
-    block_scaled_homes,
-    converts_fp8,
-    fp8_elements,
-    mixes_fp4_with_fp8,
-)
+from narrowgemm.hardware.architectures import names_where
 from narrowgemm.hardware.target import (
     Target,
-    capability,
+    architecture_of,
     is_gpu,
     multiprocessors,
     shared_memory,
@@ -68,17 +62,18 @@ class BlockScaled(Portable):
                 "needs nvfp4 on both sides, or MX formats without global scales, "
                 f"and they are {problem.a.name} and {problem.b.name}"
             )
-        if scale not in block_scale_types(target):
+        if scale not in architecture_of(target).block_scale_types:
+            homes = ", ".join(names_where(lambda row: scale in row.block_scale_types))
             return (
                 f"needs block-scaled instructions, which Triton reaches on "
-                f"{block_scaled_homes(scale)}, and this is {target.arch}"
+                f"{homes}, and this is {target.arch}"
             )
         return triton_refusal(target)
 
     def tile(self, problem: Problem, target: Target) -> Tiling:
         """Triton emulates the instruction for fewer than 128 rows of b."""
         bits = [spec.element.bits for spec in (problem.a, problem.b) if spec.element]
-        keeps_fp4 = bits == [4, 4] or mixes_fp4_with_fp8(target)
+        keeps_fp4 = bits == [4, 4] or architecture_of(target).mixes_fp4_with_fp8
         block_n = max(128, problem.min_block_n)
         block_m = min(max(problem.expected_m, 32), 128 * 128 // block_n)
         # A row of a stage is at most 128 bytes. One stage's room is left for scales, and for codes
@@ -86,7 +81,15 @@ class BlockScaled(Portable):
         block_k = 256 if bits == [4, 4] and problem.k % 256 == 0 else 128
         stages = min(4, shared_memory(target) // ((block_m + block_n) * 128) - 1)
         dot, warps = "scaled" if keeps_fp4 else "scaled8", 8 if block_m >= 64 else 4
-        return Tiling(block_m, block_n, block_k, warps, max(1, stages), dot, converts_fp8(target))
+        return Tiling(
+            block_m,
+            block_n,
+            block_k,
+            warps,
+            max(1, stages),
+            dot,
+            architecture_of(target).converts_fp8,
+        )
 
 
 def choose_tiling(problem: Problem, target: Target) -> Tiling:
@@ -124,18 +127,20 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
     ) * block_k
     room = shared_memory(target) - decoded_bytes * block_k
     stages = min(8 if dot == "fp8" and block_m <= 32 else 4, room // stage_bytes)
-    stages = max(1, stages if capability(target) >= 80 else min(stages, 2))
+    stages = max(1, stages if architecture_of(target).has_async_copy else min(stages, 2))
     # Promotion keeps two sets of sums.
     warps = 8 if block_m * block_n * (2 if promotes else 1) > 128 * 128 else 4
-    return Tiling(block_m, block_n, block_k, warps, stages, dot, converts_fp8(target))
+    return Tiling(
+        block_m, block_n, block_k, warps, stages, dot, architecture_of(target).converts_fp8
+    )
 
 
 def _dot_type(problem: Problem, target: Target) -> str:
     """The fastest multiplier that takes both operands unchanged."""
-    if 0 < capability(target) < 80:
+    if not architecture_of(target).multiplies_16_bits:
         return "ieee"
     operands = (problem.a, problem.b)
-    native = fp8_elements(target)
+    native = architecture_of(target).fp8_elements
     is_fp8 = all(x.is_plain_fp8 and x.element and x.element.name in native for x in operands)
     if is_fp8 and problem.precision != Precision.exact:
         return "fp8"
@@ -143,7 +148,7 @@ def _dot_type(problem: Problem, target: Target) -> str:
         return "bf16" if problem.exact_dtype == torch.bfloat16 else "fp16"
     # TF32 has fp16's mantissa, and reaches three bits below bf16.
     fits_tf32 = all(spec.exact_dtypes and spec.least_exact_scale <= 3 for spec in operands)
-    return "tf32" if capability(target) and fits_tf32 else "ieee"
+    return "tf32" if architecture_of(target).multiplies_tf32 and fits_tf32 else "ieee"
 
 
 def _step(spec: OperandSpec) -> int:

@@ -15,7 +15,8 @@ from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.setup import Job, Setup
 from narrowgemm.bench.timing import rotation
 from narrowgemm.formats.format import Format
-from narrowgemm.hardware.target import Target, capability
+from narrowgemm.hardware.features import offer_for, supports
+from narrowgemm.hardware.target import Target
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.products import explain, grouped_gemm
@@ -118,7 +119,9 @@ def _spans(sizes: list[int]) -> list[tuple[int, slice]]:
 
 def plain_grouped(setup: Setup, sizes: Tensor) -> PlainGrouped:
     """torch's fused product where it has one; elsewhere a loop, told the sizes for free."""
-    if setup.dtype == torch.bfloat16 and capability(Target.of(setup.device)) in (90, 100, 103):
+    feature, target = "torch.grouped_mm.bf16", Target.of(setup.device)
+    offer = offer_for(feature, target)
+    if setup.dtype == torch.bfloat16 and supports(feature, target) and offer and not offer.loops:
         ends = sizes.cumsum(0).to(setup.device, torch.int32)
         return lambda x, weights: F.grouped_mm(x, weights.mT, offs=ends)
     spans = _spans(sizes.tolist())

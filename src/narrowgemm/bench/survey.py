@@ -7,7 +7,7 @@ import torch
 from narrowgemm.bench.products import Product, Size, meta_operand
 from narrowgemm.formats.format import NAMED_FORMATS, Format
 from narrowgemm.hardware.features import Support, supports
-from narrowgemm.hardware.table import PATHS
+from narrowgemm.hardware.offers import PATHS
 from narrowgemm.hardware.target import Target
 from narrowgemm.ops.products import explain
 

@@ -8,7 +8,7 @@ from narrowgemm.bench.survey import EXPERTS, SIDE, Offer, survey
 from narrowgemm.cli import options
 from narrowgemm.cli.machine import machine_facts, machine_lines
 from narrowgemm.cli.report import plain_console, plain_table, printable
-from narrowgemm.hardware.features import FEATURES, Support
+from narrowgemm.hardware.features import Support, offer_for
 from narrowgemm.hardware.target import Target
 
 
@@ -57,7 +57,7 @@ def _print(machine: Sequence[str], offers: Sequence[Offer], target: Target) -> N
     console.print()
     for offer in offers:
         for path, answer in offer.vendor.items():
-            listed = any(target.arch in cell.archs for cell in FEATURES[f"{path}.{offer.format}"])
+            listed = offer_for(f"{path}.{offer.format}", target) is not None
             if listed and not answer.reason.endswith(f"runs on {target.arch}"):
                 console.print(printable(answer.reason))
 

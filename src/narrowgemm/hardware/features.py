@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from narrowgemm.errors import require_one_of, wrong_type
-from narrowgemm.hardware.table import DESCRIBED_TORCH, KNOWN_ARCHS, PATHS, Cell
-from narrowgemm.hardware.target import LIBRARIES, Target, default_target, older_than
+from narrowgemm.hardware.architectures import ARCHITECTURES, Architecture, names_where
+from narrowgemm.hardware.offers import DESCRIBED_TORCH, FEATURES, PATHS, Offer
+from narrowgemm.hardware.target import (
+    LIBRARIES,
+    Target,
+    architecture_of,
+    default_target,
+    older_than,
+)
 
-FEATURES = {
-    f"{path}.{format}": cells for path, rows in PATHS.items() for format, cells in rows.items()
-}
 _FEATURE_FORM = f"a path and a format, as in 'torch.scaled_mm.nvfp4', of {', '.join(PATHS)}"
 
 
@@ -22,6 +26,11 @@ class Support:
         confirmed: False where the answer is inferred, and neither documented nor seen.
         traps: the call is let through and loses the CUDA context, so it must never be tried.
         fnuz: it takes FP8 only in the FNUZ encodings.
+
+    Example:
+        >>> answer = ng.supports("torch.scaled_grouped_mm.mxfp8", ng.Target("sm_90"))
+        >>> bool(answer), answer.traps
+        (False, True)
     """
 
     supported: bool
@@ -46,22 +55,25 @@ def supports(feature: str, target: Target | None = None) -> Support:
             then a dot and a format's name; `cublas.grouped.bf16`; or `torch.grouped_mm` or
             `torch.grouped_mm_cublaslt`, then a dot and a plain type such as `bf16`.
         target: by default this machine's current GPU, or its CPU.
+
+    Example:
+        >>> print(ng.supports("torch.scaled_mm.fp8_row", ng.Target("gfx950", rocm="7.0")))
+        torch.scaled_mm.fp8_row on gfx950 needs ROCm 7.1 or later, and this is ROCm 7.0
     """
     feature = as_feature(feature)
     if target is None:
         target = default_target()
     elif not isinstance(target, Target):
         raise wrong_type("target", target, "a Target, such as Target('sm_90')")
-    cells = [cell for cell in FEATURES[feature] if target.arch in cell.archs]
-    if not cells:
+    offer = offer_for(feature, target)
+    if offer is None:
         return _absent(feature, target)
-    cell = next((later for later in cells[:0:-1] if _has_reached(target, later)), cells[0])
-    if not cell.runs:
-        return _barred(feature, target, cell)
-    if lacks := _lacks(target, cell):
+    if not offer.runs:
+        return _barred(feature, target, offer)
+    if lacks := _lacks(target, offer):
         reason = f"{feature} on {target.arch} needs {'; it also needs '.join(lacks)}"
-        return Support(False, _hedged(reason, cell.confirmed), confirmed=cell.confirmed)
-    return _offered(feature, target, cell)
+        return Support(False, _hedged(reason, offer.confirmed), confirmed=offer.confirmed)
+    return _offered(feature, target, offer)
 
 
 def as_feature(feature: str) -> str:
@@ -71,66 +83,92 @@ def as_feature(feature: str) -> str:
     return feature.lower()
 
 
-def _least_versions(cell: Cell) -> dict[str, str]:
-    return {name: least for name in LIBRARIES if (least := getattr(cell, name))}
+def offer_for(feature: str, target: Target) -> Offer | None:
+    """The offer in the target's row, or the later one that the target is known to have reached."""
+    offer = architecture_of(target).offers.get(feature)
+    while offer and offer.later and _has_reached(target, offer.later):
+        offer = offer.later
+    return offer
 
 
-def _has_reached(target: Target, cell: Cell) -> bool:
-    known = all(getattr(target, name) for name in _least_versions(cell))
-    return known and not _lacks(target, cell)
+def offered_formats(path: str) -> list[str]:
+    """Those of which some architecture has an offer."""
+    rows = ARCHITECTURES.values()
+    return [name for name in PATHS[path] if any(f"{path}.{name}" in row.offers for row in rows)]
 
 
-def _lacks(target: Target, cell: Cell) -> list[str]:
+def _least_versions(offer: Offer) -> dict[str, str]:
+    return {name: least for name in LIBRARIES if (least := getattr(offer, name))}
+
+
+def _has_reached(target: Target, offer: Offer) -> bool:
+    known = all(getattr(target, name) for name in _least_versions(offer))
+    return known and not _lacks(target, offer)
+
+
+def _lacks(target: Target, offer: Offer) -> list[str]:
     lacks = [
         f"{LIBRARIES[name]} {least} or later, and this is {LIBRARIES[name]} {getattr(target, name)}"
-        for name, least in _least_versions(cell).items()
+        for name, least in _least_versions(offer).items()
         if older_than(getattr(target, name), least)
     ]
-    if cell.mslk and target.mslk is False:
+    if offer.mslk and target.mslk is False:
         lacks.append("a build of torch with USE_MSLK, which this one lacks")
+    if offer.cutlass and target.windows:
+        until = offer.cutlass_until_cublas
+        if until is None:
+            lacks.append("torch's CUTLASS kernels, which its builds for Windows lack")
+        elif older_than(target.cublas, until):
+            lacks.append(f"cuBLAS {until} or later on Windows, and this is cuBLAS {target.cublas}")
     return lacks
 
 
-def _offered(feature: str, target: Target, cell: Cell) -> Support:
-    given = [f"{LIBRARIES[name]} {least} or later" for name, least in _least_versions(cell).items()]
-    given += ["a build of torch with USE_MSLK"] * cell.mslk
+def _offered(feature: str, target: Target, offer: Offer) -> Support:
+    given = [
+        f"{LIBRARIES[name]} {least} or later" for name, least in _least_versions(offer).items()
+    ]
+    given += ["a build of torch with USE_MSLK"] * offer.mslk
     reason = f"{feature} runs on {target.arch}" + (f", given {_listed(given)}" if given else "")
-    notes = [cell.note] * bool(cell.note)
-    notes += ["in e4m3fnuz and not in e4m3"] * cell.fnuz
+    notes = [offer.note] * bool(offer.note)
+    notes += ["in e4m3fnuz and not in e4m3"] * offer.fnuz
     undescribed = feature.startswith("torch.") and older_than(target.torch, DESCRIBED_TORCH)
     notes += [f"as of torch {DESCRIBED_TORCH}, and this is {target.torch}"] * undescribed
-    confirmed = cell.confirmed and not undescribed
+    confirmed = offer.confirmed and not undescribed
     reason += f": {'; '.join(notes)}" if notes else ""
-    return Support(True, _hedged(reason, confirmed), confirmed=confirmed, fnuz=cell.fnuz)
+    return Support(True, _hedged(reason, confirmed), confirmed=confirmed, fnuz=offer.fnuz)
 
 
-def _barred(feature: str, target: Target, cell: Cell) -> Support:
+def _barred(feature: str, target: Target, offer: Offer) -> Support:
     fault = (
-        f"traps on {target.arch}: {cell.note} and loses the CUDA context, so never try it"
-        if cell.traps
-        else f"is not offered on {target.arch}: {cell.note}"
+        f"traps on {target.arch}: {offer.note} and loses the CUDA context, so never try it"
+        if offer.traps
+        else f"is not offered on {target.arch}: {offer.note}"
     )
-    reason = f"{_hedged(f'{feature} {fault}', cell.confirmed)}; it runs on {_homes(feature)}"
-    return Support(False, reason, confirmed=cell.confirmed, traps=cell.traps)
+    reason = f"{_hedged(f'{feature} {fault}', offer.confirmed)}; it runs on {_homes(feature)}"
+    return Support(False, reason, confirmed=offer.confirmed, traps=offer.traps)
 
 
 def _absent(feature: str, target: Target) -> Support:
-    if not FEATURES[feature]:
-        path = feature.rpartition(".")[0]
-        formats = _listed([format for format, cells in PATHS[path].items() if cells])
+    path, _, format = feature.rpartition(".")
+    if format not in offered_formats(path):
+        formats = _listed(offered_formats(path))
         return Support(
             False, f"{feature} runs neither on {target.arch} nor elsewhere; {path} takes {formats}"
         )
-    known = target.arch in KNOWN_ARCHS
+    known = architecture_of(target).is_surveyed
     verdict = "does not run" if known else "is not known to run"
     reason = f"{feature} {verdict} on {target.arch}; it runs on {_homes(feature)}"
     return Support(False, reason, confirmed=known)
 
 
 def _homes(feature: str) -> str:
-    cells = [cell for cell in FEATURES[feature] if cell.runs and cell.confirmed]
-    archs = {arch for cell in cells for arch in cell.archs}
-    return _listed(sorted(archs, key=lambda arch: (arch.startswith("gfx"), len(arch), arch)))
+    def runs_there(row: Architecture) -> bool:
+        offer = row.offers.get(feature)
+        while offer and not (offer.runs and offer.confirmed):
+            offer = offer.later
+        return offer is not None
+
+    return _listed(names_where(runs_there))
 
 
 def _hedged(reason: str, confirmed: bool) -> str:

@@ -1,48 +1,45 @@
 """`Target`: a device and its software as a value, so that choosing a kernel needs neither."""
 
 import functools
-import importlib.util
 import os
 import re
-import shlex
-import shutil
-from collections.abc import Collection
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch as pytorch
 from packaging.version import InvalidVersion, Version
 
 from narrowgemm.errors import require_one_of, wrong_type
-from narrowgemm.hardware import build
+from narrowgemm.hardware import toolchain, torch_build
+from narrowgemm.hardware.architectures import Architecture, architecture
 
 COMPILERS = ("cc", "nvrtc", "triton")
 # The fields of a target that hold versions, and how their owners spell them.
 LIBRARIES = {"cuda": "CUDA", "cublas": "cuBLAS", "rocm": "ROCm", "torch": "torch"}
-# The most shared memory that one block may ask for, in KiB, where a target does not say.
-_SHARED_KIB = {
-    "sm_75": 64,
-    "sm_80": 163,
-    "sm_87": 163,
-    "sm_90": 227,
-    "sm_100": 227,
-    "sm_103": 227,
-    "sm_110": 227,
-    "gfx950": 160,
-}
+_USUAL_SMS = 132  # an H100's, for a target that does not say
 
 
 @dataclass(frozen=True)
 class Target:
-    """A device to plan for. What is omitted refuses nothing.
+    """A device to plan for. A fact that is omitted never rules a kernel out.
 
     Args:
         arch: "cpu", an NVIDIA architecture such as "sm_90", or an AMD one such as "gfx950".
         cuda, cublas, rocm, torch: versions, as strings.
-        multiprocessors: how many the GPU has.
+        multiprocessors: how many SMs the GPU has.
         shared_memory: the most bytes of shared memory that one block may use.
         compilers: those present, of "cc", "nvrtc" and "triton".
         avx2: whether a CPU has AVX2, FMA and F16C.
         mslk: whether torch was built with USE_MSLK, which some of its products need.
+        windows: whether it runs Windows, where torch is built without its CUTLASS kernels.
+        obstacles: for "nvrtc" or "triton", why it cannot serve although it is present, such as an
+            old driver. `explain` gives this as the reason.
+
+    Example:
+        >>> ng.Target("gfx942:xnack-", rocm="7.0").arch
+        'gfx942'
+        >>> ng.Target.of("cpu").arch
+        'cpu'
     """
 
     arch: str
@@ -56,6 +53,8 @@ class Target:
     compilers: Collection[str] | None = None
     avx2: bool | None = None
     mslk: bool | None = None
+    windows: bool | None = None
+    obstacles: Mapping[str, str] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.arch, str):
@@ -72,6 +71,12 @@ class Target:
             for compiler in self.compilers:
                 require_one_of("an entry of compilers", compiler, COMPILERS)
             object.__setattr__(self, "compilers", frozenset(self.compilers))
+        if self.obstacles is not None:
+            if not isinstance(self.obstacles, Mapping):
+                raise wrong_type("obstacles", self.obstacles, "a dict of reasons, by compiler")
+            for compiler in self.obstacles:
+                require_one_of("a key of obstacles", compiler, ("nvrtc", "triton"))
+            object.__setattr__(self, "obstacles", dict(self.obstacles))
 
     @staticmethod
     def of(device: pytorch.device | str | int) -> "Target":
@@ -87,26 +92,32 @@ def default_target() -> Target:
     return Target.of("cuda" if pytorch.cuda.is_available() else "cpu")
 
 
-def capability(target: Target) -> int:
-    """NVIDIA's compute capability, as in 90; zero for any other device."""
-    return int(target.arch[3:]) if target.arch.startswith("sm_") else 0
+def architecture_of(target: Target) -> Architecture:
+    return architecture(target.arch)
 
 
 def is_gpu(target: Target) -> bool:
-    return target.arch.startswith(("sm_", "gfx"))
+    return architecture_of(target).maker is not None
 
 
 def multiprocessors(target: Target) -> int:
-    return target.multiprocessors or 132
+    return target.multiprocessors or _USUAL_SMS
 
 
 def shared_memory(target: Target) -> int:
-    usual = 99 if capability(target) >= 80 else 64
-    return target.shared_memory or 1024 * _SHARED_KIB.get(target.arch, usual)
+    """The most bytes that one block may use."""
+    return target.shared_memory or 1024 * architecture_of(target).shared_kib
 
 
 def has_compiler(target: Target, compiler: str) -> bool:
     return target.compilers is None or compiler in target.compilers
+
+
+def nvrtc_refusal(target: Target) -> str | None:
+    """Why our CUDA kernels cannot be compiled and loaded."""
+    if not has_compiler(target, "nvrtc"):
+        return "needs NVRTC and cuda-bindings, which the `compilers` extra installs"
+    return (target.obstacles or {}).get("nvrtc")
 
 
 def triton_refusal(target: Target) -> str | None:
@@ -115,11 +126,15 @@ def triton_refusal(target: Target) -> str | None:
         return f"needs an NVIDIA or AMD GPU, and this is {target.arch}"
     if not has_compiler(target, "triton"):
         return "needs Triton, which is not installed"
-    if target.arch == "sm_110" and older_than(target.torch, "2.12.1"):
-        return f"needs the Triton of torch 2.12.1 or later on sm_110, and this is {target.torch}"
-    if not has_compiler(target, "cc"):
+    least = architecture_of(target).least_torch_for_triton
+    if least and older_than(target.torch, least):
+        return (
+            f"needs the Triton of torch {least} or later on {target.arch}, "
+            f"and this is {target.torch}"
+        )
+    if not has_compiler(target, "cc") and not target.windows:  # there Triton brings its own
         return "needs a C compiler, with which Triton builds its launchers"
-    return None
+    return (target.obstacles or {}).get("triton")
 
 
 def triton_interprets() -> bool:
@@ -135,15 +150,6 @@ def older_than(version: str | None, needed: str) -> bool:
     return version is not None and _release("version", version) < _release("version", needed)
 
 
-def c_compiler() -> list[str]:
-    """The command that compiles C, or nothing where there is none."""
-    for command in [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]:
-        words = shlex.split(command)
-        if words and (path := shutil.which(words[0])):
-            return [path, *words[1:]]
-    return []
-
-
 def _release(argument: str, version: str) -> Version:
     """The leading numbers alone: vendors' builds end in suffixes that follow no standard."""
     if not isinstance(version, str):
@@ -154,34 +160,25 @@ def _release(argument: str, version: str) -> Version:
         raise ValueError(f"{argument} is {version!r}; expected a version such as '13.0'") from None
 
 
-def _installed_compilers(device: pytorch.device) -> list[str]:
-    """NVRTC is loaded only for a GPU, which is about to need it."""
-    find = importlib.util.find_spec
-    found = {
-        "cc": c_compiler(),
-        "nvrtc": build.has_nvrtc()
-        if device.type == "cuda"
-        else find("cuda") and find("cuda.bindings"),
-        "triton": find("triton"),
-    }
-    return [name for name, present in found.items() if present]
-
-
 @functools.cache
 def _read(device: pytorch.device) -> Target:
-    version, compilers = str(pytorch.__version__), _installed_compilers(device)
+    version, windows = str(pytorch.__version__), toolchain.is_windows()
+    compilers = toolchain.installed_compilers(is_gpu=device.type == "cuda")
     if device.type != "cuda":
         avx2 = pytorch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        return Target(device.type, torch=version, compilers=compilers, avx2=avx2)
+        return Target(device.type, torch=version, compilers=compilers, avx2=avx2, windows=windows)
     card = pytorch.cuda.get_device_properties(device)
+    arch = card.gcnArchName if pytorch.version.hip else f"sm_{card.major}{card.minor}"
     return Target(
-        card.gcnArchName if pytorch.version.hip else f"sm_{card.major}{card.minor}",
+        arch,
         cuda=pytorch.version.cuda,
-        cublas=build.cublas_version(),
-        rocm=build.rocm_version(),
+        cublas=torch_build.cublas_version(),
+        rocm=torch_build.rocm_version(),
         torch=version,
         multiprocessors=card.multi_processor_count,
         shared_memory=getattr(card, "shared_memory_per_block_optin", None),
         compilers=compilers,
-        mslk=build.has_mslk(),
+        mslk=torch_build.has_mslk(),
+        windows=windows,
+        obstacles=toolchain.obstacles(architecture_of(Target(arch)), compilers),
     )

@@ -40,13 +40,12 @@ def cached(suffix: str, inputs: Iterable[str], build: Callable[[], bytes]) -> En
 
 def _own_folder() -> Path:
     """Entries are code that we run, so a folder that others can write to will not do."""
-    folder = Path(
-        os.environ.get("NARROWGEMM_CACHE_DIR") or platformdirs.user_cache_dir("narrowgemm")
-    )
+    name = os.environ.get("NARROWGEMM_CACHE_DIR") or platformdirs.user_cache_dir("narrowgemm")
     try:
+        folder = Path(name).expanduser()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
-    except OSError:
+    except (OSError, RuntimeError):  # the latter where `~` names no home
         return process_folder()
     if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
         return process_folder()
@@ -59,12 +58,12 @@ def process_folder() -> Path:
 
 
 @functools.cache
-def _temporary_folder(owner: int) -> Path:
+def _temporary_folder(pid: int) -> Path:
     folder = tempfile.mkdtemp(prefix="narrowgemm-")
 
     @atexit.register
     def remove() -> None:
-        if os.getpid() == owner:  # a forked child inherits this
+        if os.getpid() == pid:  # a forked child inherits this handler, but not the folder
             shutil.rmtree(folder, ignore_errors=True)
 
     return Path(folder)

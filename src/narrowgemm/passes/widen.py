@@ -6,8 +6,7 @@ from torch import Tensor
 from narrowgemm.enums import Precision, Scaling
 from narrowgemm.formats.codec import unit_scale
 from narrowgemm.formats.lifting import lift_of
-from narrowgemm.hardware.instructions import converts_fp8
-from narrowgemm.hardware.target import Target, runs_triton
+from narrowgemm.hardware.target import Target, architecture_of, runs_triton
 from narrowgemm.operands.scaled_tensor import (
     Operand,
     assemble,
@@ -37,7 +36,7 @@ def widen(operand: Operand, dtype: torch.dtype, boost: int = 0) -> Tensor:
         from narrowgemm.kernels.triton.widen import widen as fused_widen
 
         wide = torch.empty(operand.shape, dtype=dtype, device=operand.device)
-        native_fp8 = converts_fp8(Target.of(operand.device))
+        native_fp8 = architecture_of(Target.of(operand.device)).converts_fp8
         fused_widen(operand, operand_spec(operand), wide, native_fp8, boost)
         return wide
     if isinstance(operand, Tensor):

@@ -10,8 +10,7 @@ from narrowgemm.backends.cuda import mma_tiles, wgmma_tiles
 from narrowgemm.backends.cuda.staging import stager, with_whole_words
 from narrowgemm.enums import GateLayout, Layout, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
-from narrowgemm.hardware.instructions import block_scale_types
-from narrowgemm.hardware.target import Target, capability, has_compiler
+from narrowgemm.hardware.target import Target, architecture_of, nvrtc_refusal
 from narrowgemm.kernels.cuda import family, routes
 from narrowgemm.kernels.cuda.arguments import scale_alignment
 from narrowgemm.kernels.cuda.routes import Route
@@ -34,8 +33,8 @@ class Family(Kernel):
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         b = problem.b
-        if not has_compiler(target, "nvrtc"):
-            return "needs NVRTC and cuda-bindings, which the `compilers` extra installs"
+        if refusal := nvrtc_refusal(target):
+            return refusal
         is_fp4 = b.format in (NVFP4, MXFP4)
         if not (is_fp4 or b.format in _MXFP8 or routes.is_stored_fp8(b)):
             return f"needs nvfp4, mxfp4, mxfp8 or FP8 weights, and b is {b.name}"
@@ -98,14 +97,14 @@ class Mma(Family):
     max_block_n = 64
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        if capability(target) < 80:
+        if not architecture_of(target).has_mma_sync:
             return f"needs an NVIDIA GPU from sm_80 on, and this is {target.arch}"
         return super().refusal(problem, target) or _token_refusal(problem)
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
-        if problem.mma_scale_type in block_scale_types(target):
+        if problem.mma_scale_type in architecture_of(target).block_scale_types:
             return "would widen operands that block-scaled instructions take as they are"
-        if routes.fp8_route(problem) is Route.stored and capability(target) >= 89:
+        if routes.fp8_route(problem) is Route.stored and architecture_of(target).fp8_elements:
             return "would widen operands that FP8 tensor cores take as they are"
         if self.max_block_n < problem.min_block_n:
             return "would quantise blocks this long in a second pass"
@@ -123,7 +122,7 @@ class Wgmma(Family):
     max_block_n = 256
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        if target.arch != "sm_90":
+        if not architecture_of(target).has_wgmma:
             return f"needs Hopper, sm_90, and this is {target.arch}"
         if problem.layout == Layout.k_grouped:
             return "cannot end a group inside K"

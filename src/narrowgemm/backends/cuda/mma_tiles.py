@@ -2,7 +2,7 @@
 
 from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.hardware.target import Target, capability, multiprocessors
+from narrowgemm.hardware.target import Target, architecture_of, multiprocessors
 from narrowgemm.kernels.cuda.mma import MmaTile
 from narrowgemm.kernels.cuda.routes import planes_of, typical_columns
 from narrowgemm.problem import Problem
@@ -12,7 +12,7 @@ _OVERHEAD_WEIGHTS = 65536
 
 
 def drawback(problem: Problem, target: Target) -> str | None:
-    has_wgmma = target.arch == "sm_90"
+    has_wgmma = architecture_of(target).has_wgmma
     if problem.layout == Layout.k_grouped:
         return None if typical_columns(problem) <= 64 else "rereads the weights for every 16 rows"
     if has_wgmma and problem.layout != Layout.dense:
@@ -42,7 +42,9 @@ def choose(problem: Problem, target: Target) -> MmaTile:
         waves = ceil_div(blocks, resident * multiprocessors(target))
         return waves * (resident * channels * problem.k + _OVERHEAD_WEIGHTS)
 
-    return MmaTile(columns, *min(shapes, key=cost), overlaps=capability(target) >= 90)
+    return MmaTile(
+        columns, *min(shapes, key=cost), overlaps=architecture_of(target).has_dependent_launch
+    )
 
 
 def _has_fp8_weights(problem: Problem) -> bool:

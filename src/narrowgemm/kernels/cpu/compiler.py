@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 
 from narrowgemm.errors import CompileError
-from narrowgemm.hardware.target import c_compiler
+from narrowgemm.hardware.toolchain import c_compiler
 from narrowgemm.kernels.cache import cached
 
 # No fast math: loading such a library flushes subnormals for the whole process.

@@ -5,6 +5,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from narrowgemm.errors import CompileError
+from narrowgemm.hardware.architectures import architecture
 from narrowgemm.kernels.cache import cached
 
 Constant = bool | int | str
@@ -35,23 +36,17 @@ def config_header(constants: dict[str, Constant], macros: dict[str, Constant]) -
 
 
 def image_of(variant: Variant) -> bytes:
-    version = _checked(_nvrtc().nvrtcVersion())
-    inputs = [repr(variant), repr(version), *_sources().values()]
+    """Machine code or PTX, from the cache if it is there."""
+    inputs = [repr(variant), repr(_version()), *_options(variant), *_sources().values()]
     return cached(".cubin", inputs, lambda: build(variant).image).payload
 
 
 def build(variant: Variant) -> Build:
-    """Compiles without the cache. For a GPU newer than NVRTC, the driver finishes the job."""
+    """Compiles without the cache."""
     nvrtc = _nvrtc()
     files = {**_sources(), **dict(variant.generated)}
     name = f"{variant.kernel}.cu"
-    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
-    arch = (
-        variant.arch if int(variant.arch.partition("_")[2].rstrip("a")) in known else "compute_80"
-    )
-    options = [b"-std=c++17", b"--ptxas-options=-v", f"--gpu-architecture={arch}".encode()]
-    if _checked(nvrtc.nvrtcVersion()) >= (12, 9):
-        options.append(b"--no-cache")  # we have our own, and a hit in NVRTC's comes without a log
+    options = [option.encode() for option in _options(variant)]
     names, texts = [key.encode() for key in files], [text.encode() for text in files.values()]
     (program,) = _checked(
         nvrtc.nvrtcCreateProgram(files[name].encode(), name.encode(), len(files), texts, names)
@@ -61,9 +56,28 @@ def build(variant: Variant) -> Build:
         log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise CompileError(f"NVRTC could not compile {name} for {variant.arch}:\n{log}")
-        return Build(_fetch(program, "CUBIN" if arch.startswith("sm_") else "PTX"), log)
+        is_ptx = _arch(variant).startswith("compute_")
+        return Build(_fetch(program, "PTX" if is_ptx else "CUBIN"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _options(variant: Variant) -> list[str]:
+    options = ["-std=c++20", "--ptxas-options=-v", f"--gpu-architecture={_arch(variant)}"]
+    if _version() >= (12, 9):
+        options.append("--no-cache")  # we have our own, and a hit in NVRTC's comes without a log
+    return options
+
+
+def _arch(variant: Variant) -> str:
+    """For a GPU that NVRTC does not know it writes PTX, which the driver then compiles."""
+    gpu = architecture("sm_" + variant.arch.partition("_")[2].rstrip("a"))
+    (known,) = _checked(_nvrtc().nvrtcGetSupportedArchs())
+    return variant.arch if gpu.number in known else gpu.portable_ptx or variant.arch
+
+
+def _version() -> tuple[int, ...]:
+    return _checked(_nvrtc().nvrtcVersion())
 
 
 def _nvrtc() -> Any:

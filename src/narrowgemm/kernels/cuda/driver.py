@@ -6,6 +6,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
+
+from narrowgemm.errors import CompileError
 from narrowgemm.kernels.cuda.compiler import Variant, image_of
 from narrowgemm.torch_internals import current_raw_stream
 
@@ -131,7 +134,14 @@ def _load(variant: Variant, shared_bytes: int, device: int) -> Any:
     driver, image = _driver(), image_of(variant)
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     with _on(device):
-        module = _checked(driver.cuModuleLoadData(image))
+        status, module = driver.cuModuleLoadData(image)
+        if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise torch.OutOfMemoryError(f"the GPU has no room for {variant.kernel}.cu's code")
+        if status:
+            raise CompileError(
+                f"the CUDA driver could not load {variant.kernel}.cu for {variant.arch}, and "
+                f"returned {status!r}; update the driver, or pass backend='triton'"
+            )
         function = _checked(
             driver.cuModuleGetFunction(module, f"narrowgemm_{variant.kernel}".encode())
         )

@@ -9,7 +9,7 @@ from narrowgemm.formats import noise
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format, block_sides, element_of
 from narrowgemm.formats.rules import Rule
-from narrowgemm.hardware.target import Target, capability
+from narrowgemm.hardware.target import Target, architecture_of
 from narrowgemm.kernels.triton.arguments import (
     Encoding,
     Parts,
@@ -158,7 +158,8 @@ def _casts_natively(x: Tensor, format: Format) -> bool:
     """Only for aligned rows, whose codes go from the cast to whole words. See `cast_to_fp8`."""
     _, height, length = x.shape
     aligned = length % 16 == 0 and view_of(x).has_aligned_rows(height, length)
-    return aligned and format.element in ("e4m3", "e5m2") and capability(Target.of(x.device)) >= 90
+    is_fp8 = format.element in ("e4m3", "e5m2")
+    return aligned and is_fp8 and architecture_of(Target.of(x.device)).rounds_to_fp8
 
 
 def quantize(

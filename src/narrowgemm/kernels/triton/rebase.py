@@ -6,8 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowgemm.hardware.instructions import converts_fp8
-from narrowgemm.hardware.target import Target
+from narrowgemm.hardware.target import Target, architecture_of
 from narrowgemm.kernels.triton.arguments import Encoding, Parts, launching_on, parts
 from narrowgemm.kernels.triton.codec import (
     INFINITY_BITS,
@@ -116,7 +115,7 @@ def rebase(
             length,
             depth,
             cap,
-            Encoding.of(spec, converts_fp8(Target.of(out.device))),
+            Encoding.of(spec, architecture_of(Target.of(out.device)).converts_fp8),
             columns,
             length % columns == 0,
             length > columns,

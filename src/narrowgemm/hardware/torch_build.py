@@ -32,16 +32,5 @@ def rocm_version() -> str | None:
     return ".".join(torch.version.hip.partition("-")[0].split(".")[:2])
 
 
-def has_nvrtc() -> bool:
-    """The bindings may be there without a library of their own major version."""
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError):
-        return False
-    return True
-
-
 def has_mslk() -> bool:
     return re.search(r"USE_MSLK\b(?!=(OFF|0))", torch.__config__.show()) is not None
