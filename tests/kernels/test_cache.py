@@ -63,3 +63,15 @@ def test_processes_share_an_empty_cache_though_one_dies_and_an_entry_is_cut(fold
     (library,) = folder.glob("*.so")
     library.write_bytes(library.read_bytes()[:2000])
     assert run_python(MULTIPLY) == "32.0\n"
+
+
+@pytest.mark.parametrize("variable", ["NARROWGEMM_CACHE_DIR", "XDG_CACHE_HOME"])
+def test_a_tilde_is_the_home_folder(variable, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NARROWGEMM_CACHE_DIR", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(variable, "~/kernels")
+    assert cached(".bin", ["a"], lambda: b"payload").path.is_relative_to(tmp_path / "home")
+    monkeypatch.setenv(variable, "~no-such-user/kernels")
+    assert cached(".bin", ["a"], lambda: b"payload").payload == b"payload"
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]

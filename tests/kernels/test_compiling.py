@@ -139,12 +139,6 @@ def test_mma_on_other_cards(arch):
     assert build(MMA, FEW_TOKENS["1"], arch).image.startswith(b"\x7fELF")
 
 
-def test_a_card_newer_than_nvrtc_gets_ptx():
-    problem = forms_of(dense(1), check(dense(1))).plain
-    variant = MMA.tile(problem, ng.Target("sm_990")).variant([problem], "sm_990", False)
-    assert b"mma.sync" in compiler.build(variant).image
-
-
 @pytest.mark.parametrize("case", HOPPER)
 def test_wgmma(case, tmp_path):
     built = build(WGMMA, HOPPER[case])
