@@ -141,7 +141,9 @@ def test_a_missing_shard(sharded):
 
 def test_an_index_that_disagrees_with_its_shards(sharded):
     edit_json(sharded / INDEX, lambda index: index["weight_map"].update({"a.weight": SECOND}))
-    refusal(sharded, f"{SECOND} lacks 'a.weight'", "is not where")
+    refusal(sharded, f"{SECOND} lacks 'a.weight'")
+    edit_json(sharded / INDEX, lambda index: index["weight_map"].pop("a.weight"))
+    refusal(sharded, "'a.weight' in", f"is not listed in {INDEX}")
 
 
 def test_an_index_that_forgets_a_whole_shard(tmp_path):
@@ -155,10 +157,9 @@ def test_a_file_cut_at_any_length(tmp_path, tensors):
     whole = file.read_bytes()
     for length in [*range(0, len(whole), 7), len(whole) - 1]:
         file.write_bytes(whole[:length])
-        message = refusal(tmp_path, SINGLE, "truncated")
-    assert "'a.weight'" in message
+        refusal(tmp_path, SINGLE, "truncated")
     file.write_bytes(whole + b"more")
-    refusal(tmp_path, SINGLE, "4 bytes that belong to no tensor")
+    refusal(tmp_path, SINGLE, "damaged")
     file.write_text("version https://git-lfs.github.com/spec/v1\n")
     refusal(tmp_path, SINGLE, "git lfs pull")
 
@@ -211,7 +212,7 @@ def test_json_over_the_limit_is_not_read(sharded, file):
     with (sharded / file).open("wb") as stream:
         stream.write((100_000_001).to_bytes(8, "little"))
         stream.truncate(100_000_100)
-    refusal(sharded, file, "the limit is 100 MB")
+    refusal(sharded, file, "header too large" if file == SECOND else "the limit is 100 MB")
 
 
 def test_a_path_that_is_no_checkpoint(tmp_path, sharded):

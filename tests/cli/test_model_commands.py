@@ -266,7 +266,7 @@ def test_inspect_shows_formats_bits_and_suspicious_scales(tmp_path):
     tensors = {"norm.weight": torch.ones(4), "7.input_scale": torch.zeros(())}
     for number, weight in enumerate(cases.values()):
         tensors |= modelopt_layer(str(number), weight)
-    report = report_of("inspect", write_checkpoint(tmp_path, tensors, MODELOPT))
+    report = report_of("inspect", write_checkpoint(tmp_path, tensors, MODELOPT), status=1)
     *layers, norm = report["tensors"]
     assert (report["method"], norm["format"], norm["bits_per_weight"]) == (
         "modelopt",
@@ -280,7 +280,7 @@ def test_inspect_shows_formats_bits_and_suspicious_scales(tmp_path):
             4.75,
         )
         assert [each[: len(words)] for each in layer["suspicious"]] == [words] * bool(words)
-    assert "7 of 8 quantised weights" in run("inspect", tmp_path).stdout
+    assert "7 of 8 quantised weights" in run("inspect", tmp_path, status=1).stdout
 
 
 def test_inspect_shows_a_checkpoint_that_would_not_load_and_says_so(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from narrowgemm.checkpoint.documents import Section
-from narrowgemm.checkpoint.schemes import Method, Scheme, fp8_blocks
+from narrowgemm.checkpoint.schemes import Method, Scheme, declared_cache, fp8_blocks
 from narrowgemm.formats.format import (
     MXFP4,
     NAMED_FORMATS,
@@ -70,7 +70,7 @@ def read_method(section: Section) -> Method:
         matching = (target for target in sorted(patterns) if patterns[target].match(layer))
         return targets.get(next(matching, "Linear"))
 
-    return Method(NAME, schemes, choose, section.has("kv_cache_scheme"))
+    return Method(NAME, schemes, choose, declared_cache(section))
 
 
 def _patterns(group: Section) -> dict[str, re.Pattern[str]]:

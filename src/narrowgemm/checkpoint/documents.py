@@ -1,4 +1,4 @@
-"""JSON that a stranger wrote: read within limits, and taken apart with its types checked."""
+"""Reads untrusted JSON, with limits on its size and depth, and checks the type of each value."""
 
 import json
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from narrowgemm.checkpoint.faults import CheckpointError, brief
 
-LARGEST_JSON = 100_000_000
+_LARGEST_JSON = 100_000_000
 _DEEPEST = 64
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
 Kind = TypeVar("Kind")
@@ -57,34 +57,36 @@ class Section:
 
 
 def read_json(file: Path) -> Section:
+    document = _parse(file)
+    if not isinstance(document, dict):
+        raise CheckpointError(f"{file} holds {brief(document)}; expected a JSON object")
+    return Section(document, file)
+
+
+def read_json_list(file: Path) -> list[Section]:
+    members = Section({"contents": _parse(file)}, file).list_of("contents", dict)
+    return [Section(each, file) for each in members]
+
+
+def _parse(file: Path) -> Any:
     if not file.is_file():
         raise CheckpointError(f"{file} is missing")
-    check_size(file.stat().st_size, file)
-    return parse_json(file.read_bytes(), file)
-
-
-def check_size(size: int, file: Path) -> None:
-    if size > LARGEST_JSON:
+    if (size := file.stat().st_size) > _LARGEST_JSON:
         raise CheckpointError(f"{file} has {size:,} bytes of JSON; the limit is 100 MB")
-
-
-def parse_json(text: bytes, file: Path) -> Section:
     too_deep = CheckpointError(f"{file} has JSON nested over {_DEEPEST} levels deep")
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise CheckpointError(f"{file} does not hold valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise CheckpointError(f"{file} holds {brief(document)}; expected a JSON object")
-    level: list[Any] = [document]
-    for _ in range(_DEEPEST):
+    level: list[Any] = [[document]]
+    for _ in range(_DEEPEST + 1):
         members = (each.values() if isinstance(each, dict) else each for each in level)
         level = [each for values in members for each in values if isinstance(each, dict | list)]
     if level:
         raise too_deep
-    return Section(document, file)
+    return document
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,18 +1,24 @@
-"""Where a checkpoint is, and which files are its own."""
+"""Where a checkpoint is, and which of the files there hold it."""
 
+import contextlib
 import os
-import re
 from pathlib import Path, PureWindowsPath
 
+from narrowgemm.checkpoint import hub
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.errors import wrong_type
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+GENERATION_CONFIG = "generation_config.json"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# The key of config.json that names the weights' file or index, in place of the usual names.
+WEIGHTS_KEY = "transformers_weights"
+# While one checkpoint overwrites another, this sub-folder holds the whole of the new one.
+REPLACEMENT = ".replacement"
 Location = str | os.PathLike[str]
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = [
     *(f"*.{ending}" for ending in ("json", "txt", "jinja", "model", "tiktoken", "md", "py")),
     "LICENSE*",
@@ -20,39 +26,73 @@ _SMALL_FILES = [
 ]
 
 
+def hub_name(path: Location) -> str | None:
+    """`path`, if it can only mean a repository on the Hugging Face hub."""
+    is_remote = isinstance(path, str) and hub.NAME.fullmatch(path) and not os.path.lexists(path)
+    return str(path) if is_remote else None
+
+
 def locate(path: Location, revision: str | None = None) -> Path:
     """The folder, fetched first if `path` is a name on the Hugging Face hub."""
     if not isinstance(path, str | os.PathLike):
         raise wrong_type("path", path, "a folder, or a hub name such as 'owner/model'")
-    folder = Path(path).expanduser()
+    if name := hub_name(path):
+        return _download(name, revision)
+    # Absolute, since tensors are read later, when the working directory may be another.
+    folder = Path(os.path.expanduser(path)).absolute()
     if not os.path.exists(folder):
-        if isinstance(path, str) and _HUB_NAME.fullmatch(path):
-            return _download(path, revision)
         raise CheckpointError(f"{folder} is neither a folder nor a hub name such as 'owner/model'")
     if revision is not None:
         raise CheckpointError(f"revision is for hub names, and {folder} is on this machine")
     if folder.is_dir():
-        return folder
+        return folder / REPLACEMENT if is_half_replaced(folder) else folder
     if folder.name in (CONFIG, SINGLE, INDEX):
         return folder.parent
     raise CheckpointError(f"{folder} is a file; expected the folder that holds {CONFIG}")
 
 
-def shard_names(folder: Path) -> dict[str, str]:
+def is_half_replaced(folder: Path) -> bool:
+    """Whether a process was killed while it moved a new checkpoint into `folder`."""
+    return not (folder / CONFIG).exists() and (folder / REPLACEMENT / CONFIG).exists()
+
+
+def weights_name(config: Section) -> str:
+    """The safetensors file, or the index of several, that transformers would read."""
+    if config.has(WEIGHTS_KEY):
+        return _file_name(config, WEIGHTS_KEY, (".safetensors", ".safetensors.index.json"))
+    folder = config.file.parent
+    return INDEX if (folder / INDEX).exists() and not (folder / SINGLE).is_file() else SINGLE
+
+
+def is_index(name: str) -> bool:
+    return name.endswith(".json")
+
+
+def shard_names(folder: Path, index: str) -> dict[str, str]:
     """For each tensor that the index lists, its shard."""
-    weight_map = read_json(folder / INDEX).section("weight_map")
+    weight_map = read_json(folder / index).section("weight_map")
     if not weight_map.entries:
         raise CheckpointError(f"{weight_map.file} lists no tensor")
-    checked: set[str] = set()
-    for tensor in weight_map.entries:
-        if (shard := weight_map.get(tensor, str)) not in checked:
-            _check_shard_name(weight_map, tensor, folder)
-            checked.add(shard)
+    one_tensor_of = {weight_map.get(tensor, str): tensor for tensor in reversed(weight_map.entries)}
+    for tensor in one_tensor_of.values():
+        _file_name(weight_map, tensor, (".safetensors",), folder)
     return weight_map.entries
 
 
+def own_files(folder: Path) -> list[Path]:
+    """The configs, weights and index that are read from `folder`, as far as they can be told."""
+    names = [CONFIG, MODELOPT_CONFIG]
+    with contextlib.suppress(CheckpointError):  # a damaged checkpoint can still be replaced
+        names.append(weights := weights_name(read_json(folder / CONFIG)))
+        names += sorted(set(shard_names(folder, weights).values())) if is_index(weights) else []
+    return [folder / name for name in names if os.path.lexists(folder / name)]
+
+
 def stays_within(file: Path, folder: Path) -> bool:
-    """The hub's cache keeps a snapshot's files as links into the blobs beside its snapshots."""
+    """Whether `file` is in `folder` once links are followed.
+
+    The hub's cache counts too: a snapshot's files are links into `blobs`, beside `snapshots`.
+    """
     home = Path(os.path.realpath(folder))
     if Path(os.path.realpath(file)).is_relative_to(home):
         return True
@@ -62,33 +102,25 @@ def stays_within(file: Path, folder: Path) -> bool:
     return store.name == "blobs" and home.is_relative_to(store.parent)
 
 
-def _check_shard_name(weight_map: Section, tensor: str, folder: Path) -> None:
-    shard = weight_map.entries[tensor]
-    parts = PureWindowsPath(shard)  # which knows both kinds of separator, and drives
-    if not shard.isprintable() or len(shard.encode()) > 255 or parts.suffix != ".safetensors":
-        raise weight_map.fault(tensor, "the name of a .safetensors file")
-    if parts.anchor or ".." in parts.parts or not stays_within(folder / shard, folder):
-        raise weight_map.fault(tensor, f"a shard inside {folder}, and this leads out of it")
+def _file_name(
+    section: Section, key: str, endings: tuple[str, ...], folder: Path | None = None
+) -> str:
+    """The name under `key`, which must be of a file in the checkpoint's folder."""
+    name, folder = section.get(key, str), folder or section.file.parent
+    parts = PureWindowsPath(name)  # which knows both kinds of separator, and drives
+    if not name.isprintable() or len(name.encode()) > 255 or not name.endswith(endings):
+        raise section.fault(key, f"the name of a {' or '.join(endings)} file")
+    if parts.anchor or ".." in parts.parts or not stays_within(folder / name, folder):
+        raise section.fault(key, f"a file inside {folder}, and this leads out of it")
+    return name
 
 
 def _download(name: str, revision: str | None) -> Path:
-    """Repositories often hold the weights several times over, so only ours are fetched."""
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise CheckpointError(
-            f"{name!r} is no folder, and a hub name needs `pip install huggingface_hub`"
-        ) from None
-
-    def fetch(revision: str | None, **patterns: list[str]) -> Path:
-        try:
-            return Path(snapshot_download(name, revision=revision, **patterns))  # type: ignore[call-overload]
-        except Exception as error:  # the hub's own, and those of whichever HTTP client it uses
-            raise CheckpointError(
-                f"{name!r} is no folder, and the hub did not give it: {error}"
-            ) from error
-
-    folder = fetch(revision, allow_patterns=[*_SMALL_FILES, SINGLE], ignore_patterns=["*/*"])
-    if (folder / INDEX).exists() and not (folder / SINGLE).exists():
-        return fetch(folder.name, allow_patterns=sorted(set(shard_names(folder).values())))
+    """Repositories often hold the weights in several formats, so only those read are fetched."""
+    folder = hub.fetch(name, revision, [*_SMALL_FILES, SINGLE, ADAPTER_WEIGHTS], ["*/*"])
+    commit, weights = folder.name, weights_name(read_json(folder / CONFIG))
+    if weights not in (SINGLE, INDEX):
+        hub.fetch(name, commit, [weights])
+    if is_index(weights):
+        hub.fetch(name, commit, sorted(set(shard_names(folder, weights).values())))
     return folder

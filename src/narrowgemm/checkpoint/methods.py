@@ -6,7 +6,7 @@ from narrowgemm.checkpoint import compressed
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import MODELOPT_CONFIG
-from narrowgemm.checkpoint.schemes import Method, Scheme, fp8_blocks, uniform
+from narrowgemm.checkpoint.schemes import Method, Scheme, declared_cache, fp8_blocks, uniform
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4, Format, block_sides
 
 KEY = "quantization_config"
@@ -18,6 +18,7 @@ _MODELOPT = {
     "FP8": Scheme(_FP8_TENSOR, activations=_FP8_TENSOR, input_scale=".input_scale"),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(_FP8_ROW, activations=_FP8_ROW),
 }
+_GPT_OSS = Scheme(MXFP4, data="_blocks", scale="_scales", weight="", data_in_blocks=True)
 _MIXED = "MIXED_PRECISION"
 
 
@@ -36,7 +37,7 @@ def read_method(config: Section) -> Method | None:
         others = [read_json(beside).section("quantization")] if beside.exists() else []
         return _modelopt([section, *others])
     if name == "mxfp4":
-        return uniform(name, Scheme(MXFP4, "_blocks", "_scales", weight="", data_in_blocks=True))
+        return uniform(name, _GPT_OSS, {})
     return _fp8(section) if name == "fp8" else compressed.read_method(section)
 
 
@@ -49,7 +50,7 @@ def _modelopt(sections: list[Section]) -> Method:
             f"{telling[0].file} has the quant_algo {algorithms[0]}, "
             f"and {telling[1].file} has {algorithms[1]}"
         )
-    cache = any(each.has("kv_cache_quant_algo") or each.has("kv_cache_scheme") for each in sections)
+    cache = declared_cache(*sections)
     if algorithms[0] != _MIXED:
         (scheme,) = {_modelopt_scheme(each) for each in telling}
         return uniform("modelopt", scheme, cache)
@@ -86,4 +87,4 @@ def _fp8(section: Section) -> Method:
         scheme = Scheme(_FP8_TENSOR, activations=_FP8_TENSOR)
     if static:
         scheme = replace(scheme, activations=_FP8_TENSOR, input_scale=".input_scale")
-    return uniform("fp8", scheme, section.has("kv_cache_scheme"))
+    return uniform("fp8", scheme, declared_cache(section))

@@ -48,10 +48,29 @@ class PackedWeight:
     def read_input_scale(self) -> Tensor | None:
         return self._multiplier(self.input_scale) if self.input_scale else None
 
-    def weight_scale_faults(self) -> list[str]:
-        """Of the scale that a whole matrix shares, if there is one."""
+    def global_scale_faults(self) -> list[str]:
+        """What is wrong with the scale that a whole matrix shares, if it has one."""
         whole = self.scale if self.scheme.format.block == "tensor" else self.global_scale
         return self._faults(whole) if whole else []
+
+    def block_scale_faults(self) -> list[str]:
+        """A block's scale may be zero, as for a block of zeros, but not negative, NaN or Inf."""
+        format = self.scheme.format
+        if format.block == "tensor":
+            return []
+        scale = self.scale.read()
+        if scale.dtype.itemsize > 1:
+            is_bad = ~(scale.isfinite() & (scale >= 0))
+        else:  # on the codes, which saves decoding them to four times the memory
+            codes = scale.view(torch.uint8)
+            is_bad = (codes >= 0x7F) & (codes != 0x80) if format.scale == "e4m3" else codes == 0xFF
+        if not is_bad.any():
+            return []
+        first = torch.unravel_index(is_bad.view(torch.uint8).argmax(), is_bad.shape)
+        return [
+            f"{self.scale} is NaN, infinite or negative in {int(is_bad.count_nonzero())} of "
+            f"{is_bad.numel()} places, first at {[int(index) for index in first]}"
+        ]
 
     def input_scale_faults(self) -> list[str]:
         return self._faults(self.input_scale) if self.input_scale else []

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import raise_any
-from narrowgemm.checkpoint.folders import CONFIG, Location, locate
+from narrowgemm.checkpoint.folders import CONFIG, Location, hub_name, locate
 from narrowgemm.checkpoint.methods import read_method
 from narrowgemm.checkpoint.packed import PackedWeight, gather
 from narrowgemm.checkpoint.schemes import Method
 from narrowgemm.checkpoint.shards import Stored, find_tensors
+from narrowgemm.checkpoint.versions import Version
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 
 Entry = Stored | PackedWeight
@@ -27,31 +28,48 @@ _CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bi
 
 
 class Reader:
-    """`entries` go by unquantised name. `cache_scales` are for a quantised KV cache."""
+    """An open checkpoint.
+
+    Attributes:
+        entries: every tensor and packed weight, under the name that a float checkpoint gives it.
+        packed: the entries that are packed.
+        cache_scales: the scales of a quantised KV cache, which are not among the entries.
+        hub_name: the repository that `folder` is a snapshot of, if it was fetched.
+    """
 
     def __init__(self, path: Location, revision: str | None = None) -> None:
         self.folder: Path = locate(path, revision)
+        self.hub_name = hub_name(path)
+        config_version = Version.of(self.folder / CONFIG)
         self.config: Section = read_json(self.folder / CONFIG)
         self.method = read_method(self.config)
-        tensors = find_tensors(self.folder)
+        tensors = find_tensors(self.config)
+        self._versions = {config_version, *(tensor.version for tensor in tensors.values())}
+        self.check_unchanged()
         self.nbytes = sum(tensor.nbytes for tensor in tensors.values())
         self.packed = _gather_weights(self.method, tensors) if self.method else {}
-        declared = self.method is not None and self.method.quantizes_cache
+        declared = self.method is not None and self.method.cache_scheme
         names = [name for name in tensors if declared and _CACHE_SCALE.search(name)]
         self.cache_scales = [tensors.pop(name) for name in names]
         self._check_leftovers(tensors)
         entries: dict[str, Entry] = {**tensors, **self.packed}
         self.entries = {name: entries[name] for name in sorted(entries, key=_layer_order)}
 
-    def check_global_scales(self) -> None:
+    def check_scales(self) -> None:
+        """Reads the scales of every packed weight, one weight at a time."""
         raise_any(
             [
                 fault
-                for name in self.entries
-                if name in self.packed
-                for fault in self.packed[name].weight_scale_faults()
+                for entry in self.entries.values()
+                if isinstance(entry, PackedWeight)
+                for fault in entry.global_scale_faults() + entry.block_scale_faults()
             ]
         )
+
+    def check_unchanged(self) -> None:
+        """For a caller that has also read other files of the folder, such as its tokenizer."""
+        for version in self._versions:
+            version.check()
 
     def _check_leftovers(self, tensors: dict[str, Stored]) -> None:
         layers = {name.removesuffix(".weight") for name in self.packed if name.endswith(".weight")}
@@ -100,7 +118,7 @@ def stream(
 ) -> Iterator[tuple[str, Tensor | ScaledTensor]]:
     """The items of `load`, each read when it is asked for. All is checked before the first."""
     place, reader = torch.device(device), Reader(path, revision)
-    reader.check_global_scales()
+    reader.check_scales()
     return ((name, entry.read().to(place)) for name, entry in reader.entries.items())
 
 

@@ -1,7 +1,8 @@
 """How a quantised weight is laid out in a checkpoint. Only a config says which way applies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from narrowgemm.checkpoint.documents import Section
 from narrowgemm.formats.format import Format
@@ -29,11 +30,16 @@ class Method:
     name: str
     schemes: Sequence[Scheme]
     choose: Callable[[str], Scheme | None]
-    quantizes_cache: bool = False
+    cache_scheme: Mapping[str, Any]  # the config's entries that declare a quantised KV cache
 
 
-def uniform(name: str, scheme: Scheme, quantizes_cache: bool = False) -> Method:
-    return Method(name, [scheme], lambda _: scheme, quantizes_cache)
+def uniform(name: str, scheme: Scheme, cache_scheme: Mapping[str, Any]) -> Method:
+    return Method(name, [scheme], lambda _: scheme, cache_scheme)
+
+
+def declared_cache(*sections: Section) -> dict[str, Any]:
+    keys = ("kv_cache_scheme", "kv_cache_quant_algo")
+    return {key: each.entries[key] for each in reversed(sections) for key in keys if each.has(key)}
 
 
 def fp8_blocks(section: Section, key: str, scale: str = "fp32") -> Format:

@@ -1,4 +1,8 @@
-"""Writes safetensors shards and their index, holding no tensor for longer than it takes."""
+"""Writes safetensors shards and their index, with one tensor in memory at a time.
+
+The safetensors library cannot do this: `save_file` takes all of a file's tensors at once, so a
+4 GB shard would need 4 GB of memory.
+"""
 
 import json
 import os
@@ -12,9 +16,10 @@ from torch import Tensor
 
 from narrowgemm.checkpoint.faults import CheckpointError, brief
 from narrowgemm.checkpoint.folders import INDEX, SINGLE
-from narrowgemm.checkpoint.shards import DTYPES, LENGTH_BYTES, bytes_of
+from narrowgemm.checkpoint.shards import DTYPES, bytes_of
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_LENGTH_BYTES = 8  # a file starts with the length of its header
 
 
 class _Pending(NamedTuple):
@@ -25,9 +30,10 @@ class _Pending(NamedTuple):
 
 
 class ShardWriter:
-    """A header precedes its data, so the data waits on disk until its shard is full.
+    """A shard's header precedes its data, so data goes to temporary files until the shard is full.
 
-    It waits in one file for each element width. Joined widest first, every tensor is aligned.
+    There is one such file for each element size. They are joined largest size first, which aligns
+    every tensor without the padding that safetensors forbids.
     """
 
     def __init__(self, folder: Path, shard_bytes: int) -> None:
@@ -40,7 +46,7 @@ class ShardWriter:
         self._spools: dict[int, IO[bytes]] = {}
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
-        """These stay in one shard."""
+        """Writes tensors that must share a shard, such as the codes and scales of one weight."""
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
         if self._pending and self._pending_bytes + nbytes > self._shard_bytes:
             self._write_shard()
@@ -81,10 +87,10 @@ class ShardWriter:
             offsets = [end, end := end + tensor.nbytes]
             header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": offsets}
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % LENGTH_BYTES)
+        text += b" " * (-len(text) % _LENGTH_BYTES)
         self._shards.append(self._folder / f"shard-{len(self._shards)}")
         with self._shards[-1].open("wb") as shard:
-            shard.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+            shard.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
             for width in sorted(self._spools, reverse=True):
                 self._spools[width].seek(0)
                 shutil.copyfileobj(self._spools[width], shard)
@@ -95,4 +101,5 @@ class ShardWriter:
 
 
 def write_json(file: Path, document: Mapping[str, Any]) -> None:
-    file.write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    """Keys keep their order, which matters in `id2label` and `config_groups`."""
+    file.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")

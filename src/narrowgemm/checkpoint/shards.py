@@ -1,20 +1,30 @@
 """The tensors of safetensors files, found without reading them, and read one at a time.
 
-Each is read into memory of its own. A mapped file would stay resident beside every copy made from
-it, give kernels unaligned addresses, and bring the process down if it were replaced.
+The safetensors library parses and checks each header. Only the copying of bytes is ours, since
+neither of its two backends can do that job:
+
+- "mmap" keeps every page that was read resident beside the copies made from it, returns
+  addresses that are aligned only to the element, and kills the process with SIGBUS if the file is
+  cut short.
+- "pread" reads a whole stack of experts to return one of them. Its tensors are aligned to 16 bytes
+  rather than a cache line, in storage that cannot be resized, as FSDP and offloading need.
 """
 
 import math
+import os
 import re
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from narrowgemm.checkpoint.documents import Section, check_size, parse_json
+from narrowgemm.checkpoint.documents import Section
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
-from narrowgemm.checkpoint.folders import INDEX, SINGLE, shard_names
+from narrowgemm.checkpoint.folders import INDEX, SINGLE, is_index, shard_names, weights_name
+from narrowgemm.checkpoint.versions import Version
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -35,21 +45,25 @@ DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
-LENGTH_BYTES = 8  # a file starts with the length of its header
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a file. As text, it is the names of both."""
+    """A tensor in a file. `str` gives the names of both, for messages."""
 
     name: str
-    file: Path
+    version: Version
     dtype: torch.dtype
     shape: tuple[int, ...]
     start: int
 
     def __str__(self) -> str:
         return f"{brief(self.name)} in {self.file}"
+
+    @property
+    def file(self) -> Path:
+        return self.version.file
 
     @property
     def nbytes(self) -> int:
@@ -61,12 +75,20 @@ class Stored:
         return replace(self, shape=self.shape[1:], start=start)
 
     def read(self) -> Tensor:
+        """Raises unless the file is still the one whose header was read."""
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        with self.file.open("rb") as stream:
-            stream.seek(self.start)
-            if stream.readinto(bytes_of(tensor)) != self.nbytes:
-                raise CheckpointError(f"{self} is cut short: the file is truncated")
-        return tensor
+        try:
+            with self.file.open("rb") as stream:
+                stream.seek(self.start)
+                is_whole = stream.readinto(bytes_of(tensor)) == self.nbytes
+                if is_whole and self.version.matches(os.fstat(stream.fileno())):
+                    return tensor
+        except FileNotFoundError:
+            pass
+        raise CheckpointError(
+            f"{self} cannot be read: the file was replaced, changed or truncated after the "
+            "checkpoint was opened"
+        )
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -74,77 +96,86 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def find_tensors(folder: Path) -> dict[str, Stored]:
-    if (folder / SINGLE).is_file():
-        return _read_header(folder / SINGLE)
-    if not (folder / INDEX).exists():
-        pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
-        remark = ". Pickled weights can run code, and are never read" * pickled
-        raise CheckpointError(f"{folder} has neither {SINGLE} nor {INDEX}{remark}")
-    listed = shard_names(folder)
+def find_tensors(config: Section) -> dict[str, Stored]:
+    """The tensors of the checkpoint that has this config."""
+    folder, name = config.file.parent, weights_name(config)
+    if is_index(name):
+        return _sharded_tensors(folder, name)
+    if (folder / name).is_file():
+        return tensors_in(folder / name)
+    if name != SINGLE:
+        raise CheckpointError(f"{folder / name} is missing; {config.file} names it as the weights")
+    pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
+    remark = ". Pickled weights can run code, and are never read" * pickled
+    raise CheckpointError(f"{folder} has neither {SINGLE} nor {INDEX}{remark}")
+
+
+def tensors_in(file: Path) -> dict[str, Stored]:
+    version = Version.of(file)
+    with file.open("rb") as stream:
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(f"{file} is a Git LFS pointer; `git lfs pull` fetches its data")
+    try:
+        with safe_open(file, "pt", backend="pread") as opened:
+            headers = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            described = {name: (h.get_dtype(), tuple(h.get_shape())) for name, h in headers.items()}
+    except SafetensorError as error:
+        raise CheckpointError(
+            f"{file} is truncated, damaged or not safetensors: {brief(str(error))}"
+        ) from None
+    version.check()
+    # The library has checked that the tensors follow each other, and that the last ends the file.
+    tensors, end = [], version.size
+    for name, (dtype, shape) in reversed(described.items()):
+        if dtype not in DTYPES or max(shape, default=0) >= 2**60:
+            raise CheckpointError(
+                f"{brief(name)} in {file} is {dtype} of shape {brief(shape)}, which is not read"
+            )
+        end -= math.prod(shape) * DTYPES[dtype].itemsize
+        tensors.append(Stored(name, version, DTYPES[dtype], shape, end))
+    return {tensor.name: tensor for tensor in reversed(tensors)}
+
+
+def _sharded_tensors(folder: Path, index: str) -> dict[str, Stored]:
+    """Where several shards hold one name, the index decides."""
+    version, listed = Version.of(folder / index), shard_names(folder, index)
     shards = {shard: name for name, shard in reversed(listed.items())}
     raise_any(
         [
-            f"{folder / shard} is missing; {INDEX} puts {brief(name)} in it"
+            f"{folder / shard} is missing; {index} puts {brief(name)} in it"
             for shard, name in sorted(shards.items())
             if not (folder / shard).is_file()
         ]
     )
-    found = [each for shard in sorted(shards) for each in _read_header(folder / shard).values()]
-    tensors = {each.name: each for each in found if folder / listed.get(each.name, "") == each.file}
+    found = {shard: tensors_in(folder / shard) for shard in sorted(shards)}
+    version.check()
     raise_any(
         [
-            f"{folder / shard} lacks {brief(name)}, which {INDEX} puts in it"
+            f"{folder / shard} lacks {brief(name)}, which {index} puts in it"
             for name, shard in listed.items()
-            if name not in tensors
+            if name not in found[shard]
         ]
         + [
-            f"{each} is not where {INDEX} lists it"
-            for each in found
-            if tensors.get(each.name) != each
+            f"{tensor} is not listed in {index}"
+            for shard, held in found.items()
+            for name, tensor in held.items()
+            if name not in listed and not _is_superseded(name, shard, held, listed)
         ]
     )
     for shard in shards:
         if (count := re.search(r"\d-of-(\d+)\.", shard)) and len(shards) < int(count[1]):
             raise CheckpointError(
-                f"{folder / INDEX} lists {len(shards)} shards; {shard!r} says there are more"
+                f"{folder / index} lists {len(shards)} shards; {shard!r} says there are more"
             )
-    return tensors
+    return {name: found[shard][name] for name, shard in listed.items()}
 
 
-def _read_header(file: Path) -> dict[str, Stored]:
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        opening = stream.read(LENGTH_BYTES)
-        length = int.from_bytes(opening, "little")
-        if opening == b"version ":
-            raise CheckpointError(f"{file} is a Git LFS pointer; `git lfs pull` fetches its data")
-        if LENGTH_BYTES + length > size:
-            raise CheckpointError(f"{file} is truncated within its header, or is not safetensors")
-        check_size(length, file)
-        header = parse_json(stream.read(length), file)
-    end = LENGTH_BYTES + length
-    tensors = [_stored(header, name, end) for name in header.entries if name != "__metadata__"]
-    for tensor in sorted(tensors, key=lambda each: (each.start, each.nbytes)):
-        if tensor.start != end:
-            raise CheckpointError(f"{tensor} starts at byte {tensor.start}; expected {end}")
-        end += tensor.nbytes
-        if end > size:
-            raise CheckpointError(
-                f"{tensor} ends at byte {end:,} of {size:,}: the file is truncated"
-            )
-    if end != size:
-        raise CheckpointError(f"{file} has {size - end:,} bytes that belong to no tensor")
-    return {tensor.name: tensor for tensor in tensors}
-
-
-def _stored(header: Section, name: str, first_byte: int) -> Stored:
-    entry = header.section(name)
-    shape, offsets = entry.list_of("shape", int), entry.list_of("data_offsets", int)
-    if len(shape) > 16 or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**60:
-        raise entry.fault("shape", "a tensor's sizes")
-    dtype = DTYPES[entry.choice("dtype", DTYPES)]
-    nbytes = math.prod(shape) * dtype.itemsize
-    if len(offsets) != 2 or offsets[1] - offsets[0] != nbytes:
-        raise entry.fault("data_offsets", f"the two ends of {nbytes} bytes")
-    return Stored(name, header.file, dtype, tuple(shape), first_byte + offsets[0])
+def _is_superseded(name: str, shard: str, held: Container[str], listed: dict[str, str]) -> bool:
+    """Whether it is part of a weight that the index takes from a newer shard, in another format."""
+    layer, _, part = name.rpartition(".")
+    weights = (f"{layer}.weight", f"{layer}.weight_packed")
+    return (
+        part.startswith(("weight", "input_"))
+        and any(weight in held for weight in weights)
+        and any(listed.get(weight, shard) != shard for weight in weights)
+    )

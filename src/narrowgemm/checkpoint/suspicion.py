@@ -14,8 +14,8 @@ _MOST_SUBNORMAL = 0.1  # as a share of a weight's scales
 
 
 def suspicions(weight: PackedWeight) -> list[str]:
-    """It reads the scales alone."""
-    if weight.weight_scale_faults():
+    """Reads the weight's scales, and not its codes."""
+    if weight.global_scale_faults():
         return ["the global scale is not finite and above zero"]
     format = weight.scheme.format
     scales, global_scale = weight.read_scales()

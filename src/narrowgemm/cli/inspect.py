@@ -14,6 +14,7 @@ from narrowgemm.checkpoint.suspicion import suspicions
 from narrowgemm.cli import options
 from narrowgemm.cli.checkpoints import Model, Revision, byte_size, handling_files
 from narrowgemm.cli.report import plain_table, print_parts, printable, progress_bar
+from narrowgemm.integrations.loadable import check_loadable
 
 
 def inspect(path: Model, revision: Revision = None, as_json: options.Json = False) -> None:
@@ -36,7 +37,7 @@ def inspect(path: Model, revision: Revision = None, as_json: options.Json = Fals
             print(json.dumps(report, indent=2))
         else:
             print_parts(_parts(report))
-        reader.check_global_scales()
+        check_loadable(reader.folder)
 
 
 def _describe(name: str, entry: Entry) -> dict[str, Any]:

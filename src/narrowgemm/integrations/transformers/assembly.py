@@ -5,23 +5,27 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from transformers import PreTrainedModel
 
 from narrowgemm.checkpoint import experts
 from narrowgemm.checkpoint.experts import Member, Stack
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
 from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry
-from narrowgemm.integrations.transformers.skeleton import Place
+from narrowgemm.integrations.transformers.internals import untie
+from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import GroupedLinear, Linear
-from narrowgemm.nn.walking import Layer
+from narrowgemm.nn.walking import Layer, replace
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 
 
 @dataclass(frozen=True)
 class Source:
-    """One matrix of a layer: a whole weight, or with `stack`, each expert's projections."""
+    """The stored weights that make up one matrix of a layer, or one stack of its experts.
+
+    `parts` has each expert's projections, or else just the one weight that is stored whole.
+    """
 
     parts: list[list[PackedWeight]]
     stack: Stack | None = None
@@ -30,9 +34,13 @@ class Source:
     def weights(self) -> list[PackedWeight]:
         return [weight for projections in self.parts for weight in projections]
 
+    @property
+    def is_whole(self) -> bool:
+        return self.stack is None or len(self.parts[0][0].shape) > 2
+
     def read(self, device: torch.device) -> ScaledTensor:
         first, stack = self.parts[0][0], self.stack
-        if stack is None:
+        if stack is None or self.is_whole:
             return first.read().to(device)
         formats = {weight.scheme.format for weight in self.weights}
         by_rows = experts.cuts_tiles(stack, formats, first.shape[0])
@@ -58,7 +66,7 @@ class Source:
         first = self.parts[0][0]
         if first.scheme.activations is None:
             return None
-        if self.stack is None or first.input_scale is None:
+        if self.is_whole or first.input_scale is None:
             return first.read_input_scale()
         scales = [[each.read_input_scale() for each in projections] for projections in self.parts]
         return torch.tensor(scales).amax(1)
@@ -70,12 +78,13 @@ def sources_of(module: str, layer: Layer, found: Mapping[Place, PackedWeight]) -
     example = next(iter(found.values()))
     for index, matrix in enumerate(layer.matrices):
         shape = tuple(matrix.k_last()[0].shape)
+        stack = layer.experts and experts.stacks_for(layer.experts.activation)[index]
         if whole := unused.pop(Place(module, index), None):
             check_shape(whole, shape)
-            sources.append(Source([[whole]]))
+            sources.append(Source([[whole]], stack))
             continue
-        assert layer.experts is not None
-        stack = experts.stacks_for(layer.experts.activation)[index]
+        if stack is None:
+            raise CheckpointError(f"{example} does not fit the model's {brief(module)}")
         parts: list[list[PackedWeight]] = []
         for expert in range(shape[0]):
             parts.append([])
@@ -103,30 +112,47 @@ def check_shape(entry: Entry, expected: Sequence[int]) -> None:
         )
 
 
-def packed_module(
-    module: Module,
-    layer: Layer,
-    sources: Sequence[Source],
+def install_packed_layers(
+    model: PreTrainedModel,
+    skeleton: Skeleton,
+    layers: Mapping[str, Sequence[Source]],
     device: torch.device,
     activations: bool,
-) -> Module:
-    """What replaces `module`, which has been loaded but for its weights."""
-    kind = Linear if layer.experts is None else GroupedLinear
-    built = []
-    for matrix, source in zip(layer.matrices, sources, strict=True):
-        bias = getattr(module, "bias" if layer.experts is None else f"{matrix.name}_bias", None)
-        built.append(
-            kind.from_weight(
-                source.read(device),
-                None if bias is None else bias.to(device),
-                activations=source.weights[0].scheme.activations if activations else None,
+) -> None:
+    """Replaces each of these modules, whose weights are placeholders, by a packed one."""
+    placeholders, replacements = {}, []
+    tied: dict[PackedWeight, ScaledTensor] = {}  # so that tied layers read their weight once
+    for name, sources in layers.items():
+        module, layer, built = model.get_submodule(name), skeleton.layers[name], []
+        kind = Linear if layer.experts is None else GroupedLinear
+        for matrix, source in zip(layer.matrices, sources, strict=True):
+            placeholders[f"{name}.{matrix.name}"] = placeholder = getattr(module, matrix.name)
+            if (first := source.weights[0]) not in tied:
+                tied[first] = source.read(device)
+            packed = kind.from_weight(
+                tied[first],
+                activations=first.scheme.activations if activations else None,
                 input_scale=source.read_input_scale() if activations else None,
-                dtype=getattr(module, matrix.name).dtype,
+                dtype=placeholder.dtype,
             )
-        )
-    if layer.experts is None:
-        return built[0]
-    return Experts(built[0], built[1], layer.experts.activation)  # type: ignore[arg-type]
+            # The very Parameter, which may be tied to another. It moves with the model.
+            packed.bias = getattr(module, f"{matrix.name}_bias" if layer.experts else "bias", None)
+            built.append(packed)
+        if layer.experts is None:
+            replacements.append((module, built[0]))
+        else:
+            replacements.append((module, Experts(built[0], built[1], layer.experts.activation)))  # type: ignore[arg-type]
+    replace(model, replacements)
+    untie(model, placeholders)
+    names = {id(placeholder): name for name, placeholder in placeholders.items()}
+    raise_any(
+        [
+            f"the model's {brief(name)} shares its values with {brief(names[id(tensor)])}, "
+            "which is packed, and it has no stored tensor of its own"
+            for name, tensor in model.state_dict(keep_vars=True).items()
+            if id(tensor) in names
+        ]
+    )
 
 
 def _check_one_format(weights: Sequence[PackedWeight]) -> None:

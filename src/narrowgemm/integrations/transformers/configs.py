@@ -10,12 +10,25 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.folders import GENERATION_CONFIG, WEIGHTS_KEY
 from narrowgemm.checkpoint.methods import KEY
 from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.integrations.transformers.sizes import check_counts
 
-GENERATION_CONFIG = "generation_config.json"
-# transformers fetches and runs a kernel from any repository that one of the last two names.
-_DROPPED = (KEY, "auto_map", "attn_implementation", "experts_implementation")
+# The first two describe the folder, and not the model. The others name code: transformers fetches
+# and runs a kernel from any repository that an implementation names.
+_DROPPED = (KEY, WEIGHTS_KEY, "auto_map", "attn_implementation", "experts_implementation")
+
+
+def is_known(section: Section) -> bool:
+    """Whether transformers has a class for the config's model, be the rest right or wrong."""
+    model_type, names = section.entries.get("model_type"), section.entries.get("architectures")
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        return False
+    if not names:
+        return transformers.CONFIG_MAPPING[model_type] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    with blaming(section.file):
+        return hasattr(transformers, names[0])
 
 
 def model_class_and_config(reader: Reader) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
@@ -23,51 +36,50 @@ def model_class_and_config(reader: Reader) -> tuple[type[PreTrainedModel], PreTr
     if section.get("model_type", str) not in transformers.CONFIG_MAPPING:
         known = f"one that transformers {transformers.__version__} has"
         raise section.fault("model_type", f"{known}, since a checkpoint's own code is never run")
-    _check_depth(section, len(reader.entries))
+    if section.has("configuration_files"):
+        raise section.fault("configuration_files", "none, since only config.json itself is read")
     config_class = transformers.CONFIG_MAPPING[section.get("model_type", str)]
+    model_class = _model_class(section, config_class)
     with blaming(section.file):
-        config = config_class.from_dict(_cleaned(section.entries))
-    if not section.entries.get("architectures"):
-        if config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise section.fault("architectures", "the name of the model's class")
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class], config  # type: ignore[return-value]
-    name = section.list_of("architectures", str)[0]
-    with blaming(section.file):
-        model_class = getattr(transformers, name, None)
-    if getattr(model_class, "config_class", None) is not config_class:
-        raise section.fault("architectures", f"a model that takes a {config_class.__name__}")
-    return model_class, config  # type: ignore[return-value]
+        entries = _cleaned(section.entries)
+        check_counts(reader, entries, config_class.from_dict, model_class)
+        return model_class, config_class.from_dict(entries)
 
 
-def generation_config(folder: Path) -> GenerationConfig | None:
-    file = folder / GENERATION_CONFIG
-    if not file.exists():
-        return None
-    entries = read_json(file).entries
-    with blaming(file):
-        return GenerationConfig.from_dict(entries)
+def generation_config(reader: Reader) -> GenerationConfig:
+    """As transformers does, takes the settings from config.json where they have no file."""
+    file = reader.folder / GENERATION_CONFIG
+    if file.exists():
+        with blaming(file):
+            return GenerationConfig.from_dict(read_json(file).entries)
+    with blaming(reader.config.file):
+        return GenerationConfig.from_model_config(_cleaned(reader.config.entries))
 
 
 @contextlib.contextmanager
 def blaming(file: Path) -> Iterator[None]:
-    """A model's constructor fails in any way at all on values that it did not expect."""
+    """Turns any error into one that names `file`, since transformers raises all kinds."""
     try:
         yield
+    except CheckpointError:
+        raise
     except Exception as error:
         raise CheckpointError(
             f"transformers cannot use {file}: {type(error).__name__}: {error}"
         ) from error
 
 
-def _check_depth(section: Section, tensors: int) -> None:
-    """Building a billion layers would not fail, but take all memory."""
-    for key, value in section.entries.items():
-        if isinstance(value, dict):
-            _check_depth(section.section(key), tensors)
-        elif key in ("num_hidden_layers", "num_layers", "n_layer") and (
-            isinstance(value, int) and value > tensors
-        ):
-            raise section.fault(key, f"fewer layers than the checkpoint's {tensors} tensors")
+def _model_class(section: Section, config_class: type[PreTrainedConfig]) -> type[PreTrainedModel]:
+    if not section.entries.get("architectures"):
+        if config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise section.fault("architectures", "the name of the model's class")
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]  # type: ignore[return-value]
+    name = section.list_of("architectures", str)[0]
+    with blaming(section.file):
+        model_class: Any = getattr(transformers, name, None)
+    if getattr(model_class, "config_class", None) is not config_class:
+        raise section.fault("architectures", f"a model that takes a {config_class.__name__}")
+    return model_class
 
 
 def _cleaned(value: Any) -> Any:
@@ -77,8 +89,12 @@ def _cleaned(value: Any) -> Any:
         return value
     if value.keys() == {"__float__"}:  # how transformers writes Inf and NaN
         return float(value["__float__"])
-    return {
+    cleaned = {
         key: _cleaned(each)
         for key, each in value.items()
         if not any(word in key for word in _DROPPED)
     }
+    if isinstance(labels := cleaned.get("id2label"), dict):
+        # A writer that sorts keys as text leaves 0, 1, 10, 11, 2, and callers list the values.
+        cleaned["id2label"] = {number: labels[number] for number in sorted(labels, key=int)}
+    return cleaned

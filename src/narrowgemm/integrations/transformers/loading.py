@@ -1,12 +1,11 @@
 """`from_pretrained`.
 
 transformers builds the model and loads its float tensors, so names, ties, buffers and dtypes are
-as ever. For each packed weight it is given a stand-in that takes no memory, and the layer is then
-replaced.
+its own. For each packed weight it is given a placeholder that takes no memory, and that layer is
+then replaced by a packed one.
 """
 
 import warnings
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,27 +15,25 @@ from transformers import PreTrainedModel
 
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
 from narrowgemm.checkpoint.folders import Location
-from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry, Reader
 from narrowgemm.errors import wrong_dtype, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
-from narrowgemm.integrations.transformers.assembly import (
-    Source,
-    check_shape,
-    packed_module,
-    sources_of,
-)
+from narrowgemm.integrations.transformers.adapters import apply_adapter, has_adapter
+from narrowgemm.integrations.transformers.assembly import install_packed_layers
+from narrowgemm.integrations.transformers.carried import carry
 from narrowgemm.integrations.transformers.configs import generation_config
-from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
-from narrowgemm.nn.recipes.history import is_history
+from narrowgemm.integrations.transformers.internals import NeverRead
+from narrowgemm.integrations.transformers.placement import Placement, place_entries
+from narrowgemm.integrations.transformers.skeleton import Skeleton
 from narrowgemm.nn.save_guard import guard_saving
-from narrowgemm.nn.walking import replace
 from narrowgemm.operands.scaled_tensor import ScaledTensor
+
+_META = torch.device("meta")
 
 
 @dataclass(frozen=True)
 class _Unread:
-    """Reads when it is indexed, as a slice of a safetensors file does."""
+    """Reads its entry when it is indexed, as a slice of a safetensors file does."""
 
     entry: Entry
 
@@ -47,18 +44,19 @@ class _Unread:
 
 def from_pretrained(
     path: Location,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
     *,
     activations: bool = False,
     revision: str | None = None,
     attn_implementation: str | None = None,
 ) -> PreTrainedModel:
-    """The transformers model of a checkpoint, whose quantised weights stay packed.
+    """Loads a checkpoint as a transformers model, whose quantised weights stay packed.
 
     Args:
         path: a folder, or a name on the Hugging Face hub.
-        dtype: of activations and float weights. By default the config's, or else bf16.
+        dtype: of activations and float weights, or its name, such as "bfloat16". By default it is
+            the config's, or else bf16.
         device: the CPU by default.
         activations: also quantises each layer's input, as the checkpoint's config declares.
         revision: of a hub name: a branch, tag or commit.
@@ -66,76 +64,62 @@ def from_pretrained(
 
     Raises:
         CheckpointError: naming the file and the tensor at fault.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2)
+        >>> model = LlamaForCausalLM(LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes))
+        >>> report = ng.quantize_model(model, "nvfp4")
+        >>> _ = ng.save_pretrained(model, "tiny")
+        >>> model = ng.from_pretrained("tiny", "bfloat16")
+        >>> print(model.dtype, model.model.layers[0].mlp.up_proj.format)
+        torch.bfloat16 nvfp4
     """
-    if dtype not in (None, "auto", *WIDE_DTYPES):
-        raise wrong_dtype("the model", dtype, WIDE_DTYPES)
+    wanted = _as_dtype(dtype)
     if not isinstance(activations, bool):
         raise wrong_type("activations", activations, "a bool: the checkpoint names the format")
     place = torch.device("cpu" if device is None else device)
     reader = Reader(path, revision)
-    reader.check_global_scales()
-    skeleton, generation = Skeleton.of(reader), generation_config(reader.folder)
-    if dtype not in WIDE_DTYPES:
-        dtype = skeleton.config.dtype if skeleton.config.dtype in WIDE_DTYPES else torch.bfloat16
-    sources, floats = _sort_entries(reader, skeleton)
+    reader.check_scales()
+    skeleton = Skeleton.of(reader)
+    placement = place_entries(reader, skeleton)
     if activations:
-        _check_activations(reader, [each for layer in sources.values() for each in layer])
-    model = _load_floats(reader, skeleton, floats, list(sources), dtype, attn_implementation)
-    replacements = []
-    for name, layer_sources in sources.items():
-        module = model.get_submodule(name)
-        packed = packed_module(module, skeleton.layers[name], layer_sources, place, activations)
-        replacements.append((module, packed))
-    replace(model, replacements)
+        _check_activations(reader, placement)
+    _warn_of_changes(placement)
+    is_adapted = has_adapter(reader.folder)
+    model = _float_model(reader, skeleton, placement, wanted, attn_implementation, is_read=True)
+    install_packed_layers(model, skeleton, placement.layers, place, activations)
     guard_saving(model)
-    if generation is not None:
-        model.generation_config = generation
+    carry(model, reader, placement.unused, placement.layers)
     model.name_or_path = model.config.name_or_path = str(path)
-    return model.to(place)
+    model.to(place)
+    if is_adapted:
+        apply_adapter(model, reader.folder)
+    reader.check_unchanged()
+    return model
 
 
-def _sort_entries(
-    reader: Reader, skeleton: Skeleton
-) -> tuple[dict[str, list[Source]], dict[str, Entry]]:
-    """The sources of each layer that stays packed, and all that transformers is to load."""
-    found: dict[str, dict[Place, PackedWeight]] = defaultdict(dict)
-    floats, unpacked, histories = {}, [], []
-    for name, entry in reader.entries.items():
-        if is_history(name):
-            histories.append(entry)
-            continue
-        if isinstance(entry, PackedWeight) and (place := skeleton.place(name)):
-            if place in found[place.module]:
-                raise CheckpointError(f"{entry} and {found[place.module][place]} are one weight")
-            found[place.module][place] = entry
-            continue
-        floats[name] = entry
-        own, rearranged = skeleton.own_name(name)
-        if own in skeleton.state and isinstance(entry, PackedWeight):
-            unpacked.append(f"{entry}: {skeleton.why_unpackable(name)}")
-            if len(entry.shape) > 2:  # of which nothing says whether the model wants K last
-                raise CheckpointError(f"there is no running {unpacked[-1]}")
-        if own in skeleton.state and not rearranged:
-            check_shape(entry, skeleton.state[own].shape)
-    sources = {name: sources_of(name, skeleton.layers[name], each) for name, each in found.items()}
-    for name, entry in floats.items():
-        if not name.endswith("bias") and (place := skeleton.place(name)) and place.module in found:
-            raise CheckpointError(f"nothing consumed {entry}: its layer's weights are packed")
-    if unpacked:
-        warnings.warn(
-            f"{len(unpacked)} weights cannot stay packed, and are decoded. One is {unpacked[0]}",
-            stacklevel=3,
-        )
-    if histories:
-        warnings.warn(
-            f"{len(histories)} amax histories are not loaded, since only a model under a delayed "
-            f"recipe holds them. One is {histories[0]}",
-            stacklevel=3,
-        )
-    return sources, floats
+def rehearse(reader: Reader) -> None:
+    """Goes through `from_pretrained` with every weight on the meta device."""
+    skeleton = Skeleton.of(reader)
+    placement = place_entries(reader, skeleton)
+    model = _float_model(reader, skeleton, placement, None, None, is_read=False)
+    if has_adapter(reader.folder):
+        install_packed_layers(model, skeleton, placement.layers, _META, activations=False)
+        apply_adapter(model, reader.folder)
 
 
-def _check_activations(reader: Reader, sources: list[Source]) -> None:
+def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    named = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
+    if named not in WIDE_DTYPES:
+        raise wrong_dtype("the model", dtype, WIDE_DTYPES)
+    return named
+
+
+def _check_activations(reader: Reader, placement: Placement) -> None:
+    sources = [source for layer in placement.layers.values() for source in layer]
     for source in sources:
         source.check_activations()
     if not any(source.weights[0].scheme.activations for source in sources):
@@ -144,31 +128,58 @@ def _check_activations(reader: Reader, sources: list[Source]) -> None:
         )
 
 
-def _load_floats(
+def _warn_of_changes(placement: Placement) -> None:
+    if reasons := placement.dequantized:
+        warnings.warn(
+            f"{len(reasons)} weights cannot stay packed, and are dequantised. One is {reasons[0]}",
+            stacklevel=3,
+        )
+    if histories := placement.histories:
+        warnings.warn(
+            f"{len(histories)} amax histories are not loaded, since only a model under a delayed "
+            f"recipe holds them. One is {histories[0]}",
+            stacklevel=3,
+        )
+
+
+def _float_model(
     reader: Reader,
     skeleton: Skeleton,
-    floats: dict[str, Entry],
-    packed: list[str],
-    dtype: torch.dtype,
+    placement: Placement,
+    dtype: torch.dtype | None,
     attn_implementation: str | None,
+    is_read: bool,
 ) -> PreTrainedModel:
-    state: dict[str, Any] = {name: _Unread(entry) for name, entry in floats.items()}
-    for name in packed:
+    """The model as transformers loads it, with a placeholder for each weight that stays packed."""
+    if dtype is None:
+        dtype = skeleton.config.dtype if skeleton.config.dtype in WIDE_DTYPES else torch.bfloat16
+    generation = generation_config(reader) if skeleton.model.can_generate() else None
+    state: dict[str, Any] = {
+        name: _Unread(entry) if is_read else NeverRead(entry.shape)
+        for name, entry in placement.floats.items()
+    }
+    # NaN equals nothing, so transformers never ties a weight to it for having the same values.
+    nan = torch.full((), torch.nan, dtype=dtype, device="cpu")
+    for name in placement.layers:
         for matrix in skeleton.layers[name].matrices:
-            stand_in = torch.zeros((), dtype=dtype, device="cpu").expand(matrix.weight.shape)
-            state[f"{name}.{matrix.name}"] = stand_in
+            shape = tuple(matrix.weight.shape)
+            state[f"{name}.{matrix.name}"] = nan.expand(shape) if is_read else NeverRead(shape)
     options = {"attn_implementation": attn_implementation} if attn_implementation else {}
     model_class: Any = type(skeleton.model)
-    model, outcome = model_class.from_pretrained(
-        None,
-        config=skeleton.config,
-        state_dict=state,
-        dtype=dtype,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # they are reported below
-        **options,
-    )
-    entries = {skeleton.own_name(name)[0]: entry for name, entry in floats.items()}
+    try:
+        model, outcome = model_class.from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=state,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are reported below
+            **options,
+        )
+    except RuntimeError as error:  # as when float experts of unequal shapes cannot be stacked
+        reader.check_unchanged()
+        raise CheckpointError(f"transformers cannot load {reader.folder}: {error}") from error
+    entries = {skeleton.own_name(name)[0]: entry for name, entry in placement.floats.items()}
     raise_any(
         [
             f"nothing consumed {entries.get(name, brief(name))}: {type(model).__name__} lacks it"
@@ -184,4 +195,6 @@ def _load_floats(
             for name, found, needed in sorted(outcome["mismatched_keys"])
         ]
     )
+    if generation is not None:
+        model.generation_config = generation
     return model

@@ -1,0 +1,110 @@
+"""What `from_pretrained` read and the model has no place for, kept for `save_pretrained`.
+
+Pickled models hold these classes, so their module, names and fields must stay.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from narrowgemm.checkpoint import experts
+from narrowgemm.checkpoint.packed import PackedWeight
+from narrowgemm.checkpoint.reader import Entry, Reader
+from narrowgemm.formats.format import Format
+from narrowgemm.integrations.transformers.assembly import Source
+from narrowgemm.operands.scaled_tensor import Operand
+
+# A plain attribute is outside `state_dict` and untouched by `.to()`, and is copied and pickled.
+_ATTRIBUTE = "narrowgemm_carried"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How a checkpoint declares that a packed weight's input is quantised.
+
+    `scale` is the calibrated one, as an fp32 multiplier. It is None where scales are found at run
+    time, and where the stored one is missing, or is not finite and above zero.
+    """
+
+    format: Format
+    scale: Tensor | None
+
+
+@dataclass(frozen=True)
+class Carried:
+    """Every tensor here is on the CPU, and owns its memory.
+
+    Attributes:
+        source: the folder that was loaded, as an absolute path. It may since have been deleted.
+        hub_name: the repository that `source` is a snapshot of, if it was fetched.
+        unused: tensors that the model lacks, such as draft layers, by their name in
+            `checkpoint.load`.
+        inputs: for each packed weight that declares them. An unused weight is under its name in
+            `unused`. A layer's is under the model's own name, as "{module}.weight" or
+            "{module}.{expert}.{gate_proj, up_proj or down_proj}.weight".
+        cache_scales: those of a quantised KV cache, as they were stored.
+        cache_scheme: the config's declaration of that cache, with its keys as they were spelt:
+            `kv_cache_scheme`, `kv_cache_quant_algo`, both or neither.
+        method: the `quant_method` whose conventions the last two follow.
+    """
+
+    source: Path
+    hub_name: str | None
+    unused: dict[str, Operand]
+    inputs: dict[str, Inputs]
+    cache_scales: dict[str, Tensor]
+    cache_scheme: dict[str, Any]
+    method: str | None
+
+
+def carried_by(model: Module) -> Carried | None:
+    """None for a model that `from_pretrained` did not load. PEFT's wrappers forward to theirs."""
+    return getattr(model, _ATTRIBUTE, None)
+
+
+def carry(
+    model: Module, reader: Reader, unused: Mapping[str, Entry], layers: Mapping[str, list[Source]]
+) -> None:
+    inputs = {
+        name: _inputs_of(entry) for name, entry in unused.items() if isinstance(entry, PackedWeight)
+    }
+    for module, sources in layers.items():
+        for source in sources:
+            inputs |= _layer_inputs(module, source)
+    vars(model)[_ATTRIBUTE] = Carried(
+        source=reader.folder.resolve(),
+        hub_name=reader.hub_name,
+        unused={name: entry.read() for name, entry in unused.items()},
+        inputs={name: each for name, each in inputs.items() if each},
+        cache_scales={each.name: each.read() for each in reader.cache_scales},
+        cache_scheme=dict(reader.method.cache_scheme) if reader.method else {},
+        method=reader.method.name if reader.method else None,
+    )
+
+
+def _inputs_of(weight: PackedWeight) -> Inputs | None:
+    if weight.scheme.activations is None:
+        return None
+    scale = None if weight.input_scale_faults() else weight.read_input_scale()
+    return Inputs(weight.scheme.activations, scale)
+
+
+def _layer_inputs(module: str, source: Source) -> Iterator[tuple[str, Inputs | None]]:
+    if source.stack is None:
+        yield f"{module}.weight", _inputs_of(source.weights[0])
+    elif source.is_whole:
+        whole = _inputs_of(source.weights[0])
+        for expert in range(source.weights[0].shape[0]):
+            own = whole
+            if whole and whole.scale is not None and whole.scale.ndim:
+                own = Inputs(whole.format, whole.scale[expert])
+            for projection in source.stack.projections:
+                yield experts.Member(module, expert, projection).name, own
+    else:
+        for expert, weights in enumerate(source.parts):
+            for projection, weight in zip(source.stack.projections, weights, strict=True):
+                yield experts.Member(module, expert, projection).name, _inputs_of(weight)

@@ -1,0 +1,70 @@
+"""Every name of transformers that is not part of its public interface, in one place.
+
+When a new release of transformers moves one of them, only this file changes.
+"""
+
+import re
+from collections.abc import Collection
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    ConversionOps,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+__all__ = [
+    "ConversionOps",
+    "Transpose",
+    "WeightConverter",
+    "WeightRenaming",
+    "get_model_conversion_mapping",
+    "rename_source_key",
+    "revert_weight_conversion",
+]
+
+
+def tied_weights(model: PreTrainedModel) -> dict[str, str]:
+    """For each weight that is tied to another, the name of that other."""
+    return model.all_tied_weights_keys
+
+
+def untie(model: PreTrainedModel, names: Collection[str]) -> None:
+    """Makes `tie_weights` leave these weights alone, and keep every other tie."""
+    for prefix, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            own = {name.removeprefix(f"{prefix}.") for name in names if name.startswith(prefix)}
+            ties = module.get_expanded_tied_weights_keys()
+            if ties != (kept := _without(ties, own)):
+                module._tied_weights_keys = kept
+            module.all_tied_weights_keys = _without(module.all_tied_weights_keys, own)
+
+
+def _without(ties: dict[str, str], names: set[str]) -> dict[str, str]:
+    return {follower: leader for follower, leader in ties.items() if not names & {follower, leader}}
+
+
+def is_expected_leftover(model: PreTrainedModel, name: str) -> bool:
+    """Whether the model's class says that its checkpoints may hold this tensor to no purpose."""
+    return any(re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ())
+
+
+class NeverRead:
+    """An entry of a `state_dict` that `from_pretrained` loads as a tensor on the meta device.
+
+    transformers reads each entry as `entry[...].to(device=..., dtype=...)`.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+
+    def __getitem__(self, index: object) -> "NeverRead":
+        return self
+
+    def to(self, device: object, dtype: torch.dtype | None) -> torch.Tensor:
+        return torch.empty(self._shape, dtype=dtype, device="meta")

@@ -1,0 +1,144 @@
+"""Decides what becomes of each entry of a checkpoint, and checks that they fit the model."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
+from narrowgemm.checkpoint.packed import PackedWeight
+from narrowgemm.checkpoint.reader import Entry, Reader
+from narrowgemm.integrations.transformers.assembly import Source, check_shape, sources_of
+from narrowgemm.integrations.transformers.internals import tied_weights
+from narrowgemm.integrations.transformers.leftovers import is_harmless
+from narrowgemm.integrations.transformers.sizes import check_bytes
+from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
+from narrowgemm.nn.recipes.history import is_history
+
+_Packed = dict[Place, PackedWeight]
+
+
+@dataclass
+class Placement:
+    """Where a checkpoint's entries go.
+
+    Attributes:
+        layers: for each module that stays packed, the source of each of its matrices.
+        floats: what transformers loads, by stored name. A packed entry here is dequantised.
+        dequantized: each of those, with the reason.
+        unused: what the model has no place for, and is right without.
+        histories: the amax histories of a training recipe, which are not loaded.
+    """
+
+    layers: dict[str, list[Source]] = field(default_factory=dict)
+    floats: dict[str, Entry] = field(default_factory=dict)
+    dequantized: list[str] = field(default_factory=list)
+    unused: dict[str, Entry] = field(default_factory=dict)
+    histories: list[Entry] = field(default_factory=list)
+
+
+def place_entries(reader: Reader, skeleton: Skeleton) -> Placement:
+    """Reads no tensor."""
+    placement, strays = Placement(), []
+    packed: _Packed = {}
+    for name, entry in reader.entries.items():
+        own = skeleton.own_name(name)[0]
+        if is_history(name):
+            placement.histories.append(entry)
+        elif isinstance(entry, PackedWeight) and (place := skeleton.place(name)):
+            if place in packed:
+                raise CheckpointError(f"{entry} and {packed[place]} are one weight")
+            packed[place] = entry
+        elif own in skeleton.state:
+            _add_float(placement, skeleton, name, entry)
+        elif is_harmless(skeleton.model, own, entry.shape):
+            placement.unused[name] = entry
+        else:
+            strays.append(
+                f"nothing consumed {entry}: the config's {type(skeleton.model).__name__} lacks it, "
+                "so the weights are those of another model"
+            )
+    raise_any(strays)
+    _resolve_ties(placement, skeleton, packed)
+    by_module: dict[str, _Packed] = defaultdict(dict)
+    for place, weight in packed.items():
+        by_module[place.module][place] = weight
+    for module, weights in by_module.items():
+        placement.layers[module] = sources_of(module, skeleton.layers[module], weights)
+    for name, entry in placement.floats.items():
+        if name.endswith("bias") or not (place := skeleton.place(name)):
+            continue
+        if place.module in by_module:
+            raise CheckpointError(f"nothing consumed {entry}: its layer's weights are packed")
+        experts = len(skeleton.layers[place.module].matrices[0].weight)
+        if place.member and place.member.expert >= experts:
+            raise CheckpointError(f"nothing consumed {entry}: the model has no such expert")
+    check_bytes(reader, _unstored(placement, skeleton))
+    return placement
+
+
+def weight_name(skeleton: Skeleton, place: Place) -> str:
+    """The matrix's key in the float model's `state_dict`."""
+    return f"{place.module}.{skeleton.layers[place.module].matrices[place.matrix].name}"
+
+
+def _add_float(placement: Placement, skeleton: Skeleton, name: str, entry: Entry) -> None:
+    own, rearranged = skeleton.own_name(name)
+    if isinstance(entry, PackedWeight):
+        reason = f"{entry}: {skeleton.why_unpackable(name)}"
+        if len(entry.shape) > 2:  # nothing says whether the model wants such a stack with K last
+            raise CheckpointError(f"the model cannot run {reason}")
+        placement.dequantized.append(reason)
+    if not rearranged:
+        check_shape(entry, skeleton.state[own].shape)
+    placement.floats[name] = entry
+
+
+def _resolve_ties(placement: Placement, skeleton: Skeleton, packed: _Packed) -> None:
+    """Finds a stored value for each tied weight that transformers would tie to a packed one.
+
+    It would otherwise be tied to the packed weight's placeholder. Weights that are all stored keep
+    their own values, as they do in transformers.
+    """
+    groups: dict[str, list[str]] = {}
+    for follower, leader in tied_weights(skeleton.model).items():
+        groups.setdefault(leader, [leader]).append(follower)
+    places = {weight_name(skeleton, place): place for place in packed}
+    floats = {skeleton.own_name(name)[0]: entry for name, entry in placement.floats.items()}
+    for group in groups.values():
+        stored = [name for name in group if name in places or name in floats]
+        missing = [name for name in group if name not in stored]
+        if not missing or places.keys().isdisjoint(group):
+            continue
+        # transformers takes the leader's value. Failing that, a float is the closest to it.
+        donor = group[0] if group[0] in stored else min(stored, key=places.__contains__)
+        if donor in floats:
+            placement.floats |= dict.fromkeys(missing, floats[donor])
+        elif all(skeleton.place(name) for name in missing):
+            _share_packed(skeleton, packed, places[donor], missing)
+        else:
+            weight = packed.pop(places[donor])
+            check_shape(weight, skeleton.state[donor].shape)
+            placement.floats |= dict.fromkeys([donor, *missing], weight)
+            placement.dequantized.append(f"{weight}: it is tied to {brief(missing[0])}")
+
+
+def _share_packed(skeleton: Skeleton, packed: _Packed, donor: Place, names: list[str]) -> None:
+    parts = {place: weight for place, weight in packed.items() if place[:2] == donor[:2]}
+    for name in names:
+        target = skeleton.place(name)
+        assert target is not None
+        for place, weight in parts.items():
+            member = place.member and place.member._replace(module=target.module)
+            packed[target._replace(member=member)] = weight
+
+
+def _unstored(placement: Placement, skeleton: Skeleton) -> dict[str, torch.Tensor]:
+    """The model's tensors for which the checkpoint has too few values, or none."""
+    tensors = dict(skeleton.model.named_buffers()) | skeleton.state
+    stored = {skeleton.own_name(name)[0] for name in placement.floats}
+    for module in placement.layers:
+        stored |= {f"{module}.{matrix.name}" for matrix in skeleton.layers[module].matrices}
+    ties = tied_weights(skeleton.model)
+    stored |= ties.keys() | {leader for follower, leader in ties.items() if follower in stored}
+    return {name: tensor for name, tensor in tensors.items() if name not in stored}

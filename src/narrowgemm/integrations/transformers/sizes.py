@@ -1,0 +1,119 @@
+"""Refuses a config whose sizes would take all memory, or for ever, before anything is that large.
+
+No key is known by name, since every architecture has its own. Nor does a number's size condemn it:
+a `rope_theta` of 10^9 is harmless, where as many layers or labels are not. So the config and the
+model are first built on trial, with large numbers capped, and what grows with them is measured.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from narrowgemm.checkpoint.faults import CheckpointError, brief
+from narrowgemm.checkpoint.reader import Reader
+
+# A loop of this many steps ends within seconds, so smaller numbers need no cap.
+_LARGE = 2**20
+_CAP = 2**16
+# A model may have more parameters than its checkpoint has tensors: tied ones, and split ones.
+_PARAMETERS_PER_TENSOR, _SPARE_PARAMETERS = 4, 1000
+# What a model may allocate for tensors that are not stored, such as tables of positions.
+_SPARE_BYTES = 2**31
+
+
+class _TooManyParameters(BaseException):
+    """No `except Exception` in a model's constructor can swallow it."""
+
+
+def check_counts(
+    reader: Reader,
+    entries: dict[str, Any],
+    make_config: Callable[[dict[str, Any]], PreTrainedConfig],
+    model_class: type[PreTrainedModel],
+) -> None:
+    """Raises if a number in `entries` counts far more things than the checkpoint holds."""
+    most = _PARAMETERS_PER_TENSOR * len(reader.entries) + _SPARE_PARAMETERS
+    try:
+        config = make_config(_capped(entries))
+        if _long_lists(config.to_dict()) > _long_lists(entries) and _large_numbers(entries):
+            raise _refusal(reader, "makes a list with one member for each")
+        with _limiting_parameters(most), torch.device("meta"):
+            model_class(config)
+    except _TooManyParameters:
+        raise _refusal(
+            reader, f"gives the model over {most:,} parameters, for {len(reader.entries):,} tensors"
+        ) from None
+    except CheckpointError:
+        raise
+    except Exception:  # the cap may have caused it; if not, the real build reports it
+        return
+
+
+def check_bytes(reader: Reader, unstored: dict[str, torch.Tensor]) -> None:
+    """Raises if the meta tensors that loading must allocate and fill itself are too large."""
+    if sum(each.nbytes for each in unstored.values()) > max(_SPARE_BYTES, reader.nbytes):
+        name = max(unstored, key=lambda name: unstored[name].nbytes)
+        raise _refusal(
+            reader,
+            f"gives the model's {brief(name)}, which is not stored, "
+            f"the shape {tuple(unstored[name].shape)}",
+        )
+
+
+def _refusal(reader: Reader, effect: str) -> CheckpointError:
+    large = _large_numbers(reader.config.entries)
+    listed = ", ".join(f"{brief(key)} is {brief(value)}" for key, value in large)
+    return CheckpointError(
+        f"{reader.config.file} has an absurd size, which {effect}" + f": {listed}" * bool(large)
+    )
+
+
+@contextlib.contextmanager
+def _limiting_parameters(most: int) -> Iterator[None]:
+    thread, count = threading.get_ident(), 0
+
+    def count_one(module: Module, name: str, parameter: object) -> None:
+        nonlocal count
+        if threading.get_ident() == thread and (count := count + 1) > most:
+            raise _TooManyParameters
+
+    with register_module_parameter_registration_hook(count_one):
+        yield
+
+
+def _values(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value at any depth, with its dotted key."""
+    yield key, value
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from _values(each, f"{key}.{name}" if key else str(name))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _values(each, key)
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, int) and value > _LARGE
+
+
+def _large_numbers(entries: dict[str, Any]) -> list[tuple[str, int]]:
+    return [(key, value) for key, value in _values(entries) if _is_large(value)][:10]
+
+
+def _long_lists(entries: dict[str, Any]) -> int:
+    lists = (value for _, value in _values(entries) if isinstance(value, dict | list | tuple))
+    return sum(len(each) >= _CAP // 2 for each in lists)
+
+
+def _capped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _capped(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_capped(each) for each in value]
+    return _CAP if _is_large(value) else value
