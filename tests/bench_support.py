@@ -20,7 +20,7 @@ def brief(monkeypatch):
     monkeypatch.setitem(ceilings._READ_BYTES, "cpu", 2**16)
     monkeypatch.setitem(ceilings._PRODUCT_SIDES, "cpu", (16, 64))
     monkeypatch.setitem(grouped._STACKS, "cpu", [(4, 256, 128)])
-    monkeypatch.setitem(layers._LAYERS, "cpu", [(9, 32, 64, 8)])
+    monkeypatch.setitem(layers._LAYERS, "cpu", [layers.LayerShape(9, 32, 64, 8)])
 
 
 def bench(*arguments, device="cpu"):

@@ -11,7 +11,7 @@ import torch
 from support import BF16, E4M3, E5M2, FLOAT8, FP16, FP32, NAMES, UNNAMED, replaced
 
 import narrowgemm as ng
-from narrowgemm.bench.products import LAYOUTS, can_swizzle
+from narrowgemm.diagnostics.specs import Arrangement, can_swizzle
 from narrowgemm.formats.format import as_format
 
 KINDS = [BF16, FP16, FP32, *FLOAT8, *map(as_format, NAMES), *UNNAMED]
@@ -63,7 +63,7 @@ class Plot:
         return Plot(
             Side.draw(random),
             Side.draw(random),
-            random.choice(LAYOUTS),
+            random.choice(list(Arrangement)),
             random.choice(["sizes", "ends", "starts"]),
             random.choice([torch.int32, torch.int64]),
             random.choice(["exact", "high", "high", "fast"]),
@@ -92,7 +92,9 @@ class Scene:
         plot, count = self.plot, self.random.choice([1, 2, 3, 5, 35])
         self._make = make
         if plot.layout != "list":
-            return self._product(count if plot.layout in ("rows", "gathered") else min(count, 3))
+            return self._product(
+                count if plot.layout in ("m_grouped", "gathered") else min(count, 3)
+            )
         products = [self._product(1) for _ in range(min(count, 3))]
         lists = {name: [each[name] for each in products] for name in ("a", "b", "bias")}
         c = plot.c and [each["epilogue"].c for each in products]
@@ -107,16 +109,16 @@ class Scene:
         each = () if layout in ("dense", "list") else (count,)
         a_stack = each if layout in ("batched", "masked") else ()
         a_rows = self._size(1) if layout == "gathered" else m
-        grouping = self._grouping(count, k if layout == "depth" else m, a_rows)
+        grouping = self._grouping(count, k if layout == "k_grouped" else m, a_rows)
         bias_shape = self.random.choice([(n,), (*each, n)])
-        c_shape = (m, n) if layout in ("rows", "gathered") else (*each, m, n)
+        c_shape = (m, n) if layout in ("m_grouped", "gathered") else (*each, m, n)
         alpha, beta = [
             self._powers_of_two(each) if plot.tensor_factors else number for number in (1.0, -0.5)
         ]
         is_packed = isinstance(plot.out, ng.Format)
         return grouping | {
             "a": self._operand(plot.a, (*a_stack, a_rows, k), self.tidiness == 2),
-            "b": self._operand(plot.b, (*each * (layout != "depth"), n, k), self.tidiness > 0),
+            "b": self._operand(plot.b, (*each * (layout != "k_grouped"), n, k), self.tidiness > 0),
             "bias": plot.bias and self._plain(plot.bias, bias_shape),
             "epilogue": ng.Epilogue(
                 alpha,
@@ -148,10 +150,10 @@ class Scene:
 
         if plot.layout == "masked":
             return {"groups": ng.Groups.masked(indices([anywhere() for _ in range(count)]))}
-        if plot.layout not in ("rows", "gathered", "depth"):
+        if plot.layout not in ("m_grouped", "gathered", "k_grouped"):
             return {}
         first, *ends = sorted(anywhere() for _ in range(count + 1))
-        axis = "k" if plot.layout == "depth" else "m"
+        axis = "k" if plot.layout == "k_grouped" else "m"
         if plot.spelling == "starts":
             groups = ng.Groups.from_starts(indices([first, *ends[:-1]]), ends[-1], axis)
         elif plot.spelling == "ends":

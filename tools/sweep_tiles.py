@@ -15,7 +15,7 @@ import narrowgemm as ng
 from narrowgemm.backends.cuda import Wgmma, wgmma_tiles
 from narrowgemm.bench import timing
 from narrowgemm.bench.checks import check_product
-from narrowgemm.bench.products import DTYPES
+from narrowgemm.diagnostics.specs import DTYPES
 from narrowgemm.kernels.cuda.compiler import image_of
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops import execution

@@ -39,6 +39,13 @@ class Plan:
         kernel: the kernel's name, which `backend=` takes too.
         rejected: every other kernel's name, with the reason.
         details: its tiles and any further pass, for people to read.
+
+    Example:
+        >>> x = torch.empty(1, 4096, dtype=torch.bfloat16, device="meta")
+        >>> w = ng.quantize(torch.empty(4096, 4096, device="meta"), "nvfp4")
+        >>> plan = ng.explain(x, w, target=ng.Target("sm_80"))
+        >>> plan.kernel, plan.rejected["cpu.avx2"]
+        ('cuda.mma', 'needs a CPU, and this is sm_80')
     """
 
     backend: str
@@ -54,7 +61,11 @@ class Plan:
 
 
 class Forms(NamedTuple):
-    """A problem with a plain result, and with its `out_format` if an epilogue could write it."""
+    """The two problems that one call can become.
+
+    `plain` writes an unquantised result, which a pass then quantises if the call has an
+    `out_format`. `fused` quantises in the epilogue, which only a kernel with wide enough tiles can.
+    """
 
     plain: Problem
     fused: Problem | None = None
@@ -69,13 +80,16 @@ class Forms(NamedTuple):
         return self.fused if self.fused.min_block_n <= kernel.max_block_n else self.plain
 
 
-class Choice(NamedTuple):
+class Decision(NamedTuple):
     kernel: Kernel
     rejected: dict[str, str]
 
 
-def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Choice:
-    """One kernel for all of `forms`: a single problem, or those of a list."""
+def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Decision:
+    """One kernel for all of `forms`: a single problem, or those of a list.
+
+    A refusal rules a kernel out. A drawback only puts it behind the kernels that have none.
+    """
     if backend is not None:
         require_one_of("backend", backend, BACKEND_NAMES)
     asked = [kernel for kernel in KERNELS if backend in (None, kernel.backend, kernel.name)]
@@ -93,7 +107,7 @@ def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Choic
     if not able:
         reasons = "; ".join(f"{kernel.name} {refusals[kernel.name]}" for kernel in asked)
         raise UnsupportedError(f"backend={backend!r} cannot serve this call: {reasons}")
-    # Any drawback is less than that of the last resort.
+    # Even a kernel with a drawback is faster than the last resort.
     chosen = min(able, key=lambda kernel: (kernel is _LAST_RESORT, kernel.name in drawbacks))
 
     def reason(kernel: Kernel) -> str:
@@ -105,6 +119,6 @@ def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Choic
             kernel.name, f"could serve, but {chosen.name} is expected to be faster"
         )
 
-    return Choice(
+    return Decision(
         chosen, {kernel.name: reason(kernel) for kernel in KERNELS if kernel is not chosen}
     )

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 import narrowgemm as ng
 from narrowgemm import dispatch
 from narrowgemm.backends import eager
-from narrowgemm.bench import coverage, isolation
-from narrowgemm.bench.products import LAYOUTS, Size
-from narrowgemm.bench.trials import ENDINGS
 from narrowgemm.cli.app import app
+from narrowgemm.diagnostics import coverage, isolation
+from narrowgemm.diagnostics.specs import Arrangement, Size
+from narrowgemm.diagnostics.trials import EPILOGUES
 from narrowgemm.hardware.architectures import ARCHITECTURES
 from narrowgemm.ops import execution
 
@@ -32,21 +32,21 @@ def small(monkeypatch):
     monkeypatch.setattr(coverage, "_SIZES", (Size(9, 32, 64), Size(5, 22, 45)))
 
 
-def test_a_general_kernel_meets_every_format_layout_size_and_ending():
+def test_a_general_kernel_meets_every_format_layout_size_and_epilogue():
     trials = coverage.cover("triton.portable", HOPPER).trials
     products = [trial.product for trial in trials]
     assert {str(kind) for each in products for kind in each[:2]} >= set(NAMES)
-    assert {each.layout for each in products} == set(LAYOUTS)
+    assert {each.layout for each in products} == set(Arrangement)
     assert {each.scale_layout for each in products} == {"linear", "swizzled"}
     assert {each.size for each in products} == {*coverage._SIZES, coverage._GPU_SIZE}
-    assert {trial.ending for trial in trials} == set(ENDINGS)
+    assert {trial.epilogue for trial in trials} == set(EPILOGUES)
     assert len(trials) <= 20
 
 
 def test_a_particular_kernel_meets_all_that_it_serves():
     trials = coverage.cover("cuda.wgmma", HOPPER).trials
-    assert {trial.product.layout for trial in trials} == set(LAYOUTS) - {"depth"}
-    assert {trial.ending for trial in trials} == set(ENDINGS)
+    assert {trial.product.layout for trial in trials} == set(Arrangement) - {Arrangement.k_grouped}
+    assert {trial.epilogue for trial in trials} == set(EPILOGUES)
     assert {1, 2050} < {trial.product.size.m for trial in trials}
     # Each trial is a compilation, so one for each pair of operands must do.
     assert len(trials) == len({(*trial.product[:2], trial.precision) for trial in trials})
@@ -62,7 +62,7 @@ def test_a_right_kernel_passes(small):
     report = json.loads(done.stdout)
     trials = report["kernels"]["eager.tiles"]["trials"]
     assert (done.exit_code, report["passed"], list(report["kernels"])) == (0, True, ["eager.tiles"])
-    assert len(trials) >= len(ENDINGS)
+    assert len(trials) >= len(EPILOGUES)
     assert all("nvfp4" in each["trial"] and each["status"] == "right" for each in trials)
 
 

@@ -4,10 +4,12 @@ import json
 
 import pytest
 import torch
+import typer
 from support import NAMES, on_each_device
 from typer.testing import CliRunner
 
 import narrowgemm as ng
+from narrowgemm.cli import options
 from narrowgemm.cli.app import app
 
 
@@ -116,3 +118,21 @@ def test_bad_options(line, status, message):
 def test_versions_are_printed_as_text():
     done = run("doctor --target sm_90 --cublas", "13.1[bold]:smile:\x1b[2J")
     assert "13.1[bold]:smile:\\x1b[2J" in done.stdout and "\x1b" not in done.output
+
+
+@pytest.mark.parametrize(("alias", "layout"), [("rows", "m_grouped"), ("depth", "k_grouped")])
+def test_a_layout_may_be_spelt_in_two_ways(alias, layout):
+    command = ["explain", "--target", "sm_90", "--groups", "2", "--layout"]
+    first, second = [CliRunner().invoke(app, [*command, name]) for name in (alias, layout)]
+    assert (first.exit_code, first.stdout) == (0, second.stdout)
+
+
+def test_help_lists_the_formats_wherever_one_is_taken():
+    helps = {
+        (name, option.opts[0]): option.help
+        for name, command in typer.main.get_command(app).commands.items()
+        for option in command.params
+        if {"--format", "--activations"} & set(option.opts) and name != "quantize"
+    }
+    assert {name for name, _ in helps} >= {"bench", "check", "explain"}
+    assert not [option for option, text in helps.items() if options.FORMATS not in text]

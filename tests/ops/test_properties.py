@@ -24,7 +24,7 @@ from support import (
 from support import site as site_of
 
 import narrowgemm as ng
-from narrowgemm.bench.products import meta_operand
+from narrowgemm.diagnostics.specs import meta_operand
 from narrowgemm.formats.codec import saturating_cast
 from narrowgemm.formats.rules import output_rule
 

@@ -19,7 +19,7 @@ _SAMPLES = 4
 
 @dataclass(frozen=True)
 class Ceilings:
-    """`flops` is of torch's plain product, and `fp8_flops` of FP8 tensor cores, each a second."""
+    """Peak rates. `flops` is that of torch's plain product, and `fp8_flops` of its FP8 one."""
 
     bytes_per_second: float
     flops: float

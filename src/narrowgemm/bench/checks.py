@@ -1,4 +1,4 @@
-"""Holds a result against float64, so that nothing wrong is ever timed."""
+"""Compares a result with float64, so that nothing wrong is ever timed."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ def check_product(
     kernel: str,
     precision: str = "high",
 ) -> Tensor:
-    """Every element of a @ b.T must be within the contract's bound. Returns the truth, in fp32."""
+    """Each element of a @ b.T must be within its error bound. Returns the reference, in fp32."""
     truth = torch.empty_like(result, dtype=torch.float32)
     for first in range(0, len(b), _ROWS_AT_ONCE):
         columns = slice(first, first + _ROWS_AT_ONCE)

@@ -1,4 +1,4 @@
-"""Times one product beside torch's and the peers', whose faults stay in their own cells."""
+"""Times one of our products beside torch's and the peers'. A peer that fails stops nothing."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from narrowgemm.bench.setup import Setup
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 from narrowgemm.passes.relative_error import RelativeError
 
-# Norm-wise. Peers do not share our contract: some add partial sums in 16 bits.
+# Norm-wise. It is looser than our own bound, since some peers add split-K partials in 16 bits.
 _PEER_TOLERANCE = 2.0**-6
 
 
@@ -24,7 +24,7 @@ class Times(NamedTuple):
 
 
 class _Attempt(NamedTuple):
-    """One mode of a peer. Only a right one has a sampler."""
+    """One mode of a peer. It has a sampler only if its result was right."""
 
     status: str
     note: str = ""
@@ -68,7 +68,7 @@ class Rival:
 
 
 class Contest:
-    """All the products of one set of weights, given as the copies that a timed loop takes."""
+    """Times products with one set of weights. `weights` holds the copies that a loop rotates."""
 
     def __init__(self, setup: Setup, weights: Sequence[ScaledTensor]) -> None:
         self._setup = setup
@@ -101,7 +101,7 @@ class Contest:
 
 
 def _result(attempts: dict[str, _Attempt], times: dict[timing.Sampler, float]) -> PeerResult:
-    """A peer stands on its fastest mode that was right."""
+    """A peer's time is that of its fastest mode with a right result."""
     timed = {mode: times[each.sampler] for mode, each in attempts.items() if each.sampler}
     notes = {mode: each.note for mode, each in attempts.items() if each.note}
     if not timed:

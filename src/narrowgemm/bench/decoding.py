@@ -1,4 +1,4 @@
-"""Decoding with a random model shaped like Llama 8B, each step one CUDA graph."""
+"""Token-by-token generation with a random model shaped like Llama 8B, each step one CUDA graph."""
 
 import copy
 import time
@@ -11,7 +11,7 @@ from torch import Tensor
 from narrowgemm.bench import timing
 from narrowgemm.bench.language import model_bytes
 from narrowgemm.bench.rows import SpeedRow
-from narrowgemm.bench.setup import Job, Setup
+from narrowgemm.bench.setup import BenchJob, Setup
 from narrowgemm.errors import WrongResultError
 from narrowgemm.nn.packing import quantize_model
 from narrowgemm.passes.relative_error import RelativeError
@@ -24,7 +24,7 @@ LLAMA_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
-# A CPU only shows that the suite runs.
+# On a CPU the suite only shows that it runs, so a tiny model will do.
 _SMALL = LLAMA_8B | {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512}
 _PROMPT_TOKENS, _STEPS = 128, 32
 # Compiling changes where bf16 is rounded. A stale buffer or position is off by about 1.
@@ -35,7 +35,7 @@ _MOST_DRIFT_OF_QUANTIZED_INPUTS = 1.0
 
 
 class Decoder:
-    """Greedy decoding over a static cache. A step reads and writes only tensors that stay put."""
+    """Greedy generation on a static cache. A step uses fixed addresses, as a graph needs."""
 
     def __init__(self, model: Any, prompt: Tensor, steps: int) -> None:
         from transformers import StaticCache
@@ -50,7 +50,7 @@ class Decoder:
 
     @torch.no_grad()
     def start(self) -> None:
-        """All of the prompt but its last token, so that every mode starts from the same one."""
+        """Fills the cache with all of the prompt but its last token, which the first step takes."""
         count = self.prompt.shape[1] - 1
         self.cache.reset()
         self._forward(self.prompt[:, :count], self.slots[None, :count])
@@ -68,7 +68,7 @@ class Decoder:
         return self.model(tokens, mask, positions, self.cache, logits_to_keep=1).logits[0, -1]
 
 
-def jobs(setup: Setup, quick: bool) -> list[Job]:
+def jobs(setup: Setup, quick: bool) -> list[BenchJob]:
     on_gpu = setup.device.type == "cuda"
     sizes = LLAMA_8B if on_gpu else _SMALL
     sizes = sizes | {"num_hidden_layers": 2} if quick or not on_gpu else sizes
@@ -95,7 +95,7 @@ def jobs(setup: Setup, quick: bool) -> list[Job]:
                     plain_microseconds=times[0],
                 )
 
-    return [Job("decode", len(modes) * (1 + len(setup.formats)), run)]
+    return [BenchJob("decode", len(modes) * (1 + len(setup.formats)), run)]
 
 
 def _random_llama(sizes: dict[str, int], setup: Setup) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.contest import Contest
 from narrowgemm.bench.rows import ProductRow
-from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.timing import copies_for, rotation
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.scaled_tensor import ScaledTensor
@@ -32,13 +32,13 @@ _ODD_TOKENS = (3, 24, 100, 777)
 
 def grid_jobs(
     setup: Setup, quick: bool, shapes: Sequence[Shape], tokens: Sequence[int]
-) -> list[Job]:
+) -> list[BenchJob]:
     usual_shapes, usual_tokens = _grid(setup, quick)
     named = [("", shape) for shape in shapes or usual_shapes]
     return _random_jobs(setup, named, tokens or usual_tokens)
 
 
-def model_shape_jobs(setup: Setup, quick: bool, tokens: Sequence[int]) -> list[Job]:
+def model_shape_jobs(setup: Setup, quick: bool, tokens: Sequence[int]) -> list[BenchJob]:
     """A CPU gets the smallest shapes, and fewer tokens."""
     on_cpu = setup.device.type == "cpu"
     named = list(_MODEL_SHAPES.items())[: 1 if quick else 2 if on_cpu else None]
@@ -56,7 +56,7 @@ def _grid(setup: Setup, quick: bool) -> tuple[list[Shape], list[int]]:
 
 def _random_jobs(
     setup: Setup, shapes: Sequence[tuple[str, Shape]], tokens: Sequence[int]
-) -> list[Job]:
+) -> list[BenchJob]:
     def one_matrix(shape: Shape) -> list[Tensor]:
         return [setup.randn(*shape)]
 
@@ -69,10 +69,10 @@ def _random_jobs(
 
 def jobs_for(
     setup: Setup, name: str, shape: Shape, matrices: Matrices, tokens: Sequence[int]
-) -> list[Job]:
+) -> list[BenchJob]:
     """Each row covers all of `matrices`, which have one shape."""
     return [
-        Job(
+        BenchJob(
             f"{format} {name or f'{shape[0]}x{shape[1]}'}",
             len(tokens),
             functools.partial(_measure, setup, name, shape, matrices, format, tokens),

@@ -12,7 +12,7 @@ from torch import Tensor
 from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.contest import Contest
 from narrowgemm.bench.rows import ProductRow
-from narrowgemm.bench.setup import Job, Setup
+from narrowgemm.bench.setup import BenchJob, Setup
 from narrowgemm.bench.timing import rotation
 from narrowgemm.formats.format import Format
 from narrowgemm.hardware.features import offer_for, supports
@@ -30,15 +30,17 @@ _STACKS = {"cuda": [(128, 1536, 2048), (32, 4096, 7168)], "cpu": [(32, 1024, 102
 _ROWS = {"cuda": [64, 1024, 32768], "cpu": [8, 512]}
 
 
-class Routing(StrEnum):
+class RoutingPattern(StrEnum):
     uniform = "uniform"
     skewed = "skewed"  # one expert takes half the rows
 
 
-def jobs(setup: Setup, quick: bool, rows: Sequence[int], routings: Sequence[Routing]) -> list[Job]:
+def jobs(
+    setup: Setup, quick: bool, rows: Sequence[int], routings: Sequence[RoutingPattern]
+) -> list[BenchJob]:
     cells = list(itertools.product(routings, rows or _ROWS[setup.device.type]))
     return [
-        Job(
+        BenchJob(
             f"{format} {stack[0]} experts",
             len(cells),
             functools.partial(_measure, setup, stack, format, cells),
@@ -56,7 +58,7 @@ def quantized_stack(plain: Tensor, format: Format, error: RelativeError) -> Scal
 
 
 def _measure(
-    setup: Setup, stack: Stack, format: Format, cells: Sequence[tuple[Routing, int]]
+    setup: Setup, stack: Stack, format: Format, cells: Sequence[tuple[RoutingPattern, int]]
 ) -> Iterator[ProductRow]:
     experts, n, k = stack
     quantization_error, plain = RelativeError(), rotation([setup.randn(*stack)])
@@ -100,10 +102,10 @@ def _measure(
         )
 
 
-def _sizes(routing: Routing, rows: int, experts: int) -> Tensor:
+def _sizes(routing: RoutingPattern, rows: int, experts: int) -> Tensor:
     """The same for every format and in every run."""
     chosen = torch.randint(experts, (rows,), generator=torch.Generator().manual_seed(rows))
-    if routing is Routing.skewed:
+    if routing is RoutingPattern.skewed:
         chosen[: rows // 2] = 0
     return chosen.bincount(minlength=experts)
 

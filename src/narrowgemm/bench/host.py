@@ -15,9 +15,9 @@ import torch.nn.functional as F
 
 from narrowgemm.bench import timing
 from narrowgemm.bench.checks import check_product
-from narrowgemm.bench.products import Product, Size, meta_operand
 from narrowgemm.bench.rows import HostRow
-from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.bench.setup import BenchJob, Setup, Shape
+from narrowgemm.diagnostics.specs import ProductSpec, Size, meta_operand
 from narrowgemm.formats.format import Format
 from narrowgemm.ops.products import explain, gemm
 from narrowgemm.ops.quantization import quantize
@@ -25,13 +25,17 @@ from narrowgemm.passes.relative_error import RelativeError
 from narrowgemm.torch_internals import pytree
 
 
-def jobs(setup: Setup, quick: bool, shapes: Sequence[Shape], tokens: Sequence[int]) -> list[Job]:
-    # A CPU's calls do the arithmetic before they return, so they get little of it.
+def jobs(
+    setup: Setup, quick: bool, shapes: Sequence[Shape], tokens: Sequence[int]
+) -> list[BenchJob]:
+    # On a CPU a call includes its arithmetic, so a tiny product is what shows the overhead.
     on_gpu = setup.device.type == "cuda"
     shapes = shapes or [(4096, 4096) if on_gpu else (64, 128)]
     tokens = tokens or ([1, 64, 256, 1024] if on_gpu and not quick else [1])
     return [
-        Job(f"{format} {m}x{n}x{k}", 1, functools.partial(_measure, setup, Size(m, n, k), format))
+        BenchJob(
+            f"{format} {m}x{n}x{k}", 1, functools.partial(_measure, setup, Size(m, n, k), format)
+        )
         for n, k in shapes
         for format in setup.formats
         for m in tokens
@@ -48,7 +52,7 @@ def _measure(setup: Setup, size: Size, format: Format) -> Iterator[HostRow]:
     samplers = [timing.enqueue_sampler(call, setup.device) for call in calls]
     microseconds, plain_microseconds = timing.medians(samplers, setup.device, setup.seconds)
 
-    product = Product(setup.activations or setup.dtype, format, size)
+    product = ProductSpec(setup.activations or setup.dtype, format, size)
     with tempfile.TemporaryDirectory(prefix="narrowgemm-") as cache:
         first, cached = (_in_a_new_process(product, setup, cache) for _ in range(2))
     yield HostRow(
@@ -65,7 +69,7 @@ def _measure(setup: Setup, size: Size, format: Format) -> Iterator[HostRow]:
     )
 
 
-def _in_a_new_process(product: Product, setup: Setup, cache: str) -> float:
+def _in_a_new_process(product: ProductSpec, setup: Setup, cache: str) -> float:
     # A fork server imports torch once for all of them, and never touches the device.
     multiprocessing.set_forkserver_preload([__name__])
     context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
@@ -74,9 +78,12 @@ def _in_a_new_process(product: Product, setup: Setup, cache: str) -> float:
 
 
 def _first_call(
-    product: Product, device: torch.device, options: dict[str, Any], cache: str
+    product: ProductSpec, device: torch.device, options: dict[str, Any], cache: str
 ) -> float:
-    """Seconds until the result is ready. Operands of zeros need none of our kernels."""
+    """Seconds until the result is ready.
+
+    The operands are zeros, so no quantiser compiles first.
+    """
     os.environ.update(NARROWGEMM_CACHE_DIR=cache, TRITON_CACHE_DIR=os.path.join(cache, "triton"))
     if device.index is not None:
         torch.cuda.set_device(device)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from narrowgemm.bench import timing
 from narrowgemm.bench.rows import PerplexityRow, SpeedRow
-from narrowgemm.bench.setup import Job, Setup
+from narrowgemm.bench.setup import BenchJob, Setup
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.errors import WrongResultError, require_one_of
 from narrowgemm.formats.format import Format
@@ -40,7 +40,7 @@ class LanguageModel:
 
 def perplexity_jobs(
     setup: Setup, source: LanguageModel, quick: bool, wanted_rules: Sequence[str]
-) -> list[Job]:
+) -> list[BenchJob]:
     cases = []
     for format in setup.formats:
         rules = list(rules_for(format))
@@ -60,11 +60,11 @@ def perplexity_jobs(
             inputs = None if setup.activations is None else str(setup.activations)
             yield PerplexityRow(str(format), rule, inputs, *_score(model, windows))
 
-    return [Job("perplexity", 1 + len(cases), run)]
+    return [BenchJob("perplexity", 1 + len(cases), run)]
 
 
-def generation_jobs(setup: Setup, source: LanguageModel, quick: bool) -> list[Job]:
-    """A CPU has no native dtype for models, so there both are timed, on both sides."""
+def generation_jobs(setup: Setup, source: LanguageModel, quick: bool) -> list[BenchJob]:
+    """On a CPU either bf16 or fp32 may be faster, so float and packed models are timed in both."""
     dtypes = (torch.bfloat16, torch.float32) if setup.device.type == "cpu" else (setup.dtype,)
     prompt = source.tokens[None, :_PROMPT_TOKENS].to(setup.device)
     count = _NEW_TOKENS // 8 if quick else _NEW_TOKENS
@@ -92,7 +92,7 @@ def generation_jobs(setup: Setup, source: LanguageModel, quick: bool) -> list[Jo
                 plain_microseconds=min(times[: len(dtypes)]),
             )
 
-    return [Job("generate", len(dtypes) * (1 + len(setup.formats)), run)]
+    return [BenchJob("generate", len(dtypes) * (1 + len(setup.formats)), run)]
 
 
 def model_bytes(model: torch.nn.Module) -> int:
@@ -122,7 +122,7 @@ def _tokens(folder: str) -> Tensor:
 
 @torch.inference_mode()
 def _score(model: Any, windows: Tensor) -> tuple[int, float]:
-    """The model's bytes, and its perplexity over windows that see nothing of each other."""
+    """The model's bytes, and its perplexity over independent windows of the text."""
     losses = [
         F.cross_entropy(model(window[None], use_cache=False).logits[0, :-1].float(), window[1:])
         for window in windows

@@ -3,7 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch import Tensor
 from narrowgemm import reference
 from narrowgemm.bench.grouped import plain_grouped, quantized_stack
 from narrowgemm.bench.rows import ProductRow
-from narrowgemm.bench.setup import Job, Setup
+from narrowgemm.bench.setup import BenchJob, Setup
 from narrowgemm.bench.timing import median_microseconds, nbytes_of, rotation
 from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import Format, element_of
@@ -23,19 +23,28 @@ from narrowgemm.ops.experts import moe
 from narrowgemm.ops.products import explain
 from narrowgemm.passes.relative_error import RelativeError
 
-Layer = tuple[int, int, int, int]  # experts, inner width, hidden width, top k
+
+class LayerShape(NamedTuple):
+    experts: int
+    inner: int
+    hidden: int
+    top_k: int
+
 
 _LAYERS = {
-    "cuda": [(128, 768, 2048, 8), (32, 2880, 2880, 4)],  # Qwen3-30B-A3B, gpt-oss-20b
-    "cpu": [(32, 512, 1024, 8)],
+    "cuda": [
+        LayerShape(experts=128, inner=768, hidden=2048, top_k=8),  # Qwen3-30B-A3B
+        LayerShape(experts=32, inner=2880, hidden=2880, top_k=4),  # gpt-oss-20b
+    ],
+    "cpu": [LayerShape(experts=32, inner=512, hidden=1024, top_k=8)],
 }
 _TOKENS = {"cuda": [1, 64, 4096], "cpu": [1, 64]}
 
 
-def jobs(setup: Setup, quick: bool, tokens: Sequence[int]) -> list[Job]:
+def jobs(setup: Setup, quick: bool, tokens: Sequence[int]) -> list[BenchJob]:
     tokens = tokens or _TOKENS[setup.device.type]
     return [
-        Job(
+        BenchJob(
             f"{format} layer",
             len(tokens),
             functools.partial(_measure, setup, layer, format, tokens),
@@ -46,7 +55,7 @@ def jobs(setup: Setup, quick: bool, tokens: Sequence[int]) -> list[Job]:
 
 
 def _measure(
-    setup: Setup, layer: Layer, format: Format, all_tokens: Sequence[int]
+    setup: Setup, layer: LayerShape, format: Format, all_tokens: Sequence[int]
 ) -> Iterator[ProductRow]:
     experts, inner, hidden, top_k = layer
     gate_up = setup.randn(experts, 2 * inner, hidden) * hidden**-0.5
@@ -107,7 +116,7 @@ def _measure(
 def _plain_layer(
     setup: Setup, x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, gains: Tensor
 ) -> Callable[[], Tensor]:
-    """Its routing is not timed, though ours is."""
+    """The same layer in plain torch. Sorting the tokens by expert is not timed, though ours is."""
     order = ids.flatten().argsort(stable=True)
     tokens, places = order // ids.shape[1], order.argsort().view(ids.shape)
     multiply = plain_grouped(setup, ids.flatten().bincount(minlength=len(down)))

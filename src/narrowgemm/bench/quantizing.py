@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm.bench.rows import QuantizeRow
-from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.timing import median_microseconds, rotation
 from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import NAMED_FORMATS, Format
@@ -19,10 +19,10 @@ _CHECKED_ROWS = 256  # no tile of scales is taller
 _GLOBAL_SCALE = 0.003  # takes Gaussian values near the top of E4M3 scales
 
 
-def jobs(setup: Setup, shapes: Sequence[Shape]) -> list[Job]:
+def jobs(setup: Setup, shapes: Sequence[Shape]) -> list[BenchJob]:
     side = 8192 if setup.device.type == "cuda" else 1024
     return [
-        Job(f"quantize to {format}", 1, functools.partial(_measure, setup, shape, format))
+        BenchJob(f"quantize to {format}", 1, functools.partial(_measure, setup, shape, format))
         for shape in shapes or [(side, side)]
         for format in setup.formats
     ]

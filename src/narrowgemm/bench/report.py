@@ -27,7 +27,7 @@ _ROW_TYPES = {
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     """`peers` has the version of each that was asked for, or None where it is missing."""
 
     narrowgemm: str
@@ -47,7 +47,7 @@ class Report:
 
 
 class Summary(NamedTuple):
-    """Our speed over one rival's. `case` keeps routings and layers apart."""
+    """Our speed relative to torch's or a peer's. `case` names the routing or the MoE layer."""
 
     format: str
     case: str
@@ -74,7 +74,7 @@ def summarize(rows: Sequence[ProductRow]) -> list[Summary]:
     return summaries
 
 
-def to_json(report: Report) -> str:
+def to_json(report: BenchReport) -> str:
     derived = {
         "results": [_with_ratios(row) for row in report.results],
         "summary": [each._asdict() for each in summarize(report.products)],
@@ -94,10 +94,10 @@ def _with_ratios(row: Row) -> dict[str, Any]:
     return entry
 
 
-def read_report(path: Path) -> Report:
-    """Ratios and the summary are worked out anew."""
+def read_report(path: Path) -> BenchReport:
+    """Reads what `to_json` wrote. Ratios and the summary are not read, but computed again."""
     try:
-        report = _typed(Report, json.loads(path.read_bytes()), "report")
+        report = _typed(BenchReport, json.loads(path.read_bytes()), "report")
         kind: Any = _ROW_TYPES.get(report.suite, ProductRow)
         rows = _typed(list[kind], report.results, "report.results")
         if not rows:

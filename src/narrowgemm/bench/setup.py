@@ -1,4 +1,4 @@
-"""What a benchmark is told, and how it is divided into jobs."""
+"""The settings of a benchmark, and the jobs that it is divided into."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -51,13 +51,13 @@ class Setup:
         return x if self.activations is None else quantize(x, self.activations)
 
     def limit(self, a: Operand, b: Operand, other_bytes: float, operations: float) -> float:
-        """The least microseconds for work that moves `a` and more, on the cores that suit both."""
+        """The roofline in microseconds, for `operations` that move `a` and `other_bytes` more."""
         fp8_cores = may_use_fp8_cores(Call(a, b, precision=self.precision))
         return self.ceilings.least_microseconds(a.nbytes + other_bytes, operations, fp8_cores)
 
 
-class Job(NamedTuple):
-    """Work that shares its weights. Nothing happens until `run` is iterated."""
+class BenchJob(NamedTuple):
+    """Rows that share their weights. Nothing happens until `run` is iterated."""
 
     label: str
     row_count: int

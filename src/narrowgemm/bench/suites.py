@@ -1,4 +1,4 @@
-"""From what the command was asked to the jobs that measure it."""
+"""Turns the options of `narrowgemm bench` into the jobs that do the measuring."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from narrowgemm.bench import decoding, dense, grouped, host, language, layers, quantizing, training
-from narrowgemm.bench.grouped import Routing
-from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.bench.grouped import RoutingPattern
+from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.weights import model_jobs
 from narrowgemm.formats.format import NAMED_FORMATS
 
@@ -46,7 +46,7 @@ class Suite(StrEnum):
 
 
 class Selection(NamedTuple):
-    """What is empty is left to the suite."""
+    """The options that pick what to measure. For an empty one, the suite has a default."""
 
     suite: Suite
     quick: bool
@@ -54,7 +54,7 @@ class Selection(NamedTuple):
     match: str
     tokens: Sequence[int]
     shapes: Sequence[Shape]
-    routings: Sequence[Routing]
+    routings: Sequence[RoutingPattern]
     model: str | None = None
     scale_rules: Sequence[str] = ()
     recipes: Sequence[str] = ()
@@ -64,10 +64,11 @@ class Selection(NamedTuple):
         return (self.model or language.DEFAULT_MODEL) if self.suite.loads_model else None
 
 
-def jobs(setup: Setup, selection: Selection) -> tuple[list[Job], int]:
+def jobs(setup: Setup, selection: Selection) -> tuple[list[BenchJob], int]:
     """Also returns how many tensors of a weights file were left out."""
     _check(setup, selection)
-    suite, quick, weights, match, tokens, shapes, routings, _, scale_rules, recipes = selection
+    suite, quick = selection.suite, selection.quick
+    tokens, shapes, routings = selection.tokens, selection.shapes, selection.routings
     if suite.runs_model and importlib.util.find_spec("transformers") is None:
         raise ValueError(f"--suite {suite} needs `pip install 'transformers>=5.17'`")
     if suite is Suite.decode:
@@ -76,26 +77,28 @@ def jobs(setup: Setup, selection: Selection) -> tuple[list[Job], int]:
         source = language.LanguageModel(selection.model_name)
         if suite is Suite.generate:
             return language.generation_jobs(setup, source, quick), 0
-        return language.perplexity_jobs(setup, source, quick, scale_rules), 0
-    if weights is not None:
-        return model_jobs(setup, weights, match, tokens or ([1] if quick else [1, 16]))
+        return language.perplexity_jobs(setup, source, quick, selection.scale_rules), 0
+    if selection.weights is not None:
+        tokens = tokens or ([1] if quick else [1, 16])
+        return model_jobs(setup, selection.weights, selection.match, tokens)
     if suite is Suite.grouped:
-        products = grouped.jobs(setup, quick, tokens, routings or list(Routing))
+        products = grouped.jobs(setup, quick, tokens, routings or list(RoutingPattern))
         return products + ([] if routings else layers.jobs(setup, quick, tokens)), 0
     if suite is Suite.models:
         return dense.model_shape_jobs(setup, quick, tokens), 0
     if suite is Suite.quantize:
         return quantizing.jobs(setup, shapes), 0
     if suite is Suite.training:
-        return training.jobs(setup, quick, shapes, tokens, recipes), 0
+        return training.jobs(setup, quick, shapes, tokens, selection.recipes), 0
     if suite is Suite.host:
         return host.jobs(setup, quick, shapes, tokens), 0
     return dense.grid_jobs(setup, quick, shapes, tokens), 0
 
 
 def _check(setup: Setup, selection: Selection) -> None:
-    suite, _, weights, match, tokens, shapes, routings, model, scale_rules, recipes = selection
-    if recipes and suite is not Suite.training:
+    suite, weights = selection.suite, selection.weights
+    tokens, shapes = selection.tokens, selection.shapes
+    if selection.recipes and suite is not Suite.training:
         raise ValueError("--recipe picks among the rows of --suite training; give that too")
     if suite is Suite.training and (
         setup.formats or setup.activations or setup.backend or setup.precision != "high"
@@ -104,9 +107,9 @@ def _check(setup: Setup, selection: Selection) -> None:
             "in --suite training a --recipe sets everything, so it takes no "
             "--format, --activations, --backend or --precision"
         )
-    if model and not suite.loads_model:
+    if selection.model and not suite.loads_model:
         raise ValueError("--model is for --suite perplexity and generate; give one of those too")
-    if scale_rules and suite is not Suite.perplexity:
+    if selection.scale_rules and suite is not Suite.perplexity:
         raise ValueError("--scale-rule picks among the rows of --suite perplexity; give that too")
     if suite.runs_model and (tokens or shapes or setup.backend or setup.precision != "high"):
         raise ValueError(
@@ -115,12 +118,14 @@ def _check(setup: Setup, selection: Selection) -> None:
         )
     if weights and shapes:
         raise ValueError("--weights and --shape each set the shapes; give one")
-    if (weights and suite is not Suite.dense) or (shapes and suite in ("grouped", "models")):
+    if (weights and suite is not Suite.dense) or (
+        shapes and suite in (Suite.grouped, Suite.models)
+    ):
         other = "--weights" if weights else "--shape"
         raise ValueError(f"--suite {suite} and {other} each set the shapes; give one")
-    if match != "*" and weights is None:
+    if selection.match != "*" and weights is None:
         raise ValueError("--match picks among the matrices of --weights; give that too")
-    if routings and suite is not Suite.grouped:
+    if selection.routings and suite is not Suite.grouped:
         raise ValueError("--routing picks among the products of --suite grouped; give that too")
     if suite is Suite.quantize and (
         tokens or setup.activations or setup.backend or setup.precision != "high"

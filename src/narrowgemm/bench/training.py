@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.rows import Measurement
-from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.timing import median_microseconds, rotation
 from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import element_of
@@ -47,11 +47,11 @@ def jobs(
     shapes: Sequence[Shape],
     tokens: Sequence[int],
     recipes: Sequence[str] = (),
-) -> list[Job]:
+) -> list[BenchJob]:
     rows, (n, k) = _CASES[setup.device.type]
     shrink = _QUICK_SHRINK if quick else 1
     return [
-        Job(f"train under {recipe}", 1, functools.partial(_measure, setup, m, shape, recipe))
+        BenchJob(f"train under {recipe}", 1, functools.partial(_measure, setup, m, shape, recipe))
         for shape in shapes or [(n // shrink, k // shrink)]
         for m in tokens or [rows // shrink]
         for recipe in map(as_recipe, recipes or RECIPES)
@@ -89,7 +89,7 @@ def _step(linear: Callable[..., Tensor], x: Tensor, weight: Tensor, dy: Tensor) 
 
 
 def _checked_kernels(recipe: Recipe, x: Tensor, weight: Tensor, dy: Tensor) -> list[str]:
-    """Holds each of the three to the precision contract, on its quantised operands."""
+    """Checks each of the three products against its error bound, and names its kernel."""
     layer, kernels = Call(x, weight, out_dtype=x.dtype), []
     for call in (
         calls.forward_call(recipe, layer, calls.Amaxes()),
@@ -106,7 +106,7 @@ def _checked_kernels(recipe: Recipe, x: Tensor, weight: Tensor, dy: Tensor) -> l
 def _checked_errors(
     recipe: Recipe, results: list[Tensor], x: Tensor, weight: Tensor, dy: Tensor
 ) -> list[float]:
-    """Holds the whole step, and so the quantisers, to what the formats can do."""
+    """Checks that the whole step, quantisers included, errs no more than its formats explain."""
     # Rounding both operands' Gaussian values to m bits leaves about 0.3 / 2^m, and a fifth more
     # where one of them is rounded stochastically.
     allowed = 0.5 / 2 ** min(element_of(format).mantissa_bits for format in formats_of(recipe))

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from narrowgemm.bench.dense import jobs_for
-from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.nn.names import gathered
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
@@ -21,7 +21,7 @@ class WeightsError(ValueError):
 
 def model_jobs(
     setup: Setup, path: Path, pattern: str, tokens: Sequence[int]
-) -> tuple[list[Job], int]:
+) -> tuple[list[BenchJob], int]:
     """Also returns how many of the tensors that match `pattern` are not float matrices."""
     matrices: dict[str, Shape] = {}
     try:

@@ -14,19 +14,20 @@ import typer
 
 from narrowgemm import __version__
 from narrowgemm.bench import suites
-from narrowgemm.bench.grouped import Routing
+from narrowgemm.bench.grouped import RoutingPattern
 from narrowgemm.bench.language import DEFAULT_MODEL
 from narrowgemm.bench.peers import peers_for
-from narrowgemm.bench.products import DTYPES
-from narrowgemm.bench.report import Report, read_report, to_json
-from narrowgemm.bench.setup import Job, Setup, Shape
+from narrowgemm.bench.report import BenchReport, read_report, to_json
+from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.suites import Selection, Suite
+from narrowgemm.bench.training import RECIPES
 from narrowgemm.bench.weights import WeightsError
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.cli import options
 from narrowgemm.cli.bench_plot import check_plot_path, write_plot
 from narrowgemm.cli.bench_tables import print_report
 from narrowgemm.cli.report import device_name, printable, progress_bar
+from narrowgemm.diagnostics.specs import DTYPES
 from narrowgemm.dispatch import BACKEND_NAMES
 from narrowgemm.enums import PRECISIONS
 from narrowgemm.errors import CompileError, UnsupportedError, WrongResultError, require_one_of
@@ -88,19 +89,23 @@ def bench(
     ] = None,
     recipes: Annotated[
         list[str] | None,
-        typer.Option("--recipe", help="For training; may repeat.", show_default="each"),
+        typer.Option(
+            "--recipe",
+            help=f"For training; may repeat. One of {', '.join(RECIPES)}.",
+            show_default="each",
+        ),
     ] = None,
     formats: Annotated[
         list[str] | None,
         typer.Option(
             "--format",
             "-f",
-            help="Of the weights; may repeat.",
+            help=f"The weights' format; may repeat. {options.FORMATS}",
             show_default="nvfp4, mxfp4; to quantize, each block format; for perplexity, each",
         ),
     ] = None,
     activations: Annotated[
-        str | None, typer.Option(help="A format to quantise the tokens to.")
+        str | None, typer.Option(help=f"A format to quantise the tokens to. {options.FORMATS}")
     ] = None,
     tokens: Annotated[
         list[int] | None, typer.Option("--tokens", "-m", min=1, help="M; may repeat.")
@@ -115,11 +120,13 @@ def bench(
             help="Of the tokens and the plain product.", show_default="bf16 on a GPU, fp32 on a CPU"
         ),
     ] = None,
-    backend: Annotated[str | None, typer.Option(help="Force a backend or a kernel.")] = None,
-    precision: Annotated[str, typer.Option(help="exact, high or fast.")] = "high",
+    backend: options.Backend = None,
+    precision: options.PrecisionName = "high",
     routings: Annotated[
-        list[Routing] | None,
-        typer.Option("--routing", help="Only grouped products so routed, and no layers."),
+        list[RoutingPattern] | None,
+        typer.Option(
+            "--routing", help="Only grouped products with this routing, and no whole layers."
+        ),
     ] = None,
     peers: Annotated[
         bool, typer.Option("--peers", help="Time Humming and DeepGEMM too, where installed.")
@@ -150,19 +157,27 @@ def bench(
         narrow = None if activations is None else as_format(activations, "--activations")
         rivals = peers_for(place, narrow or plain, wanted, plain) if peers else []
         seconds = 0.1 if place.type == "cuda" else 0.3 if quick or weights else 1.5
-        setup = Setup(place, plain, wanted, narrow, backend, seconds, precision, rivals)
-        sides = [_shape(each) for each in shapes or ()]
+        setup = Setup(
+            device=place,
+            dtype=plain,
+            formats=wanted,
+            activations=narrow,
+            backend=backend,
+            seconds=seconds,
+            precision=precision,
+            peers=rivals,
+        )
         selection = Selection(
-            suite,
-            quick,
-            weights,
-            match,
-            tokens or [],
-            sides,
-            routings or [],
-            model,
-            scale_rules or [],
-            recipes or [],
+            suite=suite,
+            quick=quick,
+            weights=weights,
+            match=match,
+            tokens=tokens or [],
+            shapes=[_shape(each) for each in shapes or ()],
+            routings=routings or [],
+            model=model,
+            scale_rules=scale_rules or [],
+            recipes=recipes or [],
         )
         jobs, skipped = suites.jobs(setup, selection)
     if skipped:
@@ -187,7 +202,7 @@ def _shape(text: str) -> Shape:
     return int(sides[1]), int(sides[2])
 
 
-def _saved_report(context: typer.Context, path: Path, plot: Path | None) -> Report:
+def _saved_report(context: typer.Context, path: Path, plot: Path | None) -> BenchReport:
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
         if source and source.name != "DEFAULT" and option.name not in ("saved", "as_json", "plot"):
@@ -202,12 +217,12 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _empty_report(setup: Setup, selection: Selection) -> Report:
+def _empty_report(setup: Setup, selection: Selection) -> BenchReport:
     suite = selection.suite
     for peer in setup.peers:
         if peer.absence:
             typer.echo(printable(f"{peer.name} {peer.absence}"), err=True)
-    return Report(
+    return BenchReport(
         narrowgemm=__version__,
         torch=str(torch.__version__),
         device=device_name(setup.device),
@@ -221,7 +236,7 @@ def _empty_report(setup: Setup, selection: Selection) -> Report:
     )
 
 
-def _run(jobs: Sequence[Job], report: Report) -> None:
+def _run(jobs: Sequence[BenchJob], report: BenchReport) -> None:
     """Appends to the report, so that an interruption keeps what was measured."""
     torch.manual_seed(0)
     with progress_bar() as progress:
@@ -233,7 +248,7 @@ def _run(jobs: Sequence[Job], report: Report) -> None:
                 progress.update(task, advance=1, refresh=True)
 
 
-def _show(report: Report, as_json: bool, plot: Path | None) -> None:
+def _show(report: BenchReport, as_json: bool, plot: Path | None) -> None:
     if as_json:
         print(to_json(report))
     else:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from narrowgemm.bench.report import Report
+from narrowgemm.bench.report import BenchReport
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.cli.report import printable
 
@@ -28,7 +28,7 @@ _METADATA: dict[str, dict[str, Any]] = {".svg": {"Date": None, "Creator": None},
 
 
 def check_plot_path(path: Path) -> None:
-    """Raises what would otherwise be learnt after the measuring, and leaves the file as it is."""
+    """Fails now, and not after minutes of measuring. It leaves an existing file as it is."""
     if path.suffix.lower() not in _METADATA:
         raise ValueError(f"--plot is {str(path)!r}; expected a name that ends in .svg or .png")
     try:
@@ -44,7 +44,7 @@ def check_plot_path(path: Path) -> None:
         raise ValueError(f"--plot cannot write {path}: {error.strerror}") from None
 
 
-def write_plot(report: Report, path: Path) -> None:
+def write_plot(report: BenchReport, path: Path) -> None:
     import matplotlib.style
 
     picture, suffix = io.BytesIO(), path.suffix.lower()
@@ -53,7 +53,7 @@ def write_plot(report: Report, path: Path) -> None:
     path.write_bytes(picture.getvalue())
 
 
-def _figure(report: Report) -> Any:
+def _figure(report: BenchReport) -> Any:
     from matplotlib.figure import Figure
 
     rows = report.products

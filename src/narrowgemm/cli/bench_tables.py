@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
-from narrowgemm.bench.report import PLAIN, Report, summarize
+from narrowgemm.bench.report import PLAIN, BenchReport, summarize
 from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, SpeedRow
 from narrowgemm.bench.training import TrainingRow
 from narrowgemm.cli.report import plain_table, print_parts, printable
@@ -15,7 +15,7 @@ Columns = dict[str, Callable[[Any], str]]
 _LONGEST_NOTE = 300  # a peer's failure may carry a compiler's log, which the JSON keeps whole
 
 
-def print_report(report: Report) -> None:
+def print_report(report: BenchReport) -> None:
     first = report.results[0]
     if isinstance(first, QuantizeRow):
         subject, parts = f"from {report.plain_dtype}", _quantize_parts(report)
@@ -36,7 +36,7 @@ def _table(rows: Sequence[Any], words: Columns, numbers: Columns) -> Table:
     return plain_table(list(words | numbers), cells, numbers)
 
 
-def _product_parts(report: Report) -> Iterator[Table | str]:
+def _product_parts(report: BenchReport) -> Iterator[Table | str]:
     rows = report.products
     words: Columns = {"case": lambda row: row.name} if any(row.name for row in rows) else {}
     words |= {
@@ -103,7 +103,7 @@ def _summary(rows: Sequence[ProductRow]) -> Table:
     return _table(summaries, words, numbers)
 
 
-def _quantize_parts(report: Report) -> Iterator[Table | str]:
+def _quantize_parts(report: BenchReport) -> Iterator[Table | str]:
     words: Columns = {"format": lambda row: row.format, "shape": lambda row: f"{row.n}x{row.k}"}
     numbers: Columns = {
         "moved": lambda row: f"{row.bytes_moved / 1e6:.1f} MB",
@@ -117,7 +117,7 @@ def _quantize_parts(report: Report) -> Iterator[Table | str]:
     yield from _ceilings(report)
 
 
-def _host_parts(report: Report) -> Iterator[Table | str]:
+def _host_parts(report: BenchReport) -> Iterator[Table | str]:
     words: Columns = {
         "format": lambda row: row.format,
         "M x N x K": lambda row: f"{row.m}x{row.n}x{row.k}",
@@ -133,7 +133,7 @@ def _host_parts(report: Report) -> Iterator[Table | str]:
     yield "Times are the host's. Each first call had a new process, whose start is left out."
 
 
-def _training_parts(report: Report) -> Iterator[Table | str]:
+def _training_parts(report: BenchReport) -> Iterator[Table | str]:
     words: Columns = {
         "recipe": lambda row: row.format,
         "M x N x K": lambda row: f"{row.m}x{row.n}x{row.k}",
@@ -149,7 +149,7 @@ def _training_parts(report: Report) -> Iterator[Table | str]:
     yield "Times are of forward plus backward, quantisers included. Errors are against float64."
 
 
-def _perplexity_parts(report: Report) -> Iterator[Table | str]:
+def _perplexity_parts(report: BenchReport) -> Iterator[Table | str]:
     words: Columns = {"weights": lambda row: row.format, "rule": lambda row: row.scale_rule or ""}
     if report.results[-1].activations:
         words["inputs"] = lambda row: row.activations or ""
@@ -158,7 +158,7 @@ def _perplexity_parts(report: Report) -> Iterator[Table | str]:
     yield "The text is Python's help topics, in windows of 512 tokens. Gaps near 1% are noise."
 
 
-def _speed_parts(report: Report) -> Iterator[Table | str]:
+def _speed_parts(report: BenchReport) -> Iterator[Table | str]:
     words: Columns = {
         "weights": lambda row: row.format,
         "inputs": lambda row: row.activations,
@@ -178,7 +178,7 @@ def _model_size(row: PerplexityRow | SpeedRow) -> str:
     return f"{row.model_bytes / 1e6:,.0f} MB"
 
 
-def _ceilings(report: Report) -> Iterator[str]:
+def _ceilings(report: BenchReport) -> Iterator[str]:
     if ceilings := report.ceilings:
         fp8 = f", {_rate(ceilings.fp8_flops, 'FLOP')} in FP8" if ceilings.fp8_flops else ""
         bandwidth, plain = _rate(ceilings.bytes_per_second, "B"), _rate(ceilings.flops, "FLOP")

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from narrowgemm import dispatch
-from narrowgemm.bench.coverage import Coverage, cover
-from narrowgemm.bench.isolation import Outcome, run_trials
-from narrowgemm.bench.trials import Trial
 from narrowgemm.cli import options
 from narrowgemm.cli.machine import machine_facts, machine_lines
 from narrowgemm.cli.report import printable, progress_bar
+from narrowgemm.diagnostics.coverage import Coverage, cover
+from narrowgemm.diagnostics.isolation import Outcome, Verdict, run_trials
+from narrowgemm.diagnostics.trials import Trial
 from narrowgemm.errors import UnsupportedError, require_one_of
 from narrowgemm.formats.format import as_format
 from narrowgemm.hardware.target import Target
@@ -27,15 +27,18 @@ _MESSAGE_LINES = 6
 def check(
     as_json: options.Json = False,
     device: options.Device = None,
-    backend: Annotated[str | None, typer.Option(help="Only this backend or kernel.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(help=f"Only this backend or kernel. {options.BACKENDS}")
+    ] = None,
     formats: Annotated[
-        list[str] | None, typer.Option("--format", "-f", help="Only this format; may repeat.")
+        list[str] | None,
+        typer.Option("--format", "-f", help=f"Only this format; may repeat. {options.FORMATS}"),
     ] = None,
     processes: Annotated[
         int | None,
         typer.Option(
             min=0,
-            help="How many run the kernels, side by side; with 0, this one does.",
+            help="How many processes share the trials. With 0, they run in this one.",
             show_default=f"up to {_MOST_PROCESSES} for a GPU, 0 for a CPU",
         ),
     ] = None,
@@ -69,7 +72,7 @@ def check(
         run_trials(trials, place, processes, note)
 
     report = facts | {
-        "passed": all(outcome.status == "right" for outcome in outcomes.values()),
+        "passed": all(outcome.status == Verdict.right for outcome in outcomes.values()),
         "seconds": round(time.monotonic() - started, 1),
         "kernels": {each.kernel: _kernel_report(each, outcomes) for each in coverages},
     }
@@ -90,7 +93,7 @@ def _lines(report: dict[str, Any]) -> Sequence[str]:
     width = max(map(len, report["kernels"]))
     for kernel, each in report["kernels"].items():
         count = len(each["trials"])
-        bad = [trial for trial in each["trials"] if trial["status"] != "right"]
+        bad = [trial for trial in each["trials"] if trial["status"] != Verdict.right]
         verdict = f"FAILS {len(bad)} of {count}" if bad else f"right in all {count}"
         lines.append(f"{kernel:<{width}}  {verdict if count else 'not run: ' + each['refusal']}")
         faults += [(kernel, trial) for trial in bad]

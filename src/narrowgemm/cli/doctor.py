@@ -4,10 +4,10 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from narrowgemm.bench.survey import EXPERTS, SIDE, Offer, survey
 from narrowgemm.cli import options
 from narrowgemm.cli.machine import machine_facts, machine_lines
 from narrowgemm.cli.report import plain_console, plain_table, printable
+from narrowgemm.diagnostics.survey import EXPERTS, SIDE, FormatSurvey, survey
 from narrowgemm.hardware.features import Support, offer_for
 from narrowgemm.hardware.target import Target
 
@@ -39,12 +39,12 @@ def doctor(
     print(json.dumps(facts | {"formats": formats}, indent=2))
 
 
-def _print(machine: Sequence[str], offers: Sequence[Offer], target: Target) -> None:
+def _print(machine: Sequence[str], offers: Sequence[FormatSurvey], target: Target) -> None:
     scaled, console = [offer for offer in offers if offer.kernels], plain_console()
     console.print("\n".join(machine))
 
     console.print(
-        f"\nWhat narrowgemm runs, by the tokens ({SIDE}x{SIDE} weights, {EXPERTS} groups)\n"
+        f"\nWhat narrowgemm runs, by kind of tokens ({SIDE}x{SIDE} weights, {EXPERTS} groups)\n"
     )
     rows = [[offer.format, *offer.kernels.values()] for offer in scaled]
     console.print(plain_table(["weights", *scaled[0].kernels], rows))
@@ -53,7 +53,7 @@ def _print(machine: Sequence[str], offers: Sequence[Offer], target: Target) -> N
     rows = [[offer.format, *map(_verdict, offer.vendor.values())] for offer in scaled]
     console.print(plain_table(["format", *scaled[0].vendor], rows))
 
-    # The rest are absent whatever the software, and a plain yes needs no more words.
+    # Give the reason only for a feature that the architecture has, and has conditions or notes on.
     console.print()
     for offer in offers:
         for path, answer in offer.vendor.items():

@@ -6,10 +6,11 @@ from typing import Annotated
 
 import typer
 
-from narrowgemm.bench.products import DTYPES, LAYOUTS, Kind, Product, Size, meta_operand
 from narrowgemm.cli import options
 from narrowgemm.cli.machine import target_facts
 from narrowgemm.cli.report import printable
+from narrowgemm.diagnostics.specs import DTYPES, Arrangement, Kind, ProductSpec, Size, meta_operand
+from narrowgemm.enums import ACTIVATIONS, SCALE_LAYOUTS
 from narrowgemm.errors import UnsupportedError, require_one_of
 from narrowgemm.formats.format import NAMED_FORMATS
 from narrowgemm.operands.call import LONGEST_AXIS
@@ -17,32 +18,43 @@ from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.ops import products
 
 _KINDS: dict[str, Kind] = {**NAMED_FORMATS, **DTYPES}
-_LAYOUTS = [layout for layout in LAYOUTS if layout != "list"]
+_KINDS_HELP = f"{options.FORMATS} Or a plain type: {', '.join(DTYPES)}."
+_LAYOUTS = [layout for layout in Arrangement if layout != Arrangement.list]
+_LAYOUT_ALIASES = {"rows": Arrangement.m_grouped, "depth": Arrangement.k_grouped}
 
 
 def explain(
     m: Annotated[int, typer.Option("-m", min=1, max=LONGEST_AXIS, help="Rows of a.")] = 1,
     n: Annotated[int, typer.Option("-n", min=1, max=LONGEST_AXIS, help="Rows of b.")] = 4096,
-    k: Annotated[int, typer.Option("-k", min=1, max=LONGEST_AXIS, help="Their length.")] = 4096,
+    k: Annotated[int, typer.Option("-k", min=1, max=LONGEST_AXIS, help="Columns of both.")] = 4096,
     a: Annotated[
-        str, typer.Option("-a", "--activations", help="A format, or a type such as bf16 or e4m3.")
+        str, typer.Option("-a", "--activations", help=f"The format of a. {_KINDS_HELP}")
     ] = "bf16",
-    b: Annotated[str, typer.Option("-b", "--format", "-f", help="Likewise, of b.")] = "nvfp4",
+    b: Annotated[
+        str, typer.Option("-b", "--format", "-f", help=f"The format of b. {_KINDS_HELP}")
+    ] = "nvfp4",
     groups: Annotated[
         int | None, typer.Option(min=1, max=2**20, help="How many groups, or matrices in a batch.")
     ] = None,
     layout: Annotated[
         str | None,
-        typer.Option(help=f"{', '.join(_LAYOUTS)}.", show_default="rows with --groups, else dense"),
+        typer.Option(
+            help=f"One of {', '.join(_LAYOUTS)}.",
+            show_default="m_grouped with --groups, else dense",
+        ),
     ] = None,
     scale_layout: Annotated[
         str, typer.Option(help="linear, or swizzled for the formats that can be.")
     ] = "linear",
-    activation: Annotated[str | None, typer.Option(help="relu, gelu, gelu_tanh or silu.")] = None,
-    gated: Annotated[bool, typer.Option("--gated", help="Gate; by default with silu.")] = False,
-    out: Annotated[str | None, typer.Option(help="The result's type or format.")] = None,
-    precision: Annotated[str, typer.Option(help="exact, high or fast.")] = "high",
-    backend: Annotated[str | None, typer.Option(help="Force a backend or a kernel.")] = None,
+    activation: Annotated[
+        str | None, typer.Option(help=f"One of {', '.join(ACTIVATIONS)}.")
+    ] = None,
+    gated: Annotated[
+        bool, typer.Option("--gated", help="Use a gated activation; by default silu.")
+    ] = False,
+    out: Annotated[str | None, typer.Option(help=f"The result's format. {_KINDS_HELP}")] = None,
+    precision: options.PrecisionName = "high",
+    backend: options.Backend = None,
     as_json: options.Json = False,
     device: options.Device = None,
     arch: options.Arch = None,
@@ -54,9 +66,11 @@ def explain(
     """Say which kernel would serve a @ b.T, and why each of the others would not."""
     with options.parsing():
         target = options.as_target(arch, device, cuda=cuda, cublas=cublas, rocm=rocm, torch=torch)
-        require_one_of("--scale-layout", scale_layout, ("linear", "swizzled"))
+        require_one_of("--scale-layout", scale_layout, SCALE_LAYOUTS)
         kinds = _kind("--activations", a), _kind("--format", b)
-        product = Product(*kinds, Size(m, n, k), _layout(layout, groups), groups or 1, scale_layout)
+        product = ProductSpec(
+            *kinds, Size(m, n, k), _layout(layout, groups), groups or 1, scale_layout
+        )
         result = "" if out is None else _name("--out", out)
         epilogue = Epilogue(
             activation=Gated(activation or "silu") if gated else activation,
@@ -88,10 +102,11 @@ def _kind(option: str, name: str) -> Kind:
     return _KINDS[_name(option, name)]
 
 
-def _layout(layout: str | None, groups: int | None) -> str:
-    layout = layout or ("dense" if groups is None else "rows")
+def _layout(layout: str | None, groups: int | None) -> Arrangement:
+    layout = layout or (Arrangement.dense if groups is None else Arrangement.m_grouped)
+    layout = _LAYOUT_ALIASES.get(layout, layout)
     require_one_of("--layout", layout, _LAYOUTS)
-    if (layout == "dense") != (groups is None):
+    if (layout == Arrangement.dense) != (groups is None):
         wanted = "no --groups" if groups else "--groups too"
         raise ValueError(f"--layout is {layout!r}; expected {wanted}")
-    return layout
+    return Arrangement(layout)

@@ -1,4 +1,4 @@
-"""A target and this machine's software, as the reports begin."""
+"""The description of the device and its software, with which `doctor` and `check` begin."""
 
 import importlib.metadata
 import platform
@@ -36,7 +36,7 @@ def machine_lines(facts: dict[str, Any]) -> list[str]:
     target = facts["target"]
     hardware = [target["arch"], facts.get("device", "as described")]
     if target["multiprocessors"]:
-        hardware.append(f"{target['multiprocessors']} multiprocessors")
+        hardware.append(f"{target['multiprocessors']} SMs")
     if target["shared_memory"]:
         hardware.append(f"{target['shared_memory'] // 1024} KiB of shared memory")
     versions = {"narrowgemm": facts["narrowgemm"]}
@@ -46,4 +46,5 @@ def machine_lines(facts: dict[str, Any]) -> list[str]:
     lines = {"device": ", ".join(hardware), "versions": ", ".join(listed)}
     if "device" in facts:
         lines |= {"system": facts["system"], "compilers": ", ".join(target["compilers"]) or "none"}
-    return [printable(f"{name:<10} {line}") for name, line in lines.items()]
+    obstacles = [("unusable", f"{name} {why}") for name, why in (target["obstacles"] or {}).items()]
+    return [printable(f"{name:<10} {line}") for name, line in (*lines.items(), *obstacles)]

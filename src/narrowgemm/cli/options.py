@@ -9,14 +9,21 @@ import torch
 import typer
 
 from narrowgemm.cli.report import printable
+from narrowgemm.dispatch import BACKEND_NAMES
+from narrowgemm.enums import PRECISIONS
 from narrowgemm.errors import require_one_of
 from narrowgemm.formats.format import NAMED_FORMATS
 from narrowgemm.hardware.target import Target
 
-# Ends the help of every option that takes a format.
+# These end the help of every option that takes a format, or a backend.
 FORMATS = f"One of {', '.join(NAMED_FORMATS)}."
+BACKENDS = f"One of {', '.join(BACKEND_NAMES)}."
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the text.")]
+Backend = Annotated[
+    str | None, typer.Option("--backend", help=f"Force a backend or a kernel. {BACKENDS}")
+]
+PrecisionName = Annotated[str, typer.Option("--precision", help=f"One of {', '.join(PRECISIONS)}.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
 ]
@@ -24,10 +31,10 @@ Arch = Annotated[
     str | None,
     typer.Option("--target", help="Another machine's architecture, such as sm_120 or gfx950."),
 ]
-Cuda = Annotated[str | None, typer.Option("--cuda", help="Suppose this version of CUDA.")]
-Cublas = Annotated[str | None, typer.Option("--cublas", help="Suppose this version of cuBLAS.")]
-Rocm = Annotated[str | None, typer.Option("--rocm", help="Suppose this version of ROCm.")]
-Torch = Annotated[str | None, typer.Option("--torch", help="Suppose this version of torch.")]
+Cuda = Annotated[str | None, typer.Option("--cuda", help="Assume this version of CUDA.")]
+Cublas = Annotated[str | None, typer.Option("--cublas", help="Assume this version of cuBLAS.")]
+Rocm = Annotated[str | None, typer.Option("--rocm", help="Assume this version of ROCm.")]
+Torch = Annotated[str | None, typer.Option("--torch", help="Assume this version of torch.")]
 
 
 def failure(error: Exception, status: int) -> typer.Exit:
@@ -51,7 +58,7 @@ def as_device(name: str | None) -> torch.device:
 
 
 def as_target(arch: str | None, device: str | None, **versions: str | None) -> Target:
-    """Another machine's target takes nothing from this one."""
+    """With `arch`, the target is another machine, and takes no version from this one."""
     if arch is not None and device is not None:
         raise ValueError("--target and --device each name the hardware; give one")
     target = Target.of(as_device(device)) if arch is None else Target(arch)

@@ -1,4 +1,4 @@
-"""How the commands print: text that stays text, tables and progress."""
+"""How the commands print text, tables and progress."""
 
 import platform
 from collections.abc import Collection, Iterable, Sequence
@@ -12,7 +12,7 @@ from rich.text import Text
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not steer the terminal."""
+    """Escapes control characters: names come from files, and could hold terminal commands."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 

@@ -7,7 +7,7 @@ import torch
 from narrowgemm.bench.peers.base import Peer
 from narrowgemm.bench.peers.deepgemm import DeepGemm
 from narrowgemm.bench.peers.humming import Humming
-from narrowgemm.bench.products import Kind
+from narrowgemm.diagnostics.specs import Kind
 from narrowgemm.formats.format import Format
 
 _DEVICE_TYPE = "cuda"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from narrowgemm.bench.products import Kind, kind_name
+from narrowgemm.diagnostics.specs import Kind, kind_name
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 
@@ -17,7 +17,7 @@ class RefusalError(Exception):
     """The peer does not take this product."""
 
 
-class Entry(NamedTuple):
+class PeerCalls(NamedTuple):
     """A call for each copy of the weights, and the rows of a result that are not padding."""
 
     calls: Sequence[Callable[[], Tensor]]
@@ -40,7 +40,7 @@ class Peer(ABC):
 
     @functools.cached_property
     def absence(self) -> str | None:
-        """Imports the peer, or says why it cannot be had."""
+        """Imports the peer, or says why that fails."""
         try:
             importlib.import_module(self.module)
         except Exception as error:  # they load native code, and look for a CUDA toolkit
@@ -59,5 +59,7 @@ class Peer(ABC):
         """The peer's own form of a matrix or a stack. This is not timed."""
 
     @abstractmethod
-    def enter(self, prepared: Sequence[Any], a: Operand, sizes: Tensor | None, mode: str) -> Entry:
+    def enter(
+        self, prepared: Sequence[Any], a: Operand, sizes: Tensor | None, mode: str
+    ) -> PeerCalls:
         """`sizes` counts each expert's rows, on the device. Without it, `mode` is "dense"."""

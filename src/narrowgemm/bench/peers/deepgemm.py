@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgemm.bench.peers.base import Entry, Peer, RefusalError
+from narrowgemm.bench.peers.base import Peer, PeerCalls, RefusalError
 from narrowgemm.formats.format import NAMED_FORMATS
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, linear_scale
 
@@ -28,14 +28,16 @@ class DeepGemm(Peer):
     def prepare(self, weights: ScaledTensor) -> Pair:
         return weights.data.view(torch.float8_e4m3fn), linear_scale(weights)
 
-    def enter(self, prepared: Sequence[Pair], a: Operand, sizes: Tensor | None, mode: str) -> Entry:
+    def enter(
+        self, prepared: Sequence[Pair], a: Operand, sizes: Tensor | None, mode: str
+    ) -> PeerCalls:
         import deep_gemm
 
         assert isinstance(a, ScaledTensor)
         codes, scales, n = a.data.view(torch.uint8), linear_scale(a), prepared[0][0].shape[-2]
         if sizes is None:
             dense = functools.partial(deep_gemm.fp8_gemm_nt, compiled_dims="nk")
-            return Entry(_calls(dense, codes, scales, prepared))
+            return PeerCalls(_calls(dense, codes, scales, prepared))
 
         tallest = sizes.max().expand_as(sizes) if mode == "masked" else sizes
         heights = (tallest + _GROUP_ALIGNMENT - 1) // _GROUP_ALIGNMENT * _GROUP_ALIGNMENT
@@ -50,11 +52,11 @@ class DeepGemm(Peer):
         if mode == "contiguous":
             run = deep_gemm.m_grouped_fp8_gemm_nt_contiguous
             expert_of_row = experts.new_full((total,), -1).index_copy_(0, rows, experts).int()
-            return Entry(_calls(run, codes, scales, prepared, expert_of_row), rows)
+            return PeerCalls(_calls(run, codes, scales, prepared, expert_of_row), rows)
         run = deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked
         codes, scales = (each.unflatten(0, (len(sizes), -1)) for each in (codes, scales))
         usual_size = max(1, len(a) // len(sizes))
-        return Entry(_calls(run, codes, scales, prepared, sizes.int(), usual_size), rows)
+        return PeerCalls(_calls(run, codes, scales, prepared, sizes.int(), usual_size), rows)
 
 
 def _calls(

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.bench.peers.base import Entry, Peer
+from narrowgemm.bench.peers.base import Peer, PeerCalls
 from narrowgemm.formats.format import MXFP4, NVFP4
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, linear_scale
 
@@ -48,7 +48,9 @@ class Humming(Peer):
         layer.transform()
         return layer
 
-    def enter(self, prepared: Sequence[Any], a: Operand, sizes: Tensor | None, mode: str) -> Entry:
+    def enter(
+        self, prepared: Sequence[Any], a: Operand, sizes: Tensor | None, mode: str
+    ) -> PeerCalls:
         """With the kernel that its own heuristic picks."""
         from humming.tune import get_heuristics_config
 
@@ -59,4 +61,4 @@ class Humming(Peer):
         }
         if sizes is not None:
             options["expert_layout"] = F.pad(sizes.cumsum(0), (1, 0))
-        return Entry([functools.partial(layer, a, **options) for layer in prepared])
+        return PeerCalls([functools.partial(layer, a, **options) for layer in prepared])

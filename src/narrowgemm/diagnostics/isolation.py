@@ -1,34 +1,43 @@
-"""Runs trials and goes on after any failure: here, or in processes that a kernel may bring down."""
+"""Runs trials, and goes on after any failure.
+
+A faulty GPU kernel can hang or lose the CUDA context, so trials may run in child processes.
+"""
 
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from enum import auto
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import torch
 
-from narrowgemm.bench.trials import Trial
+from narrowgemm.diagnostics.trials import Trial
+from narrowgemm.enums import Choice
 
 # A process takes as long to start as a few compilations do.
 _TRIALS_PER_PROCESS = 9
 _PATIENCE_SECONDS = 120
 
 
-class Outcome(NamedTuple):
-    """`status` is right, wrong, or failed where there was no result."""
+class Verdict(Choice):
+    right = auto()
+    wrong = auto()
+    failed = auto()  # there was no result
 
+
+class Outcome(NamedTuple):
     trial: Trial
-    status: str
+    status: Verdict
     message: str = ""
 
 
 def run_trials(
     trials: Sequence[Trial], device: torch.device, processes: int, tell: Callable[[Outcome], None]
 ) -> None:
-    """With no `processes`, in this one. With several, `tell` is called from other threads."""
+    """Calls `tell` with each outcome: from other threads, unless `processes` is 0."""
     if not processes:
         for trial in trials:
             tell(_attempt(trial, device))
@@ -55,12 +64,12 @@ def _attempt(trial: Trial, device: torch.device) -> Outcome:
     try:
         fault = trial.fault(device)
     except Exception as error:
-        return Outcome(trial, "failed", f"{type(error).__name__}: {error}")
-    return Outcome(trial, "wrong", fault) if fault else Outcome(trial, "right")
+        return Outcome(trial, Verdict.failed, f"{type(error).__name__}: {error}")
+    return Outcome(trial, Verdict.wrong, fault) if fault else Outcome(trial, Verdict.right)
 
 
 def _in_a_process(trials: Sequence[Trial], device: torch.device) -> Iterator[Outcome]:
-    """The outcomes of the first trials, up to one that leaves the process of no further use."""
+    """Yields outcomes until a trial hangs, kills the process or loses its CUDA context."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_serve, args=(trials, device, sender), daemon=True)
@@ -69,13 +78,17 @@ def _in_a_process(trials: Sequence[Trial], device: torch.device) -> Iterator[Out
     try:
         for trial in trials:
             if not receiver.poll(_PATIENCE_SECONDS):
-                yield Outcome(trial, "failed", f"It had not ended after {_PATIENCE_SECONDS} s.")
+                yield Outcome(
+                    trial, Verdict.failed, f"It had not ended after {_PATIENCE_SECONDS} s."
+                )
                 return
             try:
                 outcome, usable = receiver.recv()
             except EOFError:
                 child.join()
-                yield Outcome(trial, "failed", f"Its process died, with status {child.exitcode}.")
+                yield Outcome(
+                    trial, Verdict.failed, f"Its process died, with status {child.exitcode}."
+                )
                 return
             yield outcome
             if not usable:

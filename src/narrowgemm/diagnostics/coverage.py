@@ -1,7 +1,7 @@
-"""Picks the few trials that take a kernel through all it serves.
+"""Picks a few trials that, between them, exercise everything a kernel serves.
 
-Nearly every trial costs a compilation. So no two axes are crossed: each pair of operands gets one
-trial, which also takes the layout, the size and the ending that have been seen least so far.
+Nearly every trial costs a compilation, so we do not try every combination. Each pair of operand
+formats gets one trial, which takes the layout, size and epilogue that have been used least so far.
 """
 
 import functools
@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from narrowgemm.bench.products import DTYPES, LAYOUTS, Kind, Product, Size, can_swizzle
-from narrowgemm.bench.trials import ENDINGS, Trial
+from narrowgemm.diagnostics.specs import DTYPES, Arrangement, Kind, ProductSpec, Size, can_swizzle
+from narrowgemm.diagnostics.trials import EPILOGUES, Trial
 from narrowgemm.errors import UnsupportedError
 from narrowgemm.formats.format import NAMED_FORMATS, Format
 from narrowgemm.hardware.target import Target, is_gpu
@@ -41,13 +41,13 @@ _PAIRS = (
     ("e5m2", "fp8_1x128", "exact"),
     ("fp32", "fp8_row", "exact"),
 )
-# Only M is ragged here, so every kernel takes it. K is five blocks of 128, which padding must fill.
+# Only M is unaligned, so every kernel takes this. K is five blocks of 128, which catches scales
+# that should have been padded to a multiple of four.
 _ALIGNED = Size(267, 256, 640)
 _SIZES = (_ALIGNED, Size(1, 256, 512), Size(37, 70, 77), Size(13, 202, 416), Size(131, 144, 352))
-# More of the largest tiles than a GPU has multiprocessors. A stack of such results would
-# keep the reference too long.
+# This has more of the largest tiles than a GPU has SMs, so a persistent block takes several. It is
+# used only where the result is one matrix, since the reference is slow.
 _GPU_SIZE = Size(2050, 2304, 256)
-_ONE_RESULT = ("dense", "rows", "gathered")
 
 
 class Coverage(NamedTuple):
@@ -64,7 +64,7 @@ def cover(kernel: str, target: Target, formats: Collection[Format] = ()) -> Cove
 
     @functools.cache
     def serves(trial: Trial) -> bool:
-        if trial.product.size == _GPU_SIZE and trial.product.layout not in _ONE_RESULT:
+        if trial.product.size == _GPU_SIZE and not trial.product.layout.has_one_result:
             return False
         try:
             trial.plan(target)
@@ -76,15 +76,18 @@ def cover(kernel: str, target: Target, formats: Collection[Format] = ()) -> Cove
     plain: list[Trial] = []
     for a, b, precision in _PAIRS:
         if not formats or _KINDS[a] in formats or _KINDS[b] in formats:
-            products = (Product(_KINDS[a], _KINDS[b], _ALIGNED, layout) for layout in LAYOUTS)
+            products = (
+                ProductSpec(_KINDS[a], _KINDS[b], _ALIGNED, layout) for layout in Arrangement
+            )
             served = filter(serves, (Trial(kernel, product, precision) for product in products))
             plain += itertools.islice(served, 1)
     if not plain:
-        # Most trials miss for their operands, where the owner wants to know what the machine lacks.
+        # Most refusals are about formats. Prefer one that says what the device lacks.
         reason = max(refusals, key=lambda each: (target.arch in each, refusals[each]))
         return Coverage(kernel, [], reason)
 
-    # Without tiles, a kernel has few variants, and often a route of its own for a plain product.
+    # A kernel without tiles has few variants to compile, and often a separate path for a product
+    # with no epilogue. So it gets the plain trials as well.
     has_tiles = bool(plain[0].plan(target).details)
     sizes = (*_SIZES, _GPU_SIZE) if has_tiles and is_gpu(target) else _SIZES
     trials = [*([] if has_tiles else plain), *_varied(plain, sizes, serves)]
@@ -94,11 +97,11 @@ def cover(kernel: str, target: Target, formats: Collection[Format] = ()) -> Cove
 def _varied(
     plain: Sequence[Trial], sizes: Sequence[Size], serves: Callable[[Trial], bool]
 ) -> Iterator[Trial]:
-    """Each of `plain` once, and again for as long as that reaches something new."""
+    """Varies each of `plain` once, and then again until no unused value is left to reach."""
     axes: dict[str, Sequence[Any]] = {
         "size": sizes,
-        "layout": LAYOUTS,
-        "ending": list(ENDINGS),
+        "layout": list(Arrangement),
+        "epilogue": list(EPILOGUES),
         "scale_layout": ("linear", "swizzled"),
     }
     seen: Counter[Any] = Counter()
@@ -106,22 +109,23 @@ def _varied(
         known = len(seen)
         for trial in plain:
             for axis, values in axes.items():
-                # Ties go to what is new for this layout, so that axes do not move in step.
+                # Among equally rare values, prefer one that this layout has not met. Otherwise a
+                # layout would always get the same epilogue.
                 layout = trial.product.layout
                 rarest = sorted(values, key=lambda value: (seen[value], seen[layout, value]))
                 trial = next(filter(serves, (_with(trial, axis, value) for value in rarest)))
             product = trial.product
-            features = product.size, product.layout, trial.ending, product.scale_layout
+            features = product.size, product.layout, trial.epilogue, product.scale_layout
             if turn == 0 or not all(seen[feature] for feature in features):
-                seen.update([*features, (product.layout, trial.ending)])
+                seen.update([*features, (product.layout, trial.epilogue)])
                 yield trial
         if len(seen) == known:
             return
 
 
 def _with(trial: Trial, axis: str, value: Any) -> Trial:
-    if axis == "ending":
-        return replace(trial, ending=value)
+    if axis == "epilogue":
+        return replace(trial, epilogue=value)
     if axis == "scale_layout" and not can_swizzle(trial.product.b):
         return trial
     return replace(trial, product=trial.product._replace(**{axis: value}))

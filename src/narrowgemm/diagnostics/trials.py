@@ -1,4 +1,4 @@
-"""`Trial`: one product on one kernel, held against the reference, which runs on the CPU."""
+"""`Trial`: one product on one kernel, compared with the reference, which runs on the CPU."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from narrowgemm import reference
-from narrowgemm.bench.products import Kind, Maker, Product, kind_name, meta_operand
+from narrowgemm.diagnostics.specs import (
+    Arrangement,
+    Kind,
+    OperandFactory,
+    ProductSpec,
+    kind_name,
+    meta_operand,
+)
 from narrowgemm.dispatch import Plan
 from narrowgemm.formats.rules import output_rule
 from narrowgemm.hardware.target import Target
@@ -21,8 +28,8 @@ from narrowgemm.testing.closeness import mismatch
 from narrowgemm.torch_internals import pytree
 
 _ADDENDS, _SILU = "bias, alpha, beta and c", "gated silu"
-# Each has the result's dtype and its epilogue. Powers of two keep integer products exact.
-ENDINGS: dict[str, tuple[torch.dtype | None, Epilogue]] = {
+# Each entry is the result's dtype and its epilogue. Powers of two keep integer products exact.
+EPILOGUES: dict[str, tuple[torch.dtype | None, Epilogue]] = {
     "bf16 result": (torch.bfloat16, Epilogue()),
     _ADDENDS: (torch.float32, Epilogue(0.25)),
     "gated relu, to mxfp4": (
@@ -37,21 +44,21 @@ ENDINGS: dict[str, tuple[torch.dtype | None, Epilogue]] = {
         Epilogue(out_format="nvfp4", out_global_scale=0.5, out_scale_layout="swizzled"),
     ),
 }
-# For a fp32 exponential, a division and two products, of sums that are exact.
+# The accumulator is exact, so this covers only an exponential, a division and two products in fp32.
 _SILU_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True)
 class Trial:
     kernel: str
-    product: Product
+    product: ProductSpec
     precision: str = "high"
-    ending: str = "bf16 result"
+    epilogue: str = "bf16 result"  # a key of EPILOGUES
 
     def __str__(self) -> str:
         product = self.product
         words = [f"{kind_name(product.a)} x {kind_name(product.b)}"]
-        words += ["x".join(map(str, product.size)), product.layout, self.ending]
+        words += ["x".join(map(str, product.size)), product.layout, self.epilogue]
         words += ["swizzled scales"] * (product.scale_layout == "swizzled")
         return "; ".join([*words, f"precision {self.precision}"])
 
@@ -60,8 +67,9 @@ class Trial:
         return explain(**self._arguments(meta_operand, "meta"), **self._options(), target=target)
 
     def fault(self, device: torch.device) -> str | None:
-        """Small integers must come out exactly, and Gaussian values within the contract.
+        """What is wrong with the kernel's result, if anything.
 
+        Small integers must come out exactly, and Gaussian values within the error bound.
         Both have the same shapes and types, so that one compiled kernel serves them.
         """
         torch.manual_seed(0)
@@ -73,7 +81,7 @@ class Trial:
             if fault := mismatch(found, self._expectation(values)):
                 return f"On integers, {fault}"
 
-        dtype, epilogue = ENDINGS[self.ending]
+        dtype, epilogue = EPILOGUES[self.epilogue]
         if dtype is None or isinstance(epilogue.activation, Gated):
             return None
         arguments = self._arguments(_gaussian_operand, "cpu")
@@ -84,21 +92,21 @@ class Trial:
         return None
 
     def _options(self) -> dict[str, Any]:
-        dtype = ENDINGS[self.ending][0]
+        dtype = EPILOGUES[self.epilogue][0]
         return {"out_dtype": dtype, "precision": self.precision, "backend": self.kernel}
 
-    def _arguments(self, make: Maker, device: str) -> dict[str, Any]:
-        arguments, epilogue = self.product.arguments(make, device), ENDINGS[self.ending][1]
-        if self.ending != _ADDENDS:
+    def _arguments(self, make: OperandFactory, device: str) -> dict[str, Any]:
+        arguments, epilogue = self.product.arguments(make, device), EPILOGUES[self.epilogue][1]
+        if self.epilogue != _ADDENDS:
             return arguments | {"epilogue": epilogue}
         (m, n, _), layout = self.product.size, self.product.layout
-        if layout == "list":
+        if layout == Arrangement.list:
             shapes = [(len(a), len(b)) for a, b in zip(arguments["a"], arguments["b"], strict=True)]
             c: Any = [make(torch.bfloat16, shape) for shape in shapes]
             bias: Any = [make(torch.bfloat16, shape[1:]) for shape in shapes]
         else:
-            each = () if layout == "dense" else (self.product.matrices,)
-            c = make(torch.bfloat16, (m, n) if layout in ("rows", "gathered") else (*each, m, n))
+            each = () if layout == Arrangement.dense else (self.product.matrices,)
+            c = make(torch.bfloat16, (m, n) if layout.has_one_result else (*each, m, n))
             bias = make(torch.bfloat16, (*each, n))
         return arguments | {"bias": bias, "epilogue": replace(epilogue, beta=-0.5, c=c)}
 
@@ -110,9 +118,9 @@ class Trial:
         return _moved(multiply(**moved, **self._options()), torch.device("cpu"))
 
     def _expectation(self, values: Tensor) -> Expectation:
-        dtype, epilogue = ENDINGS[self.ending]
+        dtype, epilogue = EPILOGUES[self.epilogue]
         never = torch.zeros_like(values, dtype=torch.bool)
-        if self.ending == _SILU:
+        if self.epilogue == _SILU:
             return Expectation(values, _SILU_TOLERANCE * (1 + values.abs()), never)
         if dtype is None:
             format: Any = epilogue.out_format

@@ -1,17 +1,19 @@
-"""A product from a few words: its operands in any layout, with values or only with shapes."""
+"""`ProductSpec`: describes a product, and makes its arguments, with values or as meta tensors."""
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from enum import auto
+from typing import Any, NamedTuple, assert_never
 
 import torch
 
+from narrowgemm.enums import Choice
 from narrowgemm.formats.format import SCALE_DTYPES, Format, element_of
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, linear_scale_shape
 
-Kind = Format | torch.dtype
-Maker = Callable[[Kind, tuple[int, ...]], Operand]
+Kind = Format | torch.dtype  # of an operand
+OperandFactory = Callable[[Kind, tuple[int, ...]], Operand]
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -22,7 +24,23 @@ DTYPES = {
     "e4m3fnuz": torch.float8_e4m3fnuz,
     "e5m2fnuz": torch.float8_e5m2fnuz,
 }
-LAYOUTS = ("dense", "rows", "gathered", "masked", "batched", "depth", "list")
+
+
+class Arrangement(Choice):
+    """Each way to call a product: the kernels' layouts, and the variations of them."""
+
+    dense = auto()
+    m_grouped = auto()
+    gathered = auto()  # M-grouped, with the rows of `a` picked by index
+    masked = auto()
+    batched = auto()
+    k_grouped = auto()
+    list = auto()  # dense products of unlike sizes, in one call
+
+    @property
+    def has_one_result(self) -> bool:
+        """Whether the result is a single matrix."""
+        return self in (Arrangement.dense, Arrangement.m_grouped, Arrangement.gathered)
 
 
 class Size(NamedTuple):
@@ -31,17 +49,20 @@ class Size(NamedTuple):
     k: int
 
 
-class Product(NamedTuple):
-    """`matrices` counts those of a batch, or the groups. Only narrow scales can be swizzled."""
+class ProductSpec(NamedTuple):
+    """`matrices` is the size of the batch, or the number of groups.
+
+    `scale_layout` applies to the operands whose scales can be swizzled.
+    """
 
     a: Kind
     b: Kind
     size: Size
-    layout: str = "dense"
+    layout: Arrangement = Arrangement.dense
     matrices: int = 3
     scale_layout: str = "linear"
 
-    def arguments(self, make: Maker, device: str) -> dict[str, Any]:
+    def arguments(self, make: OperandFactory, device: str) -> dict[str, Any]:
         """For `gemm`, `grouped_gemm` or `explain`. `make` puts its operands on `device`."""
         (m, n, k), count = self.size, self.matrices
 
@@ -51,19 +72,20 @@ class Product(NamedTuple):
                 return made.with_scale_layout(self.scale_layout)
             return made
 
-        if self.layout == "list":
+        if self.layout == Arrangement.list:
             a = [operand(self.a, max(m - 5 * i, 1), k + 128 * i) for i in range(count)]
             return {"a": a, "b": [operand(self.b, n + 128 * i, k + 128 * i) for i in range(count)]}
-        a_stack = (count,) if self.layout in ("batched", "masked") else ()
-        b_stack = () if self.layout in ("dense", "depth") else (count,)
+        a_stack = (count,) if self.layout in (Arrangement.batched, Arrangement.masked) else ()
+        b_stack = () if self.layout in (Arrangement.dense, Arrangement.k_grouped) else (count,)
         operands = {"a": operand(self.a, *a_stack, m, k), "b": operand(self.b, *b_stack, n, k)}
         return operands | self._grouping(device)
 
     def _grouping(self, device: str) -> dict[str, Any]:
-        """Uneven groups, with an empty one and some rows in none, in each way of giving them."""
-        if self.layout in ("dense", "batched"):
-            return {}
-        extent = self.size.k if self.layout == "depth" else self.size.m
+        """Uneven groups, one of them empty, that leave the last eighth of the axis in no group.
+
+        Each arrangement uses another constructor of `Groups`, so that all of them get tried.
+        """
+        extent = self.size.k if self.layout == Arrangement.k_grouped else self.size.m
         edges = [(extent - extent // 8) * i // self.matrices for i in range(self.matrices + 1)]
         if self.matrices > 2:
             edges[2] = edges[1]
@@ -72,14 +94,20 @@ class Product(NamedTuple):
         def indices(values: list[int]) -> torch.Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
-        if self.layout == "rows":
-            return {"groups": Groups.from_sizes(indices(sizes))}
-        if self.layout == "masked":
-            return {"groups": Groups.masked(indices([extent, *sizes[1:]]))}
-        if self.layout == "depth":
-            return {"groups": Groups.from_starts(indices(edges[:-1]), edges[-1], axis="k")}
-        gather = torch.randint(extent, (extent,), dtype=torch.int32, device=device)
-        return {"groups": Groups.from_ends(indices(edges[1:])), "gather": gather}
+        match self.layout:
+            case Arrangement.dense | Arrangement.batched | Arrangement.list:
+                return {}
+            case Arrangement.m_grouped:
+                return {"groups": Groups.from_sizes(indices(sizes))}
+            case Arrangement.masked:
+                return {"groups": Groups.masked(indices([extent, *sizes[1:]]))}
+            case Arrangement.k_grouped:
+                return {"groups": Groups.from_starts(indices(edges[:-1]), edges[-1], axis="k")}
+            case Arrangement.gathered:
+                gather = torch.randint(extent, (extent,), dtype=torch.int32, device=device)
+                return {"groups": Groups.from_ends(indices(edges[1:])), "gather": gather}
+            case _:
+                assert_never(self.layout)
 
 
 def can_swizzle(kind: Kind) -> bool:

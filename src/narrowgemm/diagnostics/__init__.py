@@ -1,0 +1,1 @@
+"""What `narrowgemm check`, `doctor` and `explain` find out about a device."""
