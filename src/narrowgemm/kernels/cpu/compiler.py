@@ -4,6 +4,7 @@ import ctypes
 import functools
 import platform
 import subprocess
+import sys
 import tempfile
 from importlib import resources
 from pathlib import Path
@@ -13,7 +14,9 @@ from narrowgemm.hardware.toolchain import c_compiler
 from narrowgemm.kernels.cache import cached
 
 # No fast math: loading such a library flushes subnormals for the whole process.
-_OPTIONS = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-fPIC", "-shared")
+_OPTIONS: tuple[str, ...] = ("-O2", "-std=gnu11", "-ffp-contract=fast", "-shared")
+# All code on Windows is position-independent, and clang refuses the option there.
+_OPTIONS += () if sys.platform == "win32" else ("-fPIC",)
 
 
 @functools.cache

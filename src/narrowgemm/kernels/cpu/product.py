@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -166,4 +167,7 @@ def _tables(element: Element | None, scale_type: str | None) -> tuple[Tensor, Te
 @functools.cache
 def _parallel_for() -> int | None:
     """From torch's stable ABI. Our own OpenMP could disagree with torch about the threads."""
-    return ctypes.cast(ctypes.CDLL(extension_path()).torch_parallel_for, ctypes.c_void_p).value
+    # torch_cpu defines it. Elsewhere a look-up also searches the libraries that one is linked to,
+    # but Windows needs that very library, which it finds by name since torch has loaded it.
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else extension_path())
+    return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value

@@ -2,6 +2,14 @@
 // than the product itself.
 #include <stdlib.h>
 
+#ifdef _WIN32  // whose C library has no aligned_alloc
+#include <malloc.h>
+#define aligned_alloc(alignment, bytes) _aligned_malloc(bytes, alignment)
+#define aligned_free _aligned_free
+#else
+#define aligned_free free
+#endif
+
 // Rows of bf16 or fp32, by `bytes`, with strides in bytes.
 typedef struct {
   int64_t bytes, row_stride, column_stride;
@@ -51,7 +59,7 @@ INLINE void write_row(Plain plain, uint8_t* row, int64_t count, const float* fro
     else *(uint16_t*)(row + i * plain.column_stride) = round_to_bf16(from + i)[0];
 }
 
-int32_t narrowgemm_linear(const Linear* given, ParallelFor* parallel_for) {
+EXPORT int32_t narrowgemm_linear(const Linear* given, ParallelFor* parallel_for) {
   const Linear l = *given;
   const int64_t room = ceil_div(l.m, STRIP_TOKENS) * STRIP_TOKENS * ceil_div(l.k, RUN) * RUN;
   float* const packed = aligned_alloc(64, ceil_div(room + l.m * (l.k + l.n) + LANES, 16) * 64);
@@ -69,6 +77,6 @@ int32_t narrowgemm_linear(const Linear* given, ParallelFor* parallel_for) {
     for (int64_t i = 0; l.bias_at && i < l.n; ++i) row[i] += read_plain(l.bias, l.bias_at, i);
     write_row(l.out, l.out_at + token * l.out.row_stride, l.n, row);
   }
-  free(packed);
+  aligned_free(packed);
   return status;
 }

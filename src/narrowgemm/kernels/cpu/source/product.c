@@ -4,6 +4,12 @@
 // into the cache first. Either way one thread adds up a sum, in an order that never changes.
 #include "weights.h"
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT
+#endif
+
 // Few tokens: how many share a decoded run, how much of them stays in L1, and for how many rows.
 enum { FEW_TOKENS = 12, GROUP = 4, GROUP_FLOATS = 4096, GROUP_ROWS = 16 };
 // Many: a strip is twelve vectors of sums, and a panel stays in L2.
@@ -59,7 +65,7 @@ INLINE void pack_run(const Product* p, int64_t token, int64_t k, float* to, int 
 #include "one_token.h"
 #endif
 
-int32_t narrowgemm_product(Product* p, ParallelFor* parallel_for) {
+EXPORT int32_t narrowgemm_product(Product* p, ParallelFor* parallel_for) {
   // Waking a thread is worth it from about this many multiply-adds.
   const int64_t grain_rows = ceil_div(1 << 16, p->m * padded_k(p) + 1);
 #ifdef HAS_ONE_TOKEN
