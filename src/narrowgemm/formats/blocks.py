@@ -9,7 +9,18 @@ from torch import Tensor
 from narrowgemm.formats.codec import code_values, pack, round_numbers, round_to_codes
 from narrowgemm.formats.format import Format, block_sides, element_of
 from narrowgemm.formats.noise import uniform_noise
-from narrowgemm.formats.rules import ERROR_UNITS, Rule, Scales, demand, divide, scales_for
+from narrowgemm.formats.rules import (
+    ERROR_UNITS,
+    FLOAT_MAX,
+    Rule,
+    Scales,
+    caps_elements,
+    divide,
+    element_ceiling,
+    finite_limit,
+    scale_demand,
+    scales_for,
+)
 
 # Rows are taken in chunks of about this many values, so that the temporaries stay in the cache.
 _CHUNK_VALUES = {"cpu": 1 << 18, "other": 1 << 24}
@@ -37,7 +48,7 @@ def quantize_matrices(
     step = max(1, budget // (count * length * max(block_rows, 1))) * max(block_rows, 1)
     if block_rows == 0 and (rule.searches or global_encode.shape[1] > 1):
         step = rows  # the one scale depends on every row
-    scales = []
+    scales, limit = [], finite_limit(x.dtype)
     for first in range(0, rows, step):
         span = slice(first, first + step)
         values = x[:, span].float()
@@ -49,7 +60,7 @@ def quantize_matrices(
             uniform = uniform_noise(seed, row_index, torch.arange(length, device=x.device))
         multipliers = _rows(global_encode, span), _rows(global_decode, span)
         given = None if amax is None else _rows(amax, span)
-        codes, stored = _quantize_chunk(values, format, rule, *multipliers, given, uniform)
+        codes, stored = _quantize_chunk(values, format, rule, *multipliers, given, uniform, limit)
         data[:, span] = pack(codes, element_of(format))
         scales.append(stored[:, :: block_rows or rows])
     return torch.cat(scales, 1) if block_rows else scales[0]
@@ -58,6 +69,14 @@ def quantize_matrices(
 def _amax_of_runs(values: Tensor) -> Tensor:
     """Along the last axis of fp32 values. Integers compare faster, and with NaN the largest."""
     return (values.view(torch.int32) & 0x7FFFFFFF).amax(-1).view(torch.float32)
+
+
+def _may_overflow(amax: Tensor, global_encode: Tensor, limit: float) -> bool:
+    """Lets a CPU skip the measures against overflow. On a GPU, looking would stall the host."""
+    if amax.device.type != "cpu":
+        return True
+    largest = float(amax.max())
+    return not (largest < limit / 16 and largest * float(global_encode.abs().max()) < FLOAT_MAX / 2)
 
 
 def _rows(tensor: Tensor, span: slice) -> Tensor:
@@ -72,6 +91,7 @@ def _quantize_chunk(
     global_decode: Tensor,
     amax: Tensor | None,
     uniform: Tensor | None,
+    limit: float,
 ) -> tuple[Tensor, Tensor]:
     """Unpacked codes, and for each row the scales of its blocks."""
     length, element = values.shape[-1], element_of(format)
@@ -85,15 +105,23 @@ def _quantize_chunk(
     def scaled(scales: Scales) -> Tensor:
         return blocks * scales.encode[..., None]
 
+    def ceiling(scales: Scales) -> Tensor | None:
+        if near_limit is None or not caps_elements(format, rule):
+            return None
+        return element_ceiling(scales.encode, element, near_limit).nan_to_num(0.0)[..., None]
+
     def error(scales: Scales) -> Tensor:
-        decoded = code_values(round_to_codes(scaled(scales), element), element)
+        codes = round_to_codes(scaled(scales), element, ceiling=ceiling(scales))
+        decoded = code_values(codes, element)
         miss = (decoded * scales.decode[..., None] - blocks) * inverse_amax[..., None]
         units = ((miss * miss).nan_to_num(1.0).clamp(max=1.0) * ERROR_UNITS).long()
         return _over_block_rows(units.sum(-1), block_rows, torch.sum)
 
     blocks = in_blocks(values)
     amax = _amax_of_runs(blocks) if amax is None else amax.expand(*values.shape[:2], 1)
-    demanded = _over_block_rows(demand(amax, global_encode, format, rule), block_rows, torch.amax)
+    near_limit = limit if _may_overflow(amax, global_encode, limit) else None
+    demanded = scale_demand(amax, global_encode, format, rule, near_limit)
+    demanded = _over_block_rows(demanded, block_rows, torch.amax)
     finite = demanded.isfinite()
     best = scales_for(demanded, global_encode, global_decode, format, rule)
     if rule.searches:
@@ -111,8 +139,9 @@ def _quantize_chunk(
 
     # A block that is not finite keeps its NaN in the scale, and gets zeros for codes.
     final = scaled(best._replace(encode=best.encode.masked_fill(~finite, torch.nan)))
-    final = final.nan_to_num_(0.0).flatten(-2)[..., :length]
-    return round_numbers(final, element, uniform), best.stored
+    noise = None if uniform is None else in_blocks(uniform)
+    codes = round_numbers(final.nan_to_num_(0.0), element, noise, ceiling(best))
+    return codes.flatten(-2)[..., :length], best.stored
 
 
 def _over_block_rows(

@@ -45,14 +45,25 @@ def check_packed(argument: str, codes: Tensor, element: Element) -> None:
         )
 
 
-def round_to_codes(x: Tensor, element: Element, uniform: Tensor | None = None) -> Tensor:
+def round_to_codes(
+    x: Tensor, element: Element, uniform: Tensor | None = None, ceiling: Tensor | None = None
+) -> Tensor:
     """One code for each fp32 value: the nearest, or a stochastic choice by `uniform` in [0, 1)."""
-    return round_numbers(x, element, uniform).masked_fill_(x.isnan(), element.nan_code)
+    return round_numbers(x, element, uniform, ceiling).masked_fill_(x.isnan(), element.nan_code)
 
 
-def round_numbers(x: Tensor, element: Element, uniform: Tensor | None = None) -> Tensor:
-    """As `round_to_codes`, but NaN gets any code. It avoids masks, which are slow on a CPU."""
-    magnitude = x.abs().clamp_(max=element.max)
+def round_numbers(
+    x: Tensor, element: Element, uniform: Tensor | None = None, ceiling: Tensor | None = None
+) -> Tensor:
+    """As `round_to_codes`, but NaN gets any code. It avoids masks, which are slow on a CPU.
+
+    Magnitudes saturate at `ceiling`, which holds values of the element, or else at the largest.
+    """
+    magnitude = x.abs()
+    if ceiling is None:
+        magnitude.clamp_(max=element.max)
+    else:
+        torch.minimum(magnitude, ceiling, out=magnitude)
     lowest = (128 - element.bias) << 23  # subnormals are spaced like the lowest binade
     binade = (magnitude.view(torch.int32) & 0x7F800000).clamp_(min=lowest)
     shift = 23 - element.mantissa_bits

@@ -2,8 +2,18 @@
 
 The order of the fp32 operations is part of each rule. The GPU's quantisers repeat it step for step,
 which is why their bytes equal these.
+
+A finite value must dequantise to one that is finite in the dtype it came from, although both its
+scale and its element may round up. One of two measures sees to that, and neither touches a block
+that would have been finite without it:
+
+- The amax rule maps a block's amax to the largest element, so it is enough to cap the scale. See
+  `scale_demand`.
+- Under a power-of-two scale, or one found by a search, the amax may map to any element, so the
+  elements are capped instead. See `element_ceiling`.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,10 +22,13 @@ from torch import Tensor
 
 from narrowgemm.errors import require_one_of
 from narrowgemm.formats.codec import round_to_codes, scale_values
-from narrowgemm.formats.elements import E4M3
+from narrowgemm.formats.elements import E4M3, Element
 from narrowgemm.formats.format import Format, element_of
 
 FLOAT_MAX = torch.finfo(torch.float32).max
+# An fp32 scale is rounded twice on its way from an amax. One that is nearer than this to FLOAT_MAX
+# could come back as Inf.
+LARGEST_AMAX = 2.0**128 * (1 - 2.0**-19)
 # Squared errors, relative to the amax, are summed as integers in units of 1 / ERROR_UNITS, so that
 # the sum does not depend on its order.
 ERROR_UNITS = 2.0**34
@@ -81,15 +94,55 @@ def divide(numerator: float, denominator: Tensor) -> Tensor:
 
 def stretch_to(limit: float, amax: Tensor) -> Tensor:
     """The multiplier that takes `amax` to `limit`: 1 for zero, NaN where it is not finite."""
-    stretch = divide(limit, amax).masked_fill(amax == 0, 1.0)
+    stretch = divide(limit, amax.clamp(max=LARGEST_AMAX)).masked_fill(amax == 0, 1.0)
     return stretch.masked_fill(~amax.isfinite(), torch.nan)
 
 
-def demand(amax: Tensor, global_encode: Tensor, format: Format, rule: Rule) -> Tensor:
-    """What a block asks of its scale: the scale itself, or else its amax, global scale removed."""
+def finite_limit(dtype: torch.dtype) -> float:
+    """Just under the least value that rounds to Inf in `dtype`, with room for fp32's roundings."""
+    finfo = torch.finfo(dtype)
+    next_binade = 2.0 ** math.ceil(math.log2(finfo.max))
+    rounds_to_inf = next_binade if dtype == torch.float32 else (finfo.max + next_binade) / 2
+    return rounds_to_inf * (1 - 2.0**-21)
+
+
+def caps_elements(format: Format, rule: Rule) -> bool:
+    """Whether values stay finite by `element_ceiling`, and not by a cap on the scale."""
+    return format.scale == "e8m0" or rule.searches
+
+
+def element_ceiling(encode: Tensor, element: Element, limit: float) -> Tensor:
+    """The largest element that dequantises to `limit` at most, under `Scales.encode`."""
+    return _rounded_down(encode.abs() * limit, element).clamp(max=element.max)
+
+
+def _rounded_down(magnitudes: Tensor, element: Element) -> Tensor:
+    """To the element's spacing, among its normal numbers and its subnormals. Nothing saturates."""
+    normal = magnitudes.view(torch.int32) & -(1 << (23 - element.mantissa_bits))
+    subnormal = (magnitudes * (1 / element.smallest)).floor() * element.smallest
+    return torch.minimum(normal.view(torch.float32), subnormal)
+
+
+def scale_demand(
+    amax: Tensor, global_encode: Tensor, format: Format, rule: Rule, limit: float | None
+) -> Tensor:
+    """What a rule rounds to get a block's scale. It is finite wherever the amax is.
+
+    That is the amax over the global scale; and for E4M3 scales and "rceil", over the largest
+    element too.
+
+    `limit` is the `finite_limit` of the values' dtype, or None where nothing overflows.
+    """
     if format.scale == "e4m3" or rule.base == "rceil":
         global_encode = global_encode * (1 / element_of(format).max)
-    return (amax * global_encode).abs()
+    demand = (amax * global_encode).abs()
+    if limit is None:
+        return demand
+    most = torch.full_like(global_encode, FLOAT_MAX)
+    if not caps_elements(format, rule):
+        most = (global_encode.abs() * limit).clamp(max=FLOAT_MAX)
+        most = _rounded_down(most, E4M3) if format.scale == "e4m3" else most
+    return torch.where((demand > most) & (amax <= FLOAT_MAX), most, demand)
 
 
 def scales_for(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from narrowgemm.formats.elements import E4M3, Element
 from narrowgemm.formats.format import Format, block_sides
-from narrowgemm.formats.rules import Rule, exponent_carry, global_range
+from narrowgemm.formats.rules import Rule, caps_elements, exponent_carry, finite_limit, global_range
 from narrowgemm.kernels.addresses import parts_of
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec, View, view_of
@@ -65,6 +65,7 @@ class Bits(Constants):
     specials: str
     max: float
     max_exponent: int
+    smallest: float
     nan_code: int
     # Whether the target converts this type by itself.
     native: bool
@@ -78,6 +79,7 @@ class Bits(Constants):
             element.specials,
             element.max,
             element.max_exponent,
+            element.smallest,
             element.nan_code,
             native_fp8 and element.specials in ("fn", "ieee"),
         )
@@ -125,12 +127,22 @@ class ScaleRule(Constants):
     global_range: float
     four_over_six: bool
     trials: int
+    limit: float
+    caps_elements: bool
 
     @staticmethod
-    def of(rule: Rule, format: Format) -> "ScaleRule":
+    def of(rule: Rule, format: Format, dtype: torch.dtype) -> "ScaleRule":
+        """`dtype` is the one in which the values must stay finite."""
         trials = 1 if rule.four_over_six else len(rule.steps)
-        carry, limit = exponent_carry(format, rule), global_range(format, rule)
-        return ScaleRule(rule.base, carry, limit, rule.four_over_six, trials)
+        return ScaleRule(
+            base=rule.base,
+            carry=exponent_carry(format, rule),
+            global_range=global_range(format, rule),
+            four_over_six=rule.four_over_six,
+            trials=trials,
+            limit=finite_limit(dtype),
+            caps_elements=caps_elements(format, rule),
+        )
 
 
 def strided(tensor: Tensor | None, view: View | None = None) -> Strided | None:

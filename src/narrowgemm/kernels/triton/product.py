@@ -276,7 +276,9 @@ def _plan(problems: Sequence[Problem], tiling: Tiling, list_alignments: tuple[in
         a=Encoding.of(_least_aligned([each.a for each in problems]), tiling.native_fp8),
         b=Encoding.of(_least_aligned([each.b for each in problems]), tiling.native_fp8),
         out=Encoding.of(problem.out),
-        out_rule=ScaleRule.of(as_rule(output_rule(out_format), out_format), out_format),
+        out_rule=ScaleRule.of(
+            as_rule(output_rule(out_format), out_format), out_format, torch.float32
+        ),
         layout=problem.layout,
         edges=problem.groups.kind if problem.groups else "none",
         segments=triton.next_power_of_2(problem.matrices + 2) if ragged else 1,

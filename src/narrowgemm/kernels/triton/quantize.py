@@ -190,7 +190,7 @@ def quantize(
             height,
             length,
             Encoding.of(spec),
-            ScaleRule.of(rule, out.format),
+            ScaleRule.of(rule, out.format, x.dtype),
             rows,
             columns,
             in_runs,

@@ -21,9 +21,10 @@ from narrowgemm.kernels.triton.codec import (
     float_of,
     magnitude_bits,
 )
-from narrowgemm.kernels.triton.tiles import scale_address, store_codes, times_blocks
+from narrowgemm.kernels.triton.tiles import over_blocks, scale_address, store_codes, times_blocks
 
 FLOAT_MAX = tl.constexpr(rules.FLOAT_MAX)
+LARGEST_AMAX = tl.constexpr(rules.LARGEST_AMAX)
 ERROR_UNITS = tl.constexpr(rules.ERROR_UNITS)
 FP32_STEP = tl.constexpr(rules.FP32_STEP)
 SEARCH_STEPS = tl.constexpr(rules.SEARCH_STEPS)
@@ -41,7 +42,7 @@ def divide(numerator: tl.constexpr, denominator: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def stretch_to(limit: tl.constexpr, amax: tl.tensor) -> tl.tensor:
-    stretch = bits_of(tl.where(amax == 0, 1.0, divide(limit, amax)))
+    stretch = bits_of(tl.where(amax == 0, 1.0, divide(limit, tl.minimum(amax, LARGEST_AMAX))))
     return float_of(tl.where(magnitude_bits(amax) >= INFINITY_BITS, NAN_BITS, stretch))
 
 
@@ -65,6 +66,49 @@ def _over_block_rows(values: tl.tensor, BLOCK_ROWS: tl.constexpr, SUM: tl.conste
         reduced = tl.sum(tiles, 1, keep_dims=True) if SUM else tl.max(tiles, 1, keep_dims=True)
         values = tl.reshape(tl.broadcast_to(reduced, tiles.shape), values.shape)
     return values
+
+
+@triton.jit
+def _rounded_down(magnitudes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    normal = float_of(bits_of(magnitudes) & -(1 << (23 - BITS.mantissa)))
+    return tl.minimum(normal, tl.floor(magnitudes * (1 / BITS.smallest)) * BITS.smallest)
+
+
+@triton.jit
+def _scale_demand(
+    amax: tl.tensor,
+    global_encode: tl.tensor,
+    HAS_GLOBAL_SCALE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    RULE: tl.constexpr,
+) -> tl.tensor:
+    if ENCODING.scale == "e4m3" or RULE.base == "rceil":
+        global_encode *= 1 / ENCODING.element.max
+    demand = tl.abs(amax * global_encode)
+    if not RULE.caps_elements:
+        most = at_most_finite(tl.abs(global_encode) * RULE.limit)
+        if ENCODING.scale == "e4m3":
+            most = _rounded_down(most, ENCODING.scale_element)
+        demand = tl.where((demand > most) & (amax <= FLOAT_MAX), most, demand)
+    elif HAS_GLOBAL_SCALE:
+        demand = tl.where(amax <= FLOAT_MAX, at_most_finite(demand), demand)
+    return demand
+
+
+@triton.jit
+def _in_element_units(
+    values: tl.tensor, towards: tl.tensor, ENCODING: tl.constexpr, RULE: tl.constexpr
+) -> tl.tensor:
+    """The values over their scales, within `element_ceiling` if the rule has one."""
+    scaled = times_blocks(values, towards)
+    if RULE.caps_elements:
+        # Never zero, since a clamp to zero would lose the sign.
+        ceiling = tl.maximum(
+            _rounded_down(tl.abs(towards) * RULE.limit, ENCODING.element), 2.0**-126
+        )
+        ceiling = over_blocks(ceiling, values.shape[1])
+        scaled = tl.clamp(scaled, -ceiling, ceiling, propagate_nan=tl.PropagateNan.ALL)
+    return scaled
 
 
 @triton.jit
@@ -104,9 +148,14 @@ def _scales_for(
 
 @triton.jit
 def _error(
-    values: tl.tensor, amax: tl.tensor, towards: tl.tensor, back: tl.tensor, ENCODING: tl.constexpr
+    values: tl.tensor,
+    amax: tl.tensor,
+    towards: tl.tensor,
+    back: tl.tensor,
+    ENCODING: tl.constexpr,
+    RULE: tl.constexpr,
 ) -> tl.tensor:
-    codes = encode(times_blocks(values, towards), None, ENCODING.element)
+    codes = encode(_in_element_units(values, towards, ENCODING, RULE), None, ENCODING.element)
     miss = times_blocks(
         times_blocks(decode(codes, ENCODING.element), back) - values, divide(1.0, amax)
     )
@@ -130,7 +179,7 @@ def _search(
     stored, towards, back = _scales_for(demand, global_encode, global_decode, None, ENCODING, RULE)
     if RULE.trials > 0:
         amax = float_of(_over_block_rows(bits_of(amax), ENCODING.block_rows, False))
-        least = _error(values, amax, towards, back, ENCODING)
+        least = _error(values, amax, towards, back, ENCODING, RULE)
         for trial in range(RULE.trials):
             other_stored, other_towards, back = _scales_for(
                 demand * 1.5 if RULE.four_over_six else demand,
@@ -140,7 +189,7 @@ def _search(
                 ENCODING,
                 RULE,
             )
-            error = _error(values, amax, other_towards, back, ENCODING)
+            error = _error(values, amax, other_towards, back, ENCODING, RULE)
             better = (error < least) & (bits_of(demand) < INFINITY_BITS)
             stored = tl.where(better, other_stored, stored)
             towards = tl.where(better, other_towards, towards)
@@ -189,12 +238,9 @@ def store_scales(
     elif ENCODING.block_rows > 1:
         owns_scale &= rows % ENCODING.block_rows == 0
 
-    per_element = global_encode
-    if ENCODING.scale == "e4m3" or RULE.base == "rceil":
-        per_element = global_encode * (1 / ENCODING.element.max)
-    demand_bits = _over_block_rows(
-        magnitude_bits(block_amax * per_element), ENCODING.block_rows, False
-    )
+    has_global_scale: tl.constexpr = out.global_scale is not None
+    demand = _scale_demand(block_amax, global_encode, has_global_scale, ENCODING, RULE)
+    demand_bits = _over_block_rows(magnitude_bits(demand), ENCODING.block_rows, False)
     stored, towards = _search(
         values, block_amax, float_of(demand_bits), global_encode, global_decode, ENCODING, RULE
     )
@@ -204,10 +250,16 @@ def store_scales(
         pointers, float_of(stored) if ENCODING.scale == "fp32" else stored.to(tl.uint8), owns_scale
     )
     # A block that is not finite keeps its NaN in the scale, and gets zeros for codes.
-    scaled = times_blocks(
-        values, float_of(tl.where(demand_bits >= INFINITY_BITS, NAN_BITS, bits_of(towards)))
-    )
-    return tl.where(scaled != scaled, 0.0, scaled)
+    not_finite = demand_bits >= INFINITY_BITS
+    if block > 0 and not has_global_scale:
+        # Only such blocks can hold NaN here, which saves a comparison for each value.
+        scaled = _in_element_units(values, towards, ENCODING, RULE)
+        scaled = tl.where(over_blocks(not_finite, values.shape[1]), 0.0, scaled)
+    else:
+        towards = float_of(tl.where(not_finite, NAN_BITS, bits_of(towards)))
+        scaled = _in_element_units(values, towards, ENCODING, RULE)
+        scaled = tl.where(scaled != scaled, 0.0, scaled)
+    return scaled
 
 
 @triton.jit

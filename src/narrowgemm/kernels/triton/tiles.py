@@ -146,6 +146,15 @@ def load_scales(
 
 
 @triton.jit
+def over_blocks(per_block: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[R, B] as [R, WIDTH]: each entry repeated over the columns of its block."""
+    rows: tl.constexpr = per_block.shape[0]
+    blocks: tl.constexpr = per_block.shape[1]
+    repeated = tl.broadcast_to(per_block[:, :, None], (rows, blocks, WIDTH // blocks))
+    return tl.reshape(repeated, (rows, WIDTH))
+
+
+@triton.jit
 def times_blocks(values: tl.tensor, factors: tl.tensor) -> tl.tensor:
     """Multiplies [R, C] values by [R, B] factors, one for each run of C / B columns."""
     blocks: tl.constexpr = factors.shape[1]

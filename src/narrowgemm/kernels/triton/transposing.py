@@ -189,7 +189,7 @@ class Source(NamedTuple):
                 *self.x.shape[1:],
                 self.length,
                 Encoding.of(spec),
-                ScaleRule.of(rule, out.format),
+                ScaleRule.of(rule, out.format, torch.float32 if self.rotates else self.x.dtype),
                 rows,
                 columns,
                 self.rotates,
