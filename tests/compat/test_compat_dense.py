@@ -5,8 +5,18 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from compat_support import (
+    E8M0,
+    SWIZZLED,
+    UNSWIZZLED,
+    matrix,
+    operands,
+    swizzled,
+    to,
+    v1,
+    v2,
+)
 from support import BF16, E4M3, E5M2, FLOAT8, FP16, FP32, assert_same, offset_copy, on_each_device
-from test_compat_support import E8M0, SWIZZLED, UNSWIZZLED, matrix, swizzled, to, up
 from torch.nn.functional import ScalingType
 
 import narrowgemm as ng
@@ -25,41 +35,6 @@ PAIRS = [
 REFUSED_BY_TORCH = [("row", "tensor"), ("128x128", "128x128"), ("row", "nvfp4")]
 TENSOR = ScalingType.TensorWise
 NEEDS_CPU_ROW_SCALES = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
-
-
-def by_column(scale):
-    return scale.T.contiguous().T
-
-
-def v1(a, b):
-    def scale(x):
-        if x.scale.element_size() == 1:
-            return swizzled(x.scale)
-        return by_column(x.scale) if x.kind.recipe == ScalingType.BlockWise1x128 else x.scale
-
-    scale_b = scale(b).T if b.scale.dtype == FP32 else scale(b)
-    return {"input": a.data, "mat2": b.data.T, "scale_a": scale(a), "scale_b": scale_b}
-
-
-def v2(a, b):
-    arguments = {"mat_a": a.data, "mat_b": b.data.T}
-    for letter, x in (("a", a), ("b", b)):
-        scale, steps = x.scale, x.scale.shape[1]
-        if scale.element_size() == 1:
-            scale, arguments[f"swizzle_{letter}"] = swizzled(scale), SWIZZLED
-        elif x.kind.rows == 128:
-            scale = F.pad(scale, (0, up(steps, 4) - steps), value=torch.nan).T
-        elif x.kind.columns == 128:
-            scale = by_column(scale)
-        elif letter == "b":
-            scale = scale.reshape(1, -1)
-        arguments |= {f"scale_{letter}": scale, f"scale_recipe_{letter}": x.kind.recipe}
-    return arguments
-
-
-def operands(kinds, m=130, n=272, k=672):
-    a, b = matrix(kinds[0], m, k), matrix(kinds[1], n, k)
-    return a, b, a.values @ b.values.T
 
 
 def assert_both_calls_give(expected, a, b, device="cpu"):

@@ -2,11 +2,19 @@
 
 import pytest
 import torch
+from compat_support import (
+    ALPHA,
+    FORMS,
+    assert_same_bits,
+    case,
+    experts,
+    offsets_of,
+    operands,
+    to,
+    v1,
+    v2,
+)
 from support import BF16, FP32, assert_same, ints, on_each_device
-from test_compat_dense import operands, v1, v2
-from test_compat_grouped import FORMS, case
-from test_compat_nvfp4 import ALPHA, assert_same_bits, experts, offsets_of
-from test_compat_support import to
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import narrowgemm as ng

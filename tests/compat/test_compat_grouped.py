@@ -1,94 +1,17 @@
 """`scaled_grouped_mm`, in torch's two signatures and four forms."""
 
-from typing import NamedTuple
-
 import pytest
 import torch
 import torch.nn.functional as F
+from compat_support import E8M0, FORMS, case, joined, poison, to
 from support import BF16, E4M3, FP32, assert_same, ints, on_each_device
-from test_compat_support import (
-    E8M0,
-    SWIZZLED,
-    UNSWIZZLED,
-    ends_of,
-    joined,
-    matrix,
-    poison,
-    swizzled,
-    to,
-    up,
-)
 from torch.nn.functional import ScalingType
 
 import narrowgemm as ng
 
 # What the offsets divide: M, K, N or nothing.
-FORMS = ["2x3", "2x2", "3x2", "3x3"]
-SIZES = {"2x3": [3, 0, 130, 5], "2x2": [32, 0, 160, 128], "3x2": [3, 0, 130, 5], "3x3": [0] * 4}
 PAIRS = [("row", "row"), ("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4")]
 PAIRS += [("mxfp8", "mxfp4"), ("row", "mxfp4")]
-
-
-class Case(NamedTuple):
-    form: str
-    a: list
-    b: list
-    sizes: list
-    spare: int
-
-    def operand(self, letter, swizzle=True):
-        """Data with K last, and scales. Whatever is spare or padding holds NaN."""
-        parts = getattr(self, letter)
-        datas, scales = [part.data for part in parts], [part.scale for part in parts]
-        swizzle = swizzle and scales[0].element_size() == 1
-        if swizzle or parts[0].kind.columns is None:
-            scales = [swizzled(scale) if swizzle else scale.flatten() for scale in scales]
-        if self.form[0 if letter == "a" else 2] == "3":
-            return joined(torch.stack, datas), joined(torch.stack, scales)
-        axis, (rows, columns) = int(self.form == "2x2"), parts[0].scale.shape
-        extra = list(datas[0].shape)
-        extra[axis] = self.spare // 2 if axis and parts[0].kind.dtype != E4M3 else self.spare
-        data = joined(torch.cat, [*datas, poison(datas[0], *extra)], axis)
-        if swizzle:
-            shape = (up(rows, 128), -1) if axis else (-1, up(columns, 4))
-            return data, joined(torch.cat, scales).view(shape)
-        if parts[0].kind.rows and self.spare and not axis:
-            scales.append(torch.full((self.spare,), torch.nan))
-        return data, joined(torch.cat, scales, axis if scales[0].ndim == 2 else 0)
-
-    def v1(self, swizzle=True):
-        (a, scale_a), (b, scale_b) = self.operand("a", swizzle), self.operand("b", swizzle)
-        offs = None if self.form == "3x3" else ends_of(self.sizes)
-        return {"input": a, "mat2": b.mT, "scale_a": scale_a, "scale_b": scale_b, "offs": offs}
-
-    def v2(self, swizzle=True):
-        arguments = self.v1(swizzle)
-        arguments |= {"mat_a": arguments.pop("input"), "mat_b": arguments.pop("mat2")}
-        for letter, part in (("a", self.a[0]), ("b", self.b[0])):
-            in_tiles = swizzle and part.scale.element_size() == 1
-            arguments[f"scale_recipe_{letter}"] = part.kind.recipe
-            arguments[f"swizzle_{letter}"] = SWIZZLED if in_tiles else UNSWIZZLED
-        return arguments
-
-    def expected(self, finish=lambda group, product: product):
-        pairs = enumerate(zip(self.a, self.b, strict=True))
-        parts = [finish(group, a.values @ b.values.T) for group, (a, b) in pairs]
-        if self.form == "2x3":
-            return F.pad(torch.cat(parts), (0, 0, 0, self.spare))
-        if self.form == "3x2":
-            return F.pad(torch.cat(parts, 1), (0, self.spare))
-        return torch.stack(parts)
-
-
-def case(form, kinds, sizes=None, spare=0, m=130, n=48, k=160):
-    sizes = SIZES[form] if sizes is None else sizes
-    shapes = [
-        {"2x3": (size, n, k), "2x2": (m, n, size), "3x2": (m, size, k), "3x3": (m, n, k)}[form]
-        for size in sizes
-    ]
-    a = [matrix(kinds[0], rows, length) for rows, _, length in shapes]
-    b = [matrix(kinds[1], rows, length) for _, rows, length in shapes]
-    return Case(form, a, b, sizes, spare)
 
 
 def assert_both_calls_are_exact(each, device="cpu"):

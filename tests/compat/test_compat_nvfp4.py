@@ -3,42 +3,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compat_support import (
+    ALPHA,
+    EXPERT_SIZES,
+    FP4,
+    assert_same_bits,
+    experts,
+    joined,
+    offsets_of,
+    poison,
+    swizzled,
+    to,
+)
 from support import BF16, E4M3, FP16, FP32, assert_same, ints, on_each_device
-from test_compat_grouped import case
-from test_compat_support import FP4, ends_of, joined, poison, swizzled, to, up
 
 import narrowgemm as ng
-
-SIZES = [3, 0, 130, 5]
-ALPHA = torch.tensor([0.5, 4, 0.25, 2])
-
-
-def offsets_of(sizes, with_total=False):
-    edges = [ends_of([0, *sizes]), ends_of([0, *[up(size, 128) for size in sizes]])]
-    names = ("expert_offsets", "blockscale_offsets")
-    return {
-        name: each if with_total else each[:-1] for name, each in zip(names, edges, strict=True)
-    }
-
-
-def experts(sizes=SIZES, spare=0, with_total=False, n=48, k=160):
-    each = case("2x3", ("nvfp4", "nvfp4"), sizes, spare, n=n, k=k)
-    (a, a_scale), (b, b_scale) = each.operand("a"), each.operand("b")
-    arguments = {
-        "a": a,
-        "b": b.mT,
-        "a_scale": a_scale,
-        "b_scale": b_scale.view(len(sizes), up(n, 128), -1),
-        "alpha": ALPHA,
-        "problem_sizes": ints(*[(size, n, k) for size in sizes]),
-        **offsets_of(sizes, with_total),
-    }
-    return arguments, each.expected(lambda group, product: product * ALPHA[group])
-
-
-def assert_same_bits(actual, expected):
-    assert actual.shape == expected.shape
-    assert torch.equal(actual.view(torch.uint8).cpu(), expected.view(torch.uint8).cpu())
 
 
 @on_each_device
@@ -110,8 +89,8 @@ def test_a_stack_is_quantised_matrix_by_matrix(device):
 @pytest.mark.parametrize("given", ["starts", "total", "derived"])
 def test_experts_are_quantised_apart_with_zeros_for_padding(given, device):
     x, encode = torch.randn(138, 96).to(BF16), torch.tensor([300.0, torch.inf, 41.5, 7.0])
-    datas, scales = quantised_apart(x.split(SIZES), encode)
-    offsets = offsets_of(SIZES, given == "total")
+    datas, scales = quantised_apart(x.split(EXPERT_SIZES), encode)
+    offsets = offsets_of(EXPERT_SIZES, given == "total")
     if given == "total":
         x = F.pad(x, (0, 0, 0, 6), value=torch.nan)
         datas.append(torch.zeros(6, 48, dtype=torch.uint8))
@@ -136,14 +115,16 @@ def test_one_encode_scale_beside_two_offsets_serves_two_experts():
 def test_quantised_experts_multiply_to_nearly_the_true_product(with_total):
     x, weights = torch.randn(138, 256), torch.randn(4, 64, 256) * ALPHA[:, None, None]
     by_x, by_weight = 2688 / x.abs().max(), 2688 / weights.abs().amax((1, 2))
-    offsets = offsets_of(SIZES, with_total)
+    offsets = offsets_of(EXPERT_SIZES, with_total)
     a, a_scale = ng.compat.nvfp4_quantize(x, by_x, **offsets)
     b, b_scale = ng.compat.nvfp4_quantize(weights, by_weight)
-    sizes = ints(*[(size, 64, 256) for size in SIZES])
+    sizes = ints(*[(size, 64, 256) for size in EXPERT_SIZES])
     result = ng.compat.nvfp4_grouped_mm(
         a, b.mT, a_scale, b_scale, 1 / (by_x * by_weight), sizes, **offsets, out_dtype=FP32
     )
-    for part, rows, weight in zip(result.split(SIZES), x.split(SIZES), weights, strict=True):
+    for part, rows, weight in zip(
+        result.split(EXPERT_SIZES), x.split(EXPERT_SIZES), weights, strict=True
+    ):
         # Each operand is off by about a tenth.
         assert (part - rows @ weight.T).norm() <= 0.17 * (rows @ weight.T).norm()
 

@@ -3,10 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compat_support import (
+    case,
+    operands,
+    to,
+    v1,
+    v2,
+)
 from support import BF16, FP32, assert_same, on_each_device, run_python
-from test_compat_dense import operands, v1, v2
-from test_compat_grouped import case
-from test_compat_support import to
 from torch.nn.functional import scaled_grouped_mm, scaled_mm
 
 import narrowgemm as ng
