@@ -1,6 +1,7 @@
 """Tiny models, and their float twins that hold a packed model's exact values."""
 
 import copy
+import re
 
 import torch
 
@@ -41,10 +42,23 @@ def tiny_model(kind):
     return model
 
 
+def _fused_name(name):
+    return re.sub("(gate|up)_proj$", "gate_up_proj", re.sub(r"\b[qkv]_proj$", "qkv_proj", name))
+
+
 def rounded_twin(model, report, format):
     """A copy of the float `model`, with the weights that `report` lists rounded to `format`."""
     twin = copy.deepcopy(model)
+    fused = {
+        name: [other for other in report.converted if _fused_name(other) == _fused_name(name)]
+        for name in report.converted
+    }
     for name in report.converted:
+        if len(fused[name]) > 1:
+            parts = [model.get_submodule(each).weight.data for each in fused[name]]
+            rounded = ng.quantize(torch.cat(parts), format).dequantize().split([*map(len, parts)])
+            twin.get_submodule(name).weight.data.copy_(rounded[fused[name].index(name)])
+            continue
         module = twin.get_submodule(name)
         transposed = getattr(module, "is_transposed", type(module).__name__ == "Conv1D")
         for key, weight in module.named_parameters():

@@ -174,12 +174,14 @@ def gated(function):
     ],
 )
 def test_what_cannot_be_packed_is_left_with_its_reason(build, reason):
-    model = container(layer=build())
+    model = container(layer=build(), other=nn.Linear(32, 32))
     kind = type(model.layer)
     report = ng.quantize_model(model, "mxfp4")
-    assert not report.converted
+    assert list(report.converted) == ["other"]
     assert reason in report.left["layer"]
     assert type(model.layer) is kind
+    with pytest.raises(ValueError, match=f"(?s)no layer to pack.*{reason}.*other: it is already"):
+        ng.quantize_model(model, "mxfp4")
 
 
 def two_blocks():
@@ -193,7 +195,7 @@ def two_blocks():
         ("up", ["0.up_2", "1.up_2"]),
         (["layers.0"], ["1.up", "1.up_2"]),
         (["layers.*.up_2", "1.up", "lm_head"], ["0.up"]),
-        (iter(["up*"]), []),
+        (iter(["0.up*"]), ["1.up", "1.up_2"]),
     ],
 )
 def test_skip_takes_whole_parts_of_names(skip, converted):

@@ -10,14 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgemm.conventions import DOWN, EXPERT_PROJECTIONS, GATE, UP
 from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.operands.epilogue import Gated
 from narrowgemm.operands.joining import cat
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale
 
-GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
-_ALIASES = {"w1": GATE, "w3": UP, "w2": DOWN}  # Mixtral's
-_NAME = re.compile(r"(.+)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w[123])\.(?:weight|bias)")
+_NAME = re.compile(rf"(.+)\.(\d{{1,9}})\.({'|'.join(EXPERT_PROJECTIONS)})\.(?:weight|bias)")
 
 
 class Member(NamedTuple):
@@ -48,7 +47,7 @@ class Stack(NamedTuple):
 def as_member(name: str) -> Member | None:
     """The name may as well be of a dense layer, unless its module is known to hold experts."""
     parts = _NAME.fullmatch(name)
-    return Member(parts[1], int(parts[2]), _ALIASES.get(parts[3], parts[3])) if parts else None
+    return Member(parts[1], int(parts[2]), EXPERT_PROJECTIONS[parts[3]]) if parts else None
 
 
 def stacks_for(activation: Gated | str | None) -> tuple[Stack, Stack]:

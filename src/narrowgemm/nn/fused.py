@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from narrowgemm.conventions import DOWN, FIRST_STACKS
 from narrowgemm.enums import ACTIVATIONS
 from narrowgemm.operands.epilogue import Gated
 from narrowgemm.passes.activations import activated
 
-_NAMES = ("gate_up_proj", "up_proj")
 # Tokens of these sizes meet an activation's bend, and any clamp.
 _MAGNITUDES = (0.5, 2.0, 30.0, 3000.0)
 # The hidden and the intermediate size of a small probe: unequal, so that a transpose cannot fit.
@@ -41,6 +41,10 @@ class Matrix(NamedTuple):
     bias: Tensor | None
     transposed: bool  # whether the weight is stored with N last
 
+    @property
+    def bias_name(self) -> str:
+        return "bias" if self.name == "weight" else f"{self.name}_bias"
+
     def k_last(self) -> tuple[Tensor, Tensor | None]:
         return self.weight.mT if self.transposed else self.weight, self.bias
 
@@ -55,7 +59,7 @@ class FusedExperts(NamedTuple):
 
 def holds_experts(module: Module) -> bool:
     stacks = {name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3}
-    return "down_proj" in stacks and not stacks.isdisjoint(_NAMES)
+    return DOWN in stacks and not stacks.isdisjoint(FIRST_STACKS)
 
 
 def describe_experts(module: Module) -> FusedExperts:
@@ -67,8 +71,8 @@ def describe_experts(module: Module) -> FusedExperts:
     if not isinstance(module, Module) or not holds_experts(module):
         raise UnknownExperts(f"{type(module).__name__} has no 3-D gate_up_proj and down_proj")
     tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-    first = next(name for name in _NAMES if name in tensors)
-    others = tensors.keys() - {first, f"{first}_bias", "down_proj", "down_proj_bias"}
+    first = next(name for name in FIRST_STACKS if name in tensors)
+    others = tensors.keys() - {first, f"{first}_bias", DOWN, f"{DOWN}_bias"}
     if others:
         raise UnknownExperts(f"it also holds {', '.join(sorted(others))}")
     if any(isinstance(child, torch.nn.Dropout) and child.p for child in module.modules()):
@@ -80,7 +84,7 @@ def describe_experts(module: Module) -> FusedExperts:
         for transposed in (False, True):
             gate_up, down = [
                 Matrix(name, tensors[name], tensors.get(f"{name}_bias"), transposed)
-                for name in (first, "down_proj")
+                for name in (first, DOWN)
             ]
             try:
                 activation = _identify(module, gate_up, down, most)
@@ -147,7 +151,7 @@ def _own_forward(module: Module, matrices: Sequence[Matrix], *arguments: Tensor)
     twin = copy.copy(module)
     parameters = vars(twin)["_parameters"] = dict(module._parameters)
     for matrix in matrices:
-        parameters |= {matrix.name: matrix.weight, f"{matrix.name}_bias": matrix.bias}
+        parameters |= {matrix.name: matrix.weight, matrix.bias_name: matrix.bias}
     forward = type(module).forward
     if hasattr(module, "has_gate"):
         # transformers wraps the plain definition in a choice among kernels, which take no float64.

@@ -2,12 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.nn import Module, Parameter
 
+from narrowgemm.conventions import OUTPUT_HEADS
 from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.nn.fused import (
@@ -18,10 +19,11 @@ from narrowgemm.nn.fused import (
     holds_experts,
 )
 from narrowgemm.nn.names import gathered, matches
+from narrowgemm.nn.offloading import follow_class, runs_its_own_forward
 from narrowgemm.nn.recipes import RecipeProduct
 from narrowgemm.nn.weighted import Weighted
 
-_ALWAYS_LEFT = {"lm_head": "it is the output head", "lora_[AB]": "it is a LoRA adapter"}
+_ALWAYS_LEFT = {OUTPUT_HEADS[0]: "it is the output head", "lora_[AB]": "it is a LoRA adapter"}
 # A subclass of `torch.nn.Linear` may define these, and still compute the same.
 _HARMLESS_METHODS = ("__init__", "__repr__", "extra_repr", "reset_parameters")
 _CONTENTS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
@@ -34,6 +36,11 @@ class Report:
     Attributes:
         converted: what each now is.
         left: why each is unchanged.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(8, 32), torch.nn.Linear(32, 32))
+        >>> ng.quantize_model(model).left
+        {'0': 'Embedding is neither a Linear nor fused experts'}
     """
 
     converted: dict[str, str]
@@ -56,6 +63,14 @@ class Layer:
     module: Module
     matrices: tuple[Matrix, ...]
     experts: FusedExperts | None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.matrices[0].weight.ndim == 2
+
+    @property
+    def in_features(self) -> int:
+        return self.matrices[0].k_last()[0].shape[-1]
 
 
 # The layer that a module under a recipe holds, given the module's names.
@@ -95,6 +110,13 @@ def find_layers(
     return layers, left
 
 
+def require_layers(layers: Sequence[Layer], left: Mapping[str, str], verb: str) -> None:
+    """Returning as if all were well would leave the caller with an unconverted model."""
+    if not layers:
+        reasons = [f"\n{label or 'the model'}: {reason}" for label, reason, _ in gathered(left)]
+        raise ValueError(f"the model has no layer to {verb}{''.join(reasons)}")
+
+
 def replace(model: Module, replacements: Sequence[tuple[Module, Module]]) -> None:
     """Turns each first module into the second, in place. It cannot fail halfway.
 
@@ -105,6 +127,7 @@ def replace(model: Module, replacements: Sequence[tuple[Module, Module]]) -> Non
         replacement.train(module.training)
         module.__class__ = type(replacement)
         vars(module).update({k: v for k, v in vars(replacement).items() if k not in own_state})
+        follow_class(module)
     replaced = {id(module) for module, _ in replacements}
     # In inference, torch's encoders take a fused path that reads weights and calls no Linear.
     kinds = (torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
@@ -151,8 +174,8 @@ def _examine(
         isinstance(module, torch.nn.Linear) or has_recipe or is_conv1d or holds_experts(module)
     ):
         return f"{kind.__name__} is neither a Linear nor fused experts"
-    if "forward" in vars(module):
-        return "its forward has been replaced, as offloading does"
+    if not runs_its_own_forward(module):
+        return "its forward has been replaced"
     if any(isinstance(parent, torch.nn.MultiheadAttention) for parent in parents):
         return "MultiheadAttention reads its weight, and never calls it"
     for name, tensor in module.named_parameters(recurse=False):

@@ -1,0 +1,82 @@
+"""What models call their layers, and what follows from those names. This file is only data."""
+
+from typing import NamedTuple
+
+# Heads. `quantize_model` leaves them in float: they are the most sensitive layers, servers build
+# them unquantised, and PEFT trains a task's head in full.
+
+OUTPUT_HEADS = ("lm_head", "embed_out")
+# These count only as children of a transformers model. Elsewhere, as in VGG, a `classifier` may
+# hold most of the weights.
+TASK_HEADS = ("score", "classifier", "pre_classifier", "qa_outputs", "pooler")
+
+# Mixtures of experts.
+
+EXPERTS = "experts"
+# A module of one of these names is a router only if it has `EXPERTS` beside it.
+ROUTERS = ("gate", "router", "shared_expert_gate")
+GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
+# What checkpoints call the projections of one expert. The last three are Mixtral's names.
+EXPERT_PROJECTIONS = {GATE: GATE, UP: UP, DOWN: DOWN, "w1": GATE, "w3": UP, "w2": DOWN}
+# What a module calls the stack of its experts' first matrices: gated, or not.
+FIRST_STACKS = ("gate_up_proj", UP)
+
+# For each class of module, the child whose weight it rewrites in place, which a packed weight
+# does not allow. RWKV divides these by a power of two before inference.
+REWRITTEN_CHILDREN = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
+
+# Embeddings, for a checkpoint whose architecture is unknown and whose names must tell all.
+EMBEDDING_PATTERN = r"(embed\w*|_emb|wte|wpe|\bshared|_bias)$"
+
+
+class Siblings(NamedTuple):
+    """Layers of one parent that vLLM or SGLang fuse into one product, with one global scale."""
+
+    members: tuple[str, ...]
+    # The servers' name for the fused layer, where every model that has the members fuses them.
+    fused: str | None = None
+    # With a layer of this name beside them, the members play other parts.
+    unless: str | None = None
+
+
+# Rows that have a layer in common are joined. Sharing a scale more widely than a server needs is
+# always right, so a row may cover several models.
+SIBLINGS = (
+    Siblings(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    Siblings(("query", "key", "value"), "qkv_proj"),
+    Siblings((GATE, UP), "gate_up_proj"),
+    Siblings(("w1", "w3"), "gate_up_proj"),
+    Siblings(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj_with_mqa"),
+    Siblings(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
+    Siblings(("in_proj_b", "in_proj_a"), "in_proj_ba"),
+    # Attention, under other names.
+    Siblings(("q", "k", "v")),
+    Siblings(("wq", "wk", "wv")),
+    Siblings(("query_net", "key_net", "value_net")),
+    Siblings(("linear_q", "linear_k", "linear_v")),
+    Siblings(("key_proj", "value_proj")),
+    Siblings(("wq_du", "wk_dv", "wv_dv", "wr_du", "attn_sink_proj", "gate_attn")),
+    # Gated and linear attention, whose gates are fused with q, k and v.
+    Siblings(("q_proj", "g_proj", "output_gate_proj", "a_proj", "b_proj", "f_proj")),
+    Siblings(("q_proj", "f_a_proj", "forget_gate.f_a_proj", "g_a_proj")),
+    Siblings(("f_b_proj", "forget_gate.f_b_proj", "g_b_proj")),
+    # Multi-head latent attention.
+    Siblings(("q_a_proj", "g_proj", "kv_proj")),
+    Siblings(("wq_a", "wkv_a", "wkv_a_with_mqa", "wkv")),
+    Siblings(("linear_q_down_proj", "linear_kv_proj")),
+    Siblings(("linear_q_up_proj", GATE)),
+    # The indexers and compressors of sparse attention.
+    Siblings(("wk", "weights_proj")),
+    Siblings(("wkv", "wgate")),
+    Siblings(("kv_proj", GATE)),
+    Siblings(("linear_wkv", "linear_wgate")),
+    Siblings(("index_q_proj", "index_k_proj", "index_v_proj")),
+    Siblings(("q_proj", "sparse_indexer_q", "sparse_indexer_k", "sparse_indexer_z")),
+    Siblings(("key_value_projection", "key_gate_projection")),
+    # Gated MLPs, under other names.
+    Siblings(("w1", "w2"), unless="w3"),
+    Siblings(("fc1", "fc3")),
+    Siblings(("c_fc_0", "c_fc_1")),
+    Siblings((GATE, "dense_h_to_4h")),
+    Siblings(("input_mix_weight_down", "block_inject_weight")),
+)

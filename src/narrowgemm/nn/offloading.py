@@ -1,0 +1,78 @@
+"""Modules under accelerate's hooks, which wrap `forward` and may keep the weights elsewhere.
+
+An offloaded module holds meta tensors. Its hook, or that of a module around it, fetches the real
+ones by name for each call.
+"""
+
+import itertools
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+
+def runs_its_own_forward(module: Module) -> bool:
+    """False if the instance's `forward` was replaced by anything but accelerate's wrapper."""
+    forward = module._old_forward if "_hf_hook" in vars(module) else module.forward
+    return getattr(forward, "__func__", None) is type(module).forward
+
+
+def follow_class(module: Module) -> None:
+    """Makes a module whose class has changed run the new class's `forward`."""
+    if "_hf_hook" not in vars(module):
+        vars(module).pop("forward", None)  # removing a hook leaves the old one on the instance
+        return
+    vars(module)["_old_forward"] = MethodType(type(module).forward, module)
+
+
+class Offload(NamedTuple):
+    """The hook that keeps a module's tensors, under names that start with `prefix`."""
+
+    hook: Any
+    hooked: Module
+    prefix: str
+
+    def read(self, name: str) -> Tensor:
+        tensor: Tensor = self.hook.weights_map[self.prefix + name]
+        return tensor
+
+
+def offloads(model: Module) -> dict[Module, Offload]:
+    """For each module whose tensors a hook keeps."""
+    found = {}
+    for hooked in model.modules():
+        outer = vars(hooked).get("_hf_hook")
+        for hook in getattr(outer, "hooks", [outer]):  # a `SequentialHook` holds several
+            if getattr(hook, "offload", False):
+                inside = hooked.named_modules() if hook.place_submodules else [("", hooked)]
+                for name, module in inside:
+                    found[module] = Offload(hook, hooked, f"{name}." if name else "")
+    return found
+
+
+def hand_over(modules: Iterable[Module], offloads: Mapping[Module, Offload]) -> None:
+    """Gives their hooks the tensors that these modules now hold, to keep in the CPU's memory."""
+    held: dict[tuple[Any, Module], dict[str, Tensor]] = defaultdict(dict)
+    for module in filter(offloads.__contains__, modules):
+        hook, hooked, prefix = offloads[module]
+        held[hook, hooked] |= {
+            prefix + name: each.detach().cpu() for name, each in _tensors(module)
+        }
+        hook.place_submodules |= any(True for _ in module.children())
+    for (hook, hooked), tensors in held.items():
+        hook.weights_map = ChainMap(tensors, hook.weights_map)
+        # Removing a hook restores tensors to these devices. `init_hook` would now record "meta".
+        devices = {
+            name: each for name, each in hook.original_devices.items() if name not in tensors
+        }
+        hook.init_hook(hooked)
+        hook.original_devices = {
+            name: devices.get(name, device) for name, device in hook.original_devices.items()
+        }
+
+
+def _tensors(module: Module) -> Iterator[tuple[str, Tensor]]:
+    return itertools.chain(module.named_parameters(), module.named_buffers())
