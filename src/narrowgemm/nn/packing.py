@@ -14,6 +14,7 @@ from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.fused import Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.offloading import Offload, hand_over, offloads
+from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.nn.selection import select_layers
 from narrowgemm.nn.siblings import amax_of, merged, shared_global_scale, sibling_groups
 from narrowgemm.nn.stored import keys_for
@@ -72,6 +73,7 @@ def quantize_model(
     if share_scales and format.scale == "e4m3":
         packer.share_scales(model, layers)
     replace(model, [(layer.module, packer.pack(layer)) for layer in layers])
+    guard_saving()
     hand_over([layer.module for layer in layers], packer.offloads)
     if not share_scales:
         for layer in layers:

@@ -184,6 +184,8 @@ def _examine(
         if tensor.dtype not in WIDE_DTYPES:
             return f"its {name} has dtype {tensor.dtype}"
     if has_recipe and trained is not None:
+        if derived := [name for name in module._parameters if name.endswith(("_orig", "_g", "_v"))]:
+            return f"its weight is computed from {', '.join(derived)}"
         return trained(names, module)
     if holds_experts(module):
         try:

@@ -89,7 +89,7 @@ def from_pretrained(
     is_adapted = has_adapter(reader.folder)
     model = _float_model(reader, skeleton, placement, wanted, attn_implementation, is_read=True)
     install_packed_layers(model, skeleton, placement.layers, place, activations)
-    guard_saving(model)
+    guard_saving()
     carry(model, reader, placement.unused, placement.layers)
     model.name_or_path = model.config.name_or_path = str(path)
     model.to(place)
