@@ -1,5 +1,6 @@
 """A compiler that is installed but cannot serve leads to another backend, with the reason."""
 
+import dataclasses
 import re
 import subprocess
 import sysconfig
@@ -10,7 +11,7 @@ import pytest
 import torch
 import triton
 from cuda.bindings import driver, nvrtc
-from support import BF16, meta, plan
+from support import BF16, FP32, Site, assert_same, integers, meta, plan, run_python
 
 import narrowgemm as ng
 from narrowgemm.backends import cuda
@@ -18,6 +19,7 @@ from narrowgemm.hardware import target as targets
 from narrowgemm.hardware import toolchain
 from narrowgemm.kernels.cuda import compiler
 from narrowgemm.operands.call import Call, check
+from narrowgemm.ops import execution
 from narrowgemm.ops.planning import forms_of
 
 PTXAS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "ptxas-blackwell"
@@ -42,9 +44,9 @@ def windows(monkeypatch):
     monkeypatch.setattr(toolchain, "is_windows", lambda: True)
 
 
-def program(path):
+def program(path, body=""):
     path.parent.mkdir(exist_ok=True)
-    path.write_text("#!/bin/sh\n")
+    path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
     return str(path)
 
@@ -83,11 +85,16 @@ def test_python_without_its_headers(read_card, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "reason"), [("false", "fails on Python.h"), ("env gcc", "without options")]
+    ("command", "reason"), [("false", "and false fails"), ("env gcc", "without options")]
 )
 def test_a_c_compiler_that_triton_cannot_use(command, reason, read_card, monkeypatch):
     monkeypatch.setenv("CC", command)
     assert reason in plan(BF16, "nvfp4", 1, read_card()).rejected["triton.portable"]
+
+
+def test_a_c_compiler_without_the_c_librarys_headers(read_card, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", program(tmp_path / "bare", 'exec gcc -nostdinc "$@"'))
+    assert "stdlib.h" in plan(BF16, "nvfp4", 1, read_card()).rejected["triton.portable"]
 
 
 def test_on_windows_triton_brings_its_own_compiler(windows, read_card, monkeypatch):
@@ -161,3 +168,33 @@ def test_the_cache_tells_the_compilers_options_apart(tmp_path, monkeypatch):
     assert compiler.image_of(variant).startswith(b"\x7fELF")
     monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, [80, 90]))
     assert b".target sm_90" in compiler.image_of(variant)
+
+
+@pytest.mark.hopper
+def test_the_driver_runs_that_ptx(monkeypatch):
+    card = dataclasses.replace(ng.Target.of("cuda"), arch="sm_990")
+    monkeypatch.setattr(ng.Target, "of", staticmethod(lambda device: card))
+    monkeypatch.setattr(execution, "_plans", {})
+    a, b = integers(BF16, 3, 512), integers("nvfp4", 64, 512)
+    result = Site("cuda.mma", "cuda").gemm(a, b, out_dtype=FP32)
+    assert_same(result, ng.reference.gemm(a, b))
+
+
+@pytest.mark.gpu
+def test_this_machines_driver_is_read_and_serves():
+    assert toolchain._driver_version() >= (12, 0) and ng.Target.of("cuda").obstacles == {}
+
+
+WITHOUT_HEADERS = """
+import sysconfig, torch, narrowgemm as ng
+paths = sysconfig.get_paths() | {"include": "/no/such/folder"}
+sysconfig.get_paths = lambda *_, **__: paths
+a = ng.quantize(torch.ones(1, 32, device="cuda"), "mxfp6_e2m3")
+print(ng.gemm(a, a).item(), ng.explain(a, a).rejected["triton.portable"])
+"""
+
+
+@pytest.mark.gpu
+def test_a_product_runs_without_pythons_headers(tmp_path):
+    printed = run_python(WITHOUT_HEADERS, TRITON_CACHE_DIR=str(tmp_path), CPATH="")
+    assert printed.startswith("32.0 needs Python.h")

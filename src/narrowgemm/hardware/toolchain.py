@@ -19,6 +19,13 @@ from narrowgemm.hardware.architectures import Architecture, Maker
 _NEWEST_PTXAS_MAJOR = 13
 # Windows users name these in CC for Triton, but they cannot build our kernels, which are GNU C.
 _NOT_GNU = ("cl", "clang-cl", "tcc")
+# Fails without Python's headers or the C library's. Including Python.h would take five times as
+# long, and every process's first product waits for this.
+_PROBE = """
+#if !__has_include(<Python.h>) || !__has_include(<stdlib.h>)
+#error "Python.h or the C library's stdlib.h is missing"
+#endif
+"""
 
 
 def is_windows() -> bool:
@@ -122,7 +129,7 @@ def _launcher_obstacle() -> str | None:
         )
     done = subprocess.run(
         [program, "-E", "-x", "c", f"-I{headers}", "-"],
-        input="#include <Python.h>\n",
+        input=_PROBE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
@@ -132,7 +139,7 @@ def _launcher_obstacle() -> str | None:
     if done.returncode == 0:
         return None
     complaint = next((line for line in done.stderr.splitlines() if "error" in line), "")
-    broken = f"needs a C compiler to build its launchers, and {program} fails on Python.h"
+    broken = f"needs a C compiler to build its launchers, and {program} fails"
     return f"{broken}: {complaint}".removesuffix(": ") if has_headers else no_headers
 
 
