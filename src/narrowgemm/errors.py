@@ -4,6 +4,15 @@ import difflib
 from collections.abc import Collection
 
 import torch
+from torch.compiler import is_dynamo_compiling
+
+from narrowgemm.torch_internals import has_storage, is_jit_tracing, is_zero_tensor
+
+NO_JIT_TRACE = (
+    "torch.jit.trace cannot record narrowgemm's operations, since TorchScript cannot view bytes as "
+    "another dtype; use torch.export or torch.compile"
+)
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 class UnsupportedError(RuntimeError):
@@ -41,7 +50,7 @@ def _suggestion(value: object, choices: Collection[object]) -> str:
 def require_tensor(
     argument: str, value: object, dtypes: Collection[torch.dtype] = (), expected: str = "a tensor"
 ) -> torch.Tensor:
-    """One that sizes and strides describe, of one of `dtypes` if any are given."""
+    """A strided tensor whose memory is all there, of one of `dtypes` if any are given."""
     if not isinstance(value, torch.Tensor):
         raise wrong_type(argument, value, expected)
     if value.is_nested or value.layout != torch.strided:
@@ -49,7 +58,51 @@ def require_tensor(
         raise TypeError(f"{argument} {fault}; expected a dense, strided tensor")
     if dtypes and value.dtype not in dtypes:
         raise wrong_dtype(argument, value.dtype, dtypes)
+    require_memory(argument, value)
     return value
+
+
+def require_memory(argument: str, tensor: torch.Tensor) -> None:
+    """Raises where reading a strided tensor would leave its storage.
+
+    A tensor keeps its shape when its storage is freed or shrunk, and neither our kernels nor most
+    of torch's would notice. Tracers' tensors pass: our operators check the real ones as they run.
+    """
+    if is_dynamo_compiling() or type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
+        return
+    if is_jit_tracing():  # under which sizes are not numbers
+        raise UnsupportedError(NO_JIT_TRACE)
+    if not has_storage(tensor) or has_memory(tensor):
+        return
+    if is_zero_tensor(tensor):
+        raise ValueError(
+            f"{argument} is one of autograd's zero tensors, whose storage has no memory; "
+            "expected an ordinary tensor, such as its clone()"
+        )
+    needed = tensor.storage_offset() * tensor.element_size() + bytes_spanned(tensor)
+    raise ValueError(
+        f"{argument} has a storage of {tensor.untyped_storage().nbytes()} bytes; expected at least "
+        f"{needed}, for shape {tuple(tensor.shape)}. Its storage was freed or shrunk, as FSDP does "
+        "to the parameters of a module that is not running"
+    )
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether every element of a real, strided tensor lies inside its storage."""
+    needed = tensor.nbytes if tensor.is_contiguous() else bytes_spanned(tensor)
+    if offset := tensor.storage_offset():
+        needed = needed and needed + offset * tensor.element_size()
+    return tensor.untyped_storage().nbytes() >= needed and not is_zero_tensor(tensor)
+
+
+def bytes_spanned(tensor: torch.Tensor) -> int:
+    """From the start of a tensor's first element to the end of its last."""
+    last = 0
+    for size, stride in zip(tensor.shape, tensor.stride()):  # noqa: B905, since strict is slower
+        if not size:
+            return 0
+        last += (size - 1) * stride
+    return (last + 1) * tensor.element_size()
 
 
 def wrong_type(argument: str, value: object, expected: str) -> TypeError:

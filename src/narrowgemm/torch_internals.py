@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree
 
 # Names that only buy speed. Each has a slower public equivalent, for a torch that lacks it.
@@ -77,12 +78,22 @@ def allocator(
 def is_traced() -> bool:
     """Whether something is recording or transforming operators, and must see ours."""
     return (
-        torch.compiler.is_compiling()
+        # Every other tracer of torch.compile and torch.export is on the dispatch stack.
+        is_dynamo_compiling()
         or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+is_jit_tracing = _is_tracing
+# Those of torch.vmap, and of the older one behind `is_grads_batched`.
+VMAP_DISPATCH_KEYS = ("FuncTorchBatched", "Batched")
+
+
+def is_tracked_by_func_grad(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad
 
 
 def in_forward_mode_ad() -> bool:
@@ -104,6 +115,10 @@ def let_compilers_look_up_torch() -> None:
 # Containers of tensors, and tensor subclasses.
 
 pytree = _pytree
+# False for sparse tensors, and for the wrappers that vmap and torch.func.grad make.
+has_storage = torch._C._has_storage
+# autograd's tensor of zeros, which has a storage of the right size and no memory behind it.
+is_zero_tensor = Tensor._is_zerotensor
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 

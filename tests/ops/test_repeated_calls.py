@@ -107,7 +107,7 @@ def test_an_out_that_moves_onto_an_operand_is_refused(start):
 
 def test_alternating_calls_are_each_planned_once(prepared):
     a, b, _ = operands()
-    rows = [a.new_ones(4, 64 + 8 * gap)[:, :64] for gap in range(execution._MOST_SHORTCUTS + 2)]
+    rows = [a.new_ones(4, 64 + 8 * gap)[:, :64] for gap in range(execution._MOST_GUARDED + 2)]
     for each in rows * 2:
         assert_same(ng.gemm(each, b, out_dtype=FP32), expected(each, b, 0))
     for _ in range(2):

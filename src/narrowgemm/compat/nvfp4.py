@@ -13,9 +13,9 @@ from narrowgemm.formats.rules import FLOAT_MAX
 from narrowgemm.operands.call import check_wide
 from narrowgemm.operands.epilogue import Epilogue, check_scale_number
 from narrowgemm.operands.groups import Groups, check_indices, spans
-from narrowgemm.ops import tracing
 from narrowgemm.ops.products import grouped_gemm
 from narrowgemm.ops.quantization import quantize
+from narrowgemm.torch_internals import is_traced
 
 
 def nvfp4_grouped_mm(
@@ -120,7 +120,7 @@ def _quantize_experts(
         live = live._replace(origins=origins.long())
     decode = scales.one_or_each("encode_scale", decode, (count,))
     packed = quantize(x, NVFP4, global_scale=decode, groups=groups)
-    if x.device.type == "cpu" and count and not tracing.is_traced():
+    if x.device.type == "cpu" and count and not is_traced():
         last_rows = live.origins + group_scales.padded_rows(live.starts, live.ends)
         height = max(int(last_rows.max()), 0)
     else:

@@ -89,14 +89,15 @@ def check_sides(a: Side, b: Side, **others: Tensor | None) -> None:
             f"{tuple(b.data.mT.shape)}, so K is {shape_of(a)[-1]} and {shape_of(b)[-1]}; "
             "expected [..., M, K] and [..., K, N], with K halved for FP4"
         )
-    named = [(b.name, b.data), *others.items()]
+    for name, tensor in others.items():
+        if tensor is not None:
+            require_tensor(name, tensor)
+    named, device = [(b.name, b.data), *others.items()], a.data.device
     for side in (a, b):
         named += [(side.scale_name, side.scale), (side.scale_name, side.global_scale)]
     for name, tensor in named:
-        if tensor is not None and require_tensor(name, tensor).device != a.data.device:
-            raise ValueError(
-                f"{name} is on {tensor.device}; expected {a.data.device}, like {a.name}"
-            )
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}; expected {device}, like {a.name}")
 
 
 def check_options(

@@ -16,8 +16,7 @@ from narrowgemm.operands.call import Call
 from narrowgemm.operands.groups import Groups, check_indices
 from narrowgemm.ops.execution import repeat_layer
 from narrowgemm.ops.products import gemm, grouped_gemm
-from narrowgemm.ops.tracing import is_traced
-from narrowgemm.torch_internals import may_autocast
+from narrowgemm.torch_internals import is_traced, may_autocast
 
 
 class Linear(Weighted, torch.nn.Linear):

@@ -1,18 +1,25 @@
 """`Call`: the arguments of one product, and the checks that they must pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowgemm.enums import PRECISIONS, GroupAxis, GroupKind, Layout
-from narrowgemm.errors import require_one_of, require_tensor, wrong_dtype, wrong_type
+from narrowgemm.errors import (
+    require_memory,
+    require_one_of,
+    require_tensor,
+    wrong_dtype,
+    wrong_type,
+)
 from narrowgemm.formats.elements import PLAIN_DTYPES, WIDE_DTYPES
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated, reads_c
 from narrowgemm.operands.groups import Groups, check_indices
-from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, tensors_of
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, require_parts, tensors_of
 
 # Kernels count rows, columns and tiles in 32 bits, and address in 64.
 LONGEST_AXIS = 2**30
@@ -31,6 +38,21 @@ class Call(NamedTuple):
     out: Operand | None = None
     precision: str = "high"
     backend: str | None = None
+
+
+# `Call(...)` at a third of the cost, since a call to a class first gathers its keywords in a dict.
+# torch.compile cannot trace it.
+new_call: Callable[..., Call] = MethodType(Call.__new__, Call)
+
+
+_OUT = Call._fields.index("out")
+
+
+def with_out(call: Call, out: Operand) -> Call:
+    """`call._replace(out=out)`, at a quarter of the cost."""
+    fields: list[Any] = [*call]
+    fields[_OUT] = out
+    return tuple.__new__(Call, fields)
 
 
 class Result(NamedTuple):
@@ -114,12 +136,23 @@ def is_too_long(sizes: Sequence[int]) -> bool:
 
 
 def check_operand(argument: str, operand: Operand) -> None:
-    if not isinstance(operand, ScaledTensor):
+    if isinstance(operand, ScaledTensor):
+        require_parts(argument, operand)
+    else:
         require_tensor(argument, operand, expected="a tensor or a ScaledTensor")
-    if isinstance(operand, Tensor) and operand.dtype not in PLAIN_DTYPES:
-        raise TypeError(f"{wrong_dtype(argument, operand.dtype, PLAIN_DTYPES)}, or a ScaledTensor")
+        if operand.dtype not in PLAIN_DTYPES:
+            fault = wrong_dtype(argument, operand.dtype, PLAIN_DTYPES)
+            raise TypeError(f"{fault}, or a ScaledTensor")
     if operand.ndim == 0:
         raise ValueError(f"{argument} is a scalar; expected K on its last axis")
+
+
+def check_groups(groups: Groups) -> None:
+    if not isinstance(groups, Groups):
+        raise wrong_type("groups", groups, "a Groups, such as Groups.from_sizes(sizes)")
+    require_memory("groups.values", groups.values)
+    if groups.total is not None and isinstance(groups.total, Tensor):
+        require_memory("groups.total", groups.total)
 
 
 def check_wide(argument: str, value: object, *shapes: tuple[int, ...]) -> None:
@@ -138,13 +171,29 @@ def calls_of_lists(call: Call) -> list[Call]:
     c = epilogue.c if reads_c(epilogue) else None
     lists = {"a": call.a, "b": call.b, "bias": call.bias, "c": c, "out": call.out}
     a, b, bias, addend, out = [_entries(name, value, count) for name, value in lists.items()]
-    numbers = ("alpha", "beta", "out_global_scale")
-    each = {name: _per_group(name, getattr(epilogue, name), count) for name in numbers}
-    calls = []
-    for i in range(count):
-        own = replace(epilogue, c=addend[i], **{name: each[name][i] for name in numbers})
-        calls.append(call._replace(a=a[i], b=b[i], bias=bias[i], epilogue=own, out=out[i]))
-    return calls
+    numbers = {name: getattr(epilogue, name) for name in ("alpha", "beta", "out_global_scale")}
+    if c is None and not any(isinstance(value, Tensor) for value in numbers.values()):
+        epilogues = [replace(epilogue, c=None)] * count
+    else:
+        each = {name: _per_group(name, value, count) for name, value in numbers.items()}
+        epilogues = [
+            replace(epilogue, c=addend[i], **{name: each[name][i] for name in numbers})
+            for i in range(count)
+        ]
+    make_call = Call if torch.compiler.is_dynamo_compiling() else new_call
+    return [
+        make_call(
+            a=a[i],
+            b=b[i],
+            bias=bias[i],
+            epilogue=epilogues[i],
+            out_dtype=call.out_dtype,
+            out=out[i],
+            precision=call.precision,
+            backend=call.backend,
+        )
+        for i in range(count)
+    ]
 
 
 def check_list(calls: Sequence[Call]) -> list[Result]:
@@ -200,8 +249,7 @@ def _dense_shape(call: Call) -> tuple[int, ...]:
 
 
 def _grouped_shape(call: Call, groups: Groups) -> tuple[int, ...]:
-    if not isinstance(groups, Groups):
-        raise wrong_type("groups", groups, "a Groups, such as Groups.from_sizes(sizes)")
+    check_groups(groups)
     a, b, count, layout = call.a, call.b, groups.values.shape[0], layout_of(call)
     if layout == Layout.k_grouped:
         _require_axes(call, 2, 2, "groups along K")

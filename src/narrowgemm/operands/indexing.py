@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.errors import require_memory
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format, block_sides
 
@@ -43,6 +44,8 @@ def _plain_index(part: Any) -> int | slice | Tensor:
         return part
     if isinstance(part, list):
         return torch.tensor(part, dtype=None if part else torch.int64, device="cpu")
+    if isinstance(part, Tensor):
+        require_memory("an index", part)
     if isinstance(part, Tensor) and part.ndim:
         if part.ndim > 1:
             raise IndexError(f"an index has shape {tuple(part.shape)}; expected one axis")

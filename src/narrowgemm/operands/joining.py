@@ -13,6 +13,7 @@ from narrowgemm.operands.scaled_tensor import (
     assemble,
     broadcastable,
     linear_scale,
+    require_parts,
 )
 
 
@@ -66,6 +67,7 @@ def _check_alike(operands: Sequence[ScaledTensor]) -> ScaledTensor:
     for i, operand in enumerate(operands):
         if not isinstance(operand, ScaledTensor):
             raise wrong_type(f"operands[{i}]", operand, "a ScaledTensor")
+        require_parts(f"operands[{i}]", operand)
         if (operand.format, operand.device) != (first.format, first.device):
             raise ValueError(
                 f"operands[{i}] is {operand.format} on {operand.device}; "

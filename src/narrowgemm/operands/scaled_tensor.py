@@ -3,13 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowgemm.enums import ScaleLayout
-from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
+from narrowgemm.errors import require_memory, require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats import codec, layouts
 from narrowgemm.formats.elements import PLAIN_DTYPES, WIDE_DTYPES, ceil_div
 from narrowgemm.formats.format import (
@@ -64,13 +63,15 @@ class ScaledTensor:
         padding = 0 if shape is None else _padding_for(shape, data, format)
         _fill(self, data, scale, format, None, scale_layout, padding)
         _check_scale(self)
-        checked = as_global_scale("global_scale", global_scale, self.shape, data.device)
-        object.__setattr__(self, "global_scale", checked)
+        if global_scale is not None:
+            checked = as_global_scale("global_scale", global_scale, self.shape, data.device)
+            object.__setattr__(self, "global_scale", checked)
 
     @property
     def shape(self) -> torch.Size:
-        length = self.data.shape[-1] * 8 // element_of(self.format).bits - self._padding
-        return torch.Size((*self.data.shape[:-1], length))
+        *leading, row_bytes = self.data.shape
+        length = row_bytes * 8 // element_of(self.format).bits - self._padding
+        return torch.Size((*leading, length))
 
     @property
     def ndim(self) -> int:
@@ -97,6 +98,7 @@ class ScaledTensor:
         """element x (scale x global_scale), in fp32 and rounded once, or else in float64."""
         if dtype not in (*PLAIN_DTYPES, torch.float64):
             raise wrong_dtype("dequantize's result", dtype, (*PLAIN_DTYPES, torch.float64))
+        require_parts("ScaledTensor", self)
         working = torch.float64 if dtype == torch.float64 else torch.float32
         values = torch.atleast_2d(codec.decode(self.data, self.format.element))
         rows, length = values.shape[-2], self.shape[-1]
@@ -113,6 +115,7 @@ class ScaledTensor:
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "ScaledTensor":
         if isinstance(device, torch.dtype):
             raise TypeError(f"device is {device}; expected a device. Use dequantize({device})")
+        require_parts("ScaledTensor", self)
         place = torch.device(device)
         moved = [part.to(place, non_blocking=non_blocking) for part in tensors_of(self)]
         return from_tensors(moved, context_of(self))
@@ -121,6 +124,7 @@ class ScaledTensor:
         layouts.check_layout("scale_layout", scale_layout, self.format)
         if scale_layout == self.scale_layout:
             return self
+        require_parts("ScaledTensor", self)
         scale = linear_scale(self).view(torch.uint8)
         if scale_layout == ScaleLayout.swizzled:
             scale = layouts.swizzle(scale)
@@ -142,6 +146,7 @@ class ScaledTensor:
             raise ValueError(f"start {start} and length {length} leave axis {dim}, of size {size}")
         if dim < self.ndim - 1:
             return self[(slice(None),) * dim + (slice(start, start + length),)]
+        require_parts("ScaledTensor", self)
         element, block = element_of(self.format), block_sides(self.format)[1]
         indexing.check_cut(self.format, size, start, start + length, block or element.pack_codes)
         first = element.row_bytes(start)
@@ -156,6 +161,7 @@ class ScaledTensor:
         indices = indexing.one_index_per_axis(index, self.ndim)
         if self.ndim == 1:
             return self
+        require_parts("ScaledTensor", self)
         indexing.check_rows_keep_their_scales(self.format, indices)
         data = self.data.view(torch.uint8)[indices].view(self.data.dtype)
         global_scale = self.global_scale
@@ -196,6 +202,14 @@ def tensors_of(operand: ScaledTensor) -> list[Tensor]:
     if operand.global_scale is None:
         return [operand.data, operand.scale]
     return [operand.data, operand.scale, operand.global_scale]
+
+
+def require_parts(argument: str, operand: ScaledTensor) -> None:
+    """The parts were checked when it was built, but their storage may have been freed since."""
+    require_memory(f"{argument}.data", operand.data)
+    require_memory(f"{argument}.scale", operand.scale)
+    if operand.global_scale is not None:
+        require_memory(f"{argument}.global_scale", operand.global_scale)
 
 
 def context_of(operand: ScaledTensor) -> Context:
@@ -247,10 +261,23 @@ def as_global_scale(
     )
 
 
-def _fill(operand: ScaledTensor, *values: Any) -> None:
-    names = ("data", "scale", "format", "global_scale", "scale_layout", "_padding")
-    for name, value in zip(names, values, strict=True):
-        object.__setattr__(operand, name, value)
+def _fill(
+    operand: ScaledTensor,
+    data: Tensor,
+    scale: Tensor,
+    format: Format,
+    global_scale: Tensor | None,
+    scale_layout: str,
+    padding: int,
+) -> None:
+    """Sets the fields of the frozen class. A packed module does so at every call."""
+    set_field = object.__setattr__
+    set_field(operand, "data", data)
+    set_field(operand, "scale", scale)
+    set_field(operand, "format", format)
+    set_field(operand, "global_scale", global_scale)
+    set_field(operand, "scale_layout", scale_layout)
+    set_field(operand, "_padding", padding)
 
 
 def _like(

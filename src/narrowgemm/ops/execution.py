@@ -1,4 +1,9 @@
-"""Runs products. A call like one seen before skips straight to its launch."""
+"""Runs products, and caches their plans: a call like one seen before skips to its launch.
+
+A plan is found by its call's *signature*: the cache key and each tensor's shape, strides, dtype,
+device and alignment. Building a signature takes longer than a small product does, so eager calls
+first try the *guarded* plans under their cache key, which compare the tensors in C++.
+"""
 
 import functools
 import threading
@@ -11,26 +16,28 @@ from torch import Tensor
 
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch
 from narrowgemm.dispatch import Forms, choose
+from narrowgemm.errors import bytes_spanned, has_memory
 from narrowgemm.formats.rules import as_rule, output_rule
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.addresses import LinearLaunch, addresses_of
 from narrowgemm.operands.aliasing import apartness_test, check_aliasing
-from narrowgemm.operands.call import Call, Result, check, check_list
+from narrowgemm.operands.cache_key import key_and_tensors
+from narrowgemm.operands.call import Call, Result, check, check_list, with_out
+from narrowgemm.operands.epilogue import NO_EPILOGUE
 from narrowgemm.operands.normal_form import normalize
-from narrowgemm.operands.outline import Fields, take_apart
 from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.ops import planning, tracing
+from narrowgemm.ops import planning
+from narrowgemm.ops.operator import are_plain, wants_gradient
 from narrowgemm.passes.quantize import quantize
 from narrowgemm.problem import ALIGNMENT, OperandSpec, Problem, View
 from narrowgemm.torch_internals import allocator, tensor_guard
 
-MOST_PLANS = 4096  # shortcuts included
-_MOST_SHORTCUTS = 8  # for one outline
+MOST_PLANS = 4096  # lists of guarded plans included
+_MOST_GUARDED = 8  # under one cache key
 
 Cached = TypeVar("Cached")
 _plans: dict[Hashable, Any] = {}
 _plans_lock = threading.Lock()
-_new_tuple = tuple.__new__  # a third of the cost of a NamedTuple's own constructor
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,91 +82,146 @@ class Prepared:
     launch: Launch
     out_is_apart: Callable[[Sequence[Tensor]], bool] | None  # None without `out`
 
-    def run(self, fields: Fields, tensors: Sequence[Tensor]) -> Operand:
-        a, b, groups, gather, bias, epilogue, out_dtype, out, precision, backend = fields
-        output = self.output
-        if out is None and epilogue.out_format is None:
-            written: Operand = output.fresh()
-            fields = (a, b, groups, gather, bias, epilogue, out_dtype, written, precision, backend)
-            self.launch(_new_tuple(Call, fields))
-            return written
-        call = _new_tuple(Call, fields)
+    def run(self, call: Call, tensors: Sequence[Tensor]) -> Operand:
+        output, out = self.output, call.out
+        if out is None and call.epilogue.out_format is None:
+            fresh = output.fresh()
+            self.launch(with_out(call, fresh))
+            return fresh
         if self.out_is_apart is not None and not self.out_is_apart(tensors):
             check_aliasing([call])
         written = output.allocate(call)
-        self.launch(call if written is out else call._replace(out=written))
+        self.launch(call if written is out else with_out(call, written))
         return output.deliver(call, written)
 
 
-class Shortcut(NamedTuple):
-    """Recognises the tensors of a call that needed no operator, faster than a signature can."""
+# Runs a call, given its tensors as `key_and_tensors` lists them.
+Runner = Callable[[Call, Sequence[Tensor]], Operand]
+# Given a checked call, its tensors, its source and a runner: one that also records the backward
+# pass of any like call, or None if only the operator can.
+Recorder = Callable[[Call, Sequence[Tensor], Tensor | None, Runner], Runner | None]
 
-    # Compares types, devices, dtypes, shapes, strides, requires_grad and dispatch keys.
+
+class GuardedPlan(NamedTuple):
+    """Serves plain tensors that pass `fits`, which knows nothing of their memory."""
+
     fits: Callable[..., bool]
-    misalignments: list[int]
-    prepared: Prepared
+    # For each tensor: its index, element size, `bytes_spanned`, and address modulo ALIGNMENT.
+    memory: list[tuple[int, int, int, int]]
+    run: Runner
 
 
-def run_directly(fields: Fields) -> Operand | None:
-    """Runs a product, unless its tensors need the operator."""
+def run_directly(call: Call, source: Tensor | None, recorder: Recorder) -> Operand | None:
+    """Runs an eager product, or returns None if it needs the operator.
+
+    Args:
+        source: a tensor that takes the gradient of `a`, and is not read.
+        recorder: is asked once for each new kind of call that needs a gradient.
+    """
     try:
-        outline, tensors = take_apart(fields)
+        key, tensors = key_and_tensors(call)
     except RuntimeError:  # a nested tensor has no shape, and the operator's checks will name it
         return None
-    key = outline, torch.is_grad_enabled()
+    if source is not None:
+        tensors.append(source)
+    guarded_key = key, torch.is_grad_enabled(), source is None
     try:
-        shortcuts = _plans.get(key, ())
+        guarded = _plans.get(guarded_key, ())
     except TypeError:  # a symbolic size, or an unhashable argument that the checks will name
-        shortcuts = ()
-    prepared: Prepared
-    for fits, misalignments, prepared in shortcuts:
-        if fits(*tensors) and misalignments == [x.data_ptr() % ALIGNMENT for x in tensors]:
-            return prepared.run(fields, tensors)
-    call = Call(*fields)
-    if tracing.product_needs_operator(call):
+        guarded = ()
+    for fits, memory, run in guarded:
+        if fits(*tensors):
+            for index, element_size, span, misalignment in memory:
+                x = tensors[index]
+                if (
+                    x.untyped_storage().nbytes() < x.storage_offset() * element_size + span
+                    or x.data_ptr() % ALIGNMENT != misalignment
+                ):
+                    break
+            else:
+                return run(call, tensors)
+    needs_gradient, can_guard = wants_gradient(tensors), _are_distinct(tensors)
+    if not (are_plain(tensors) and all(map(has_memory, tensors))) or (
+        needs_gradient and not (can_guard and call.out is None)
+    ):
         return None
-    prepared = _cached(_signature(outline, tensors), _prepare, call)
-    if _can_guard(tensors) and (guard := tensor_guard(tensors)):
-        shortcut = Shortcut(guard, [x.data_ptr() % ALIGNMENT for x in tensors], prepared)
-        _remember(key, (shortcut, *shortcuts)[:_MOST_SHORTCUTS])
-    return prepared.run(fields, tensors)
+    run = _runner(_cached(_signature(key, tensors), _prepare, call), call, source)
+    if needs_gradient:
+        recording = recorder(call, tensors, source, run)
+        if recording is None:
+            return None
+        run = recording
+    if can_guard and (fits := tensor_guard(tensors)):
+        memory = [
+            (index, x.element_size(), bytes_spanned(x), x.data_ptr() % ALIGNMENT)
+            for index, x in enumerate(tensors)
+        ]
+        _remember(guarded_key, (GuardedPlan(fits, memory, run), *guarded)[:_MOST_GUARDED])
+    return run(call, tensors)
+
+
+def _runner(prepared: Prepared, call: Call, source: Tensor | None) -> Runner:
+    """A launch that takes bare addresses needs no second `Call`, to hold the result."""
+    launch, fresh = prepared.launch, prepared.output.fresh
+    is_bare = call.epilogue is NO_EPILOGUE and call.out is None and source is None
+    if not (is_bare and isinstance(launch, LinearLaunch)):
+        return prepared.run
+    launch_at = launch.at
+
+    def run_at_addresses(call: Call, tensors: Sequence[Tensor]) -> Tensor:
+        out = fresh()
+        launch_at(*map(Tensor.data_ptr, tensors), out.data_ptr())
+        return out
+
+    return run_at_addresses
 
 
 def repeat_layer(
     layer: Hashable, tensors: list[Tensor], call_of: Callable[[Tensor], Call]
 ) -> Tensor | None:
-    """Runs a layer, unless it needs the operator; if it can, without putting its weight together.
+    """Runs a layer that needs no gradient, if it can without building its weight and its `Call`.
 
     Between the products of a small model on a CPU the caches go cold, and Python's part of
-    `run_directly` takes as long as the kernel.
+    `run_directly` takes as long as the kernel. None means that the caller must call `gemm`.
 
     Args:
         layer: with the tensors' own properties, all that `call_of(input)` depends on.
         tensors: the input, then the memory of the weight's parts and the bias, under any dtype.
     """
     key = layer, torch.is_grad_enabled()
-    repeats = _plans.get(key, ())
-    for fits, fresh, launch_at in repeats:
+    guarded = _plans.get(key, ())
+    for fits, memory, fresh, launch_at in guarded:
         if fits(*tensors):
+            addresses = []
+            for index, element_size, span in memory:
+                x = tensors[index]
+                if x.untyped_storage().nbytes() < x.storage_offset() * element_size + span:
+                    return None
+                addresses.append(x.data_ptr())
             out: Tensor = fresh()
-            launch_at(*map(Tensor.data_ptr, tensors), out.data_ptr())
+            addresses.append(out.data_ptr())
+            launch_at(*addresses)
             return out
-    if not _can_guard(tensors) or tracing.needs_operator(tensors):
+    if wants_gradient(tensors) or not (
+        _are_distinct(tensors) and are_plain(tensors) and all(map(has_memory, tensors))
+    ):
         return None
     call = call_of(tensors[0])
-    outline, parts = take_apart(call)
-    prepared = _cached(_signature(outline, parts), _prepare, call)
-    if isinstance(prepared.launch, LinearLaunch) and (guard := tensor_guard(tensors)):
-        repeat = guard, prepared.output.fresh, prepared.launch.at
-        _remember(key, (repeat, *repeats)[:_MOST_SHORTCUTS])
+    call_key, parts = key_and_tensors(call)
+    prepared = _cached(_signature(call_key, parts), _prepare, call)
+    if isinstance(prepared.launch, LinearLaunch) and (fits := tensor_guard(tensors)):
+        memory = [(index, x.element_size(), bytes_spanned(x)) for index, x in enumerate(tensors)]
+        entry = fits, memory, prepared.output.fresh, prepared.launch.at
+        _remember(key, (entry, *guarded)[:_MOST_GUARDED])
     result = prepared.run(call, parts)
     assert isinstance(result, Tensor)
     return result
 
 
 def run(call: Call) -> Operand:
-    outline, tensors = take_apart(call)
-    return _cached(_signature(outline, tensors), _prepare, call).run(call, tensors)
+    """Runs a product without autograd. The caller has seen that its tensors' memory is there."""
+    key, tensors = key_and_tensors(call)
+    return _cached(_signature(key, tensors), _prepare, call).run(call, tensors)
 
 
 def run_plain(call: Call) -> Tensor:
@@ -169,13 +231,30 @@ def run_plain(call: Call) -> Tensor:
     return result
 
 
+def run_list_directly(calls: Sequence[Call]) -> list[Operand] | None:
+    """Runs an eager list of products, or returns None if it needs the operator."""
+    try:
+        split = [key_and_tensors(call) for call in calls]
+    except RuntimeError:  # a nested tensor, as above
+        return None
+    tensors = [tensor for _, own in split for tensor in own]
+    if wants_gradient(tensors) or not (are_plain(tensors) and all(map(has_memory, tensors))):
+        return None
+    return _run_list(calls, split)
+
+
 def run_list(calls: Sequence[Call]) -> list[Operand]:
-    key = tuple(_signature(*take_apart(call)) for call in calls)
-    outputs, launch = _cached(key, _prepare_list, calls)
+    """As `run`, for a list of products."""
+    return _run_list(calls, [key_and_tensors(call) for call in calls])
+
+
+def _run_list(calls: Sequence[Call], split: list[tuple[Hashable, list[Tensor]]]) -> list[Operand]:
+    signatures = tuple([_signature(key, tensors) for key, tensors in split])
+    outputs, launch = _cached(signatures, _prepare_list, calls)
     if any(call.out is not None for call in calls):
         check_aliasing(calls)
     written = [output.allocate(call) for output, call in zip(outputs, calls, strict=True)]
-    launch([normalize(call._replace(out=out)) for call, out in zip(calls, written, strict=True)])
+    launch([normalize(with_out(call, out)) for call, out in zip(calls, written, strict=True)])
     return [
         output.deliver(call, out) for output, call, out in zip(outputs, calls, written, strict=True)
     ]
@@ -199,21 +278,21 @@ def _remember(key: Hashable, value: object) -> None:
         _plans[key] = value
 
 
-def _signature(outline: Hashable, tensors: Sequence[Tensor]) -> Hashable:
+def _signature(key: Hashable, tensors: Sequence[Tensor]) -> Hashable:
     """All that the checks and the `Problem` depend on."""
     facts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT) for x in tensors]
-    return outline, *facts
+    return key, *facts
 
 
-def _can_guard(tensors: Sequence[Tensor]) -> bool:
-    """Guards refuse a tensor that comes twice, and know a type only by its address."""
-    return len({id(x) for x in tensors if type(x) in tracing.PLAIN_TYPES}) == len(tensors)
+def _are_distinct(tensors: Sequence[Tensor]) -> bool:
+    """torch's guards refuse a tensor that comes twice."""
+    return len(set(map(id, tensors))) == len(tensors)
 
 
 def _prepare(call: Call) -> Prepared:
     output, launch = _prepare_launch(call)
     return Prepared(
-        output, launch, None if call.out is None else apartness_test(take_apart(call)[1])
+        output, launch, None if call.out is None else apartness_test(key_and_tensors(call)[1])
     )
 
 

@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import ACTIVATIONS
+from narrowgemm.errors import require_one_of
 from narrowgemm.formats.format import Format, as_format, block_sides
 from narrowgemm.formats.rules import output_rule
-from narrowgemm.operands.call import Call, check_operand, check_wide
+from narrowgemm.operands.call import Call, check_operand, check_wide, new_call
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
 from narrowgemm.operands.groups import Groups, check_indices
 from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.ops import tracing
+from narrowgemm.ops.operator import wants_gradient
 from narrowgemm.ops.products import straight_through
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.ops.routing import combine, route
@@ -50,7 +52,16 @@ def moe(
         precision, backend: as in `gemm`.
     """
     format = None if input_format is None else as_format(input_format, "input_format")
-    layer = Layer(gate_up, down, gate_up_bias, down_bias, activation, format, precision, backend)
+    layer = Layer(
+        gate_up=gate_up,
+        down=down,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        activation=activation,
+        input_format=format,
+        precision=precision,
+        backend=backend,
+    )
     layer.check(x, topk_ids, topk_weights, expert_map)
     count, top_k = math.prod(x.shape[:-1]), topk_ids.shape[-1]
     tokens = x.reshape(count, x.shape[-1])
@@ -74,8 +85,10 @@ class Layer(NamedTuple):
     backend: str | None
 
     def check(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> None:
-        is_gated = isinstance(Epilogue(activation=self.activation).activation, Gated)
-        _check_weights(x, self.gate_up, self.down, self.gate_up_bias, self.down_bias, is_gated)
+        is_gated = isinstance(self.activation, Gated)
+        if not is_gated:
+            require_one_of("activation", self.activation, (None, *ACTIVATIONS))
+        _check_weights(x, self, is_gated)
         _check_routing(x, ids, weights, expert_map)
 
     def quantized(self, tokens: Tensor, places: Tensor) -> Operand:
@@ -89,46 +102,64 @@ class Layer(NamedTuple):
 
     def multiply(self, tokens: Tensor, a: Operand, routing: Routing) -> Tensor:
         """Each row's result. `a` is `tokens`, or their quantised form, which gradients pass."""
-        gate_up, down, gate_up_bias, down_bias, activation, format, precision, backend = self
-        groups, rest = Groups.from_sizes(routing.sizes), (None, precision, backend)
-        # A product that quantises its result would end the backward pass, so that is a step apart.
-        is_apart = format is not None and tracing.wants_gradient((tokens, gate_up, gate_up_bias))
-        epilogue = Epilogue(activation=activation, out_format=None if is_apart else format)
-        dtype = tokens.dtype if format is None else torch.float32 if is_apart else None
-        first = Call(a, gate_up, groups, routing.tokens, gate_up_bias, epilogue, dtype, *rest)
-        hidden = straight_through(None if format is None else tokens, first)
-        wide = hidden if is_apart else None
-        if format is not None and is_apart:
-            hidden = quantize(hidden, format, scale_rule=output_rule(format), groups=groups)
-        second = Call(hidden, down, groups, None, down_bias, NO_EPILOGUE, tokens.dtype, *rest)
-        rows: Tensor = straight_through(wide, second)
-        return rows
-
-
-def _check_weights(
-    x: Tensor,
-    gate_up: Operand,
-    down: Operand,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    is_gated: bool,
-) -> None:
-    check_wide("x", x)
-    for name, operand in (("x", x), ("gate_up", gate_up), ("down", down)):
-        check_operand(name, operand)
-    widening = 2 if is_gated else 1
-    if gate_up.ndim != 3 or gate_up.shape[2] != x.shape[-1] or gate_up.shape[1] % widening:
-        rows = "2 * I" if widening == 2 else "I"
-        raise ValueError(
-            f"gate_up has shape {tuple(gate_up.shape)}; expected [E, {rows}, {x.shape[-1]}]"
+        format, groups = self.input_format, Groups.from_sizes(routing.sizes)
+        make_call = Call if torch.compiler.is_dynamo_compiling() else new_call
+        # A product that quantises its own result has no gradient. Where one is needed, the result
+        # stays in fp32, and is quantised in a step of its own.
+        quantizes_apart = format is not None and wants_gradient(
+            (tokens, self.gate_up, self.gate_up_bias)
         )
-    experts, inner = gate_up.shape[0], gate_up.shape[1] // widening
-    if down.ndim != 3 or down.shape[0] != experts or down.shape[2] != inner:
-        raise ValueError(f"down has shape {tuple(down.shape)}; expected [{experts}, H, {inner}]")
-    for name, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
+        out_format = None if quantizes_apart else format
+        hidden_dtype = tokens.dtype if format is None else torch.float32
+        first = make_call(
+            a=a,
+            b=self.gate_up,
+            groups=groups,
+            gather=routing.tokens,
+            bias=self.gate_up_bias,
+            epilogue=Epilogue(activation=self.activation, out_format=out_format),
+            out_dtype=hidden_dtype if out_format is None else None,
+            precision=self.precision,
+            backend=self.backend,
+        )
+        hidden = straight_through(None if format is None else tokens, first)
+        unquantized = hidden if quantizes_apart else None
+        if format is not None and quantizes_apart:
+            hidden = quantize(hidden, format, scale_rule=output_rule(format), groups=groups)
+        second = make_call(
+            a=hidden,
+            b=self.down,
+            groups=groups,
+            bias=self.down_bias,
+            epilogue=NO_EPILOGUE,
+            out_dtype=tokens.dtype,
+            precision=self.precision,
+            backend=self.backend,
+        )
+        return straight_through(unquantized, second)
+
+
+def _check_weights(x: Tensor, layer: Layer, is_gated: bool) -> None:
+    check_wide("x", x)
+    if x.ndim == 0:
+        raise ValueError("x is a scalar; expected K on its last axis")
+    check_operand("gate_up", layer.gate_up)
+    check_operand("down", layer.down)
+    gate_up, down = tuple(layer.gate_up.shape), tuple(layer.down.shape)
+    projections = 2 if is_gated else 1
+    if len(gate_up) != 3 or gate_up[2] != x.shape[-1] or gate_up[1] % projections:
+        rows = "2 * I" if is_gated else "I"
+        raise ValueError(f"gate_up has shape {gate_up}; expected [E, {rows}, {x.shape[-1]}]")
+    experts, inner = gate_up[0], gate_up[1] // projections
+    if len(down) != 3 or down[0] != experts or down[2] != inner:
+        raise ValueError(f"down has shape {down}; expected [{experts}, H, {inner}]")
+    for name, weight, bias, width in (
+        ("gate_up", layer.gate_up, layer.gate_up_bias, gate_up[1]),
+        ("down", layer.down, layer.down_bias, down[1]),
+    ):
         _check_device(name, weight, x)
         if bias is not None:
-            check_wide(f"{name}_bias", bias, (experts, weight.shape[1]), (weight.shape[1],))
+            check_wide(f"{name}_bias", bias, (experts, width), (width,))
             _check_device(f"{name}_bias", bias, x)
 
 

@@ -13,10 +13,10 @@ from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.operands.call import Call, c_of, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE
 from narrowgemm.operands.groups import along, group_of_rows
-from narrowgemm.ops import tracing
-from narrowgemm.ops.autograd import Derivative, Request
+from narrowgemm.ops.autograd import Derivative, GradientRequest
 from narrowgemm.ops.execution import run_plain
 from narrowgemm.ops.operand_gradients import gradient_of_a, gradient_of_b, multiply
+from narrowgemm.ops.operator import Operator
 from narrowgemm.passes.activations import activation_gradient
 
 _INPUTS = ("a", "b", "bias", "c", "alpha", "beta")
@@ -38,19 +38,19 @@ def _calls_and_source(arguments: Any) -> tuple[Any, Any]:
 
 
 def _inputs(call: Any, source: Any) -> dict[str, Any]:
-    """Of a call, or of its places. `source` stands for an `a` that was quantised from it."""
+    """Of a call, or of its indices. `source` stands for an `a` that was quantised from it."""
     epilogue, a = call.epilogue, call.a if source is None else source
     values = a, call.b, call.bias, epilogue.c, epilogue.alpha, epilogue.beta
     return dict(zip(_INPUTS, values, strict=True))
 
 
-def _wanted(places: dict[str, Any], request: Request) -> list[str]:
-    return [name for name, at in places.items() if isinstance(at, int) and at in request.wanted]
+def _wanted(indices: dict[str, Any], request: GradientRequest) -> list[str]:
+    return [name for name, at in indices.items() if isinstance(at, int) and at in request.wanted]
 
 
-def _unread(request: Request) -> Collection[int]:
+def _unread(request: GradientRequest) -> Collection[int]:
     """A frozen layer, for one, does not keep its input."""
-    calls, source = _calls_and_source(request.places)
+    calls, source = _calls_and_source(request.indices)
     unread = [source]
     for call in calls:
         if call.epilogue.activation is None:
@@ -65,21 +65,20 @@ def _unread(request: Request) -> Collection[int]:
 
 
 def _gradients(
-    request: Request, arguments: Any, incoming: Sequence[Tensor], results: Sequence[Tensor]
+    request: GradientRequest, arguments: Any, incoming: Sequence[Tensor], results: Sequence[Tensor]
 ) -> dict[int, Tensor | None]:
     calls, source = _calls_and_source(arguments)
-    calls_places, source_place = _calls_and_source(request.places)
+    calls_indices, source_index = _calls_and_source(request.indices)
     found: dict[int, Tensor | None] = {}
-    for call, call_places, gradient in zip(calls, calls_places, incoming, strict=False):
-        places, inputs = _inputs(call_places, source_place), _inputs(call, source)
-        names = [name for name in _wanted(places, request) if inputs[name].dtype in WIDE_DTYPES]
+    for call, call_indices, gradient in zip(calls, calls_indices, incoming, strict=False):
+        indices, inputs = _inputs(call_indices, source_index), _inputs(call, source)
+        names = [name for name in _wanted(indices, request) if inputs[name].dtype in WIDE_DTYPES]
         if "c" in names and c_of(call) is None:
             names.remove("c")
-            found[places["c"]] = None
+            found[indices["c"]] = None
         if names and gradient.dtype in WIDE_DTYPES and call.epilogue.out_format is None:
-            flat = tracing.flatten(call, source, gradient, names)
-            answers = torch.ops.narrowgemm.gemm_gradients(*flat)
-            found.update(zip([places[name] for name in names], answers, strict=True))
+            answers = _GRADIENTS(call, source, gradient, names)
+            found.update(zip([indices[name] for name in names], answers, strict=True))
     return found
 
 
@@ -143,4 +142,4 @@ def _by_row(number: Tensor | float, call: Call, like: Tensor) -> Tensor | float:
 
 
 DERIVATIVE = Derivative(_gradients, _unread)
-tracing.define("gemm_gradients", _run, _allocate)
+_GRADIENTS = Operator("gemm_gradients", _run, _allocate)

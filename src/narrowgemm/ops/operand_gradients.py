@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm.enums import Layout
-from narrowgemm.operands.call import Call, layout_of
+from narrowgemm.operands.call import Call, layout_of, new_call
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
 from narrowgemm.operands.groups import Groups, along, group_of_rows, spans
 from narrowgemm.operands.scaled_tensor import Operand
@@ -37,7 +37,17 @@ def multiply(
     """A product of the backward pass of `like`."""
     family = (like.backend or "").partition(".")[0]
     backend = family if family in _GENERAL_BACKENDS else None
-    return run_plain(Call(a, b, groups, None, None, epilogue, dtype, out, like.precision, backend))
+    call = new_call(
+        a=a,
+        b=b,
+        groups=groups,
+        epilogue=epilogue,
+        out_dtype=dtype,
+        out=out,
+        precision=like.precision,
+        backend=backend,
+    )
+    return run_plain(call)
 
 
 def gradient_of_a(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """`gemm`, `grouped_gemm` and `explain`."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,13 +19,16 @@ from narrowgemm.operands.call import (
     calls_of_lists,
     check,
     check_list,
+    new_call,
 )
-from narrowgemm.operands.epilogue import Epilogue
+from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
 from narrowgemm.operands.groups import Groups
-from narrowgemm.operands.outline import Fields
 from narrowgemm.operands.scaled_tensor import Operand, from_tensors
-from narrowgemm.ops import execution, gradients, planning, tracing
+from narrowgemm.ops import autograd, execution, gradients, planning
+from narrowgemm.ops.flattening import flatten
+from narrowgemm.ops.operator import Operator, has_tangent, wants_gradient
 from narrowgemm.passes import quantize
+from narrowgemm.torch_internals import is_traced
 
 
 def gemm(
@@ -57,8 +61,19 @@ def gemm(
     Raises:
         UnsupportedError: `backend` cannot serve this call.
     """
-    epilogue = as_epilogue(epilogue)
-    return _product((a, b, None, None, bias, epilogue, out_dtype, out, precision, backend))
+    traced = is_traced()
+    call = (Call if traced else new_call)(
+        a=a,
+        b=b,
+        bias=bias,
+        epilogue=NO_EPILOGUE if epilogue is None else as_epilogue(epilogue),
+        out_dtype=out_dtype,
+        out=out,
+        precision=precision,
+        backend=backend,
+    )
+    result = None if traced else execution.run_directly(call, None, _recorder)
+    return _through_operator([call], is_list=False)[0] if result is None else result
 
 
 def grouped_gemm(
@@ -89,16 +104,25 @@ def grouped_gemm(
         gather: for each row of the result, its row of `a`. An index outside `a` picks zeros.
         bias: [N] or [E, N]. With lists, `bias`, `out` and the epilogue's `c` are lists too.
     """
-    epilogue = as_epilogue(epilogue)
-    fields: Fields = (a, b, groups, gather, bias, epilogue, out_dtype, out, precision, backend)
-    if not isinstance(a, (list, tuple)):
-        if groups is None:
-            raise ValueError("groups is None; expected Groups, or lists of operands for a and b")
-        return _product(fields)
-    calls = calls_of_lists(Call(*fields))
-    if calls and (tracing.is_traced() or any(map(tracing.product_needs_operator, calls))):
-        return _through_operator(calls, True)
-    return execution.run_list(calls) if calls else []
+    traced = is_traced()
+    call = (Call if traced else new_call)(
+        a=a,
+        b=b,
+        groups=groups,
+        gather=gather,
+        bias=bias,
+        epilogue=NO_EPILOGUE if epilogue is None else as_epilogue(epilogue),
+        out_dtype=out_dtype,
+        out=out,
+        precision=precision,
+        backend=backend,
+    )
+    if isinstance(a, (list, tuple)):
+        return _list_of_products(calls_of_lists(call))
+    if groups is None:
+        raise ValueError("groups is None; expected Groups, or lists of operands for a and b")
+    result = None if traced else execution.run_directly(call, None, _recorder)
+    return _through_operator([call], is_list=False)[0] if result is None else result
 
 
 def explain(
@@ -122,9 +146,18 @@ def explain(
     Args:
         target: by default the operands' device; for meta tensors, this machine's GPU, or its CPU.
     """
-    epilogue = as_epilogue(epilogue)
-    fields: Fields = (a, b, groups, gather, bias, epilogue, out_dtype, out, precision, backend)
-    call = Call(*fields)
+    call = Call(
+        a=a,
+        b=b,
+        groups=groups,
+        gather=gather,
+        bias=bias,
+        epilogue=as_epilogue(epilogue),
+        out_dtype=out_dtype,
+        out=out,
+        precision=precision,
+        backend=backend,
+    )
     calls = calls_of_lists(call) if isinstance(a, list | tuple) else [call]
     if not calls:
         raise ValueError("a is an empty list; expected at least one operand to plan for")
@@ -137,16 +170,61 @@ def explain(
     return planning.explain_calls(calls, results, target)
 
 
-def _product(fields: Fields) -> Operand:
-    result = None if tracing.is_traced() else execution.run_directly(fields)
-    return _through_operator([Call(*fields)], False)[0] if result is None else result
-
-
 def straight_through(source: Tensor | None, call: Call) -> Any:
     """A product whose `a` is `source` quantised. The gradient of `a` goes to `source`."""
-    if not tracing.wants_gradient([source]):
-        return _product(tuple(call))
-    return _through_operator([call], False, source)[0]
+    if source is not None and not (wants_gradient([source]) or has_tangent(source)):
+        source = None
+    result = None if is_traced() else execution.run_directly(call, source, _recorder)
+    return _through_operator([call], is_list=False, source=source)[0] if result is None else result
+
+
+def _list_of_products(calls: list[Call]) -> list[Operand]:
+    if not calls:
+        return []
+    results = None if is_traced() else execution.run_list_directly(calls)
+    return _through_operator(calls, is_list=True) if results is None else results
+
+
+def _recorder(
+    call: Call, tensors: Sequence[Tensor], source: Tensor | None, run: execution.Runner
+) -> execution.Runner | None:
+    """Does once what the operator does at each call that needs a gradient: see `Recorder`."""
+    spec, flat, floats, ints = flatten(*_arguments([call], False, source))
+    if call.epilogue.out_format is not None or len(flat) != len(tensors):
+        return None
+    shared = autograd.backward_state(gradients.DERIVATIVE, spec, flat, floats, ints)
+    positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+    in_flat_order = operator.itemgetter(*[positions[id(tensor)] for tensor in flat])
+    numbers = _numbers_of(call)
+
+    def run_and_record(call: Call, tensors: Sequence[Tensor]) -> Operand:
+        state = shared
+        if _numbers_of(call) != numbers:
+            *_, floats, ints = flatten(call)
+            state = shared._replace(floats=floats, ints=ints)
+        return autograd.record(state, in_flat_order(tensors), lambda: [run(call, tensors)])[0]
+
+    return run_and_record
+
+
+def _numbers_of(call: Call) -> list[object]:
+    """The numbers in which calls with one cache key may differ."""
+    epilogue, groups = call.epilogue, call.groups
+    values = (epilogue.alpha, epilogue.beta, None if groups is None else groups.total)
+    # 0.0 equals -0.0, but gives gradients of another sign.
+    return [value or repr(value) for value in values if isinstance(value, (int, float))]
+
+
+def _arguments(calls: list[Call], is_list: bool, source: Tensor | None) -> tuple[Any, ...]:
+    """Those of the operator narrowgemm::gemm."""
+    form = "list" if is_list else "one"
+    return (calls, form) if source is None else (calls, form, source)
+
+
+def _without_out(call: Call, dtype: torch.dtype) -> Call:
+    # torch 2.11 cannot compile `_replace`.
+    fields = {name: getattr(call, name) for name in Call._fields}
+    return Call(**{**fields, "out": None, "out_dtype": dtype})
 
 
 def _through_operator(
@@ -157,12 +235,10 @@ def _through_operator(
     for call in calls:
         _refuse_lost_gradient(call, source)
     functional = [
-        call if call.out is None else Call(*call[:6], result.dtype, None, *call[8:])
+        call if call.out is None else _without_out(call, result.dtype)
         for call, result in zip(calls, results, strict=True)
     ]
-    form = "list" if is_list else "one"
-    sources = [] if source is None else [source]
-    tensors = list(torch.ops.narrowgemm.gemm(*tracing.flatten(functional, form, *sources)))
+    tensors = list(_GEMM(*_arguments(functional, is_list, source)))
     delivered: list[Operand] = []
     for call, result in zip(calls, results, strict=True):
         format = planning.out_format_of(call)
@@ -182,7 +258,7 @@ def _through_operator(
 def _refuse_lost_gradient(call: Call, source: Tensor | None) -> None:
     """Codes are integers, at which a backward pass would end without a word."""
     epilogue = call.epilogue
-    if epilogue.out_format is not None and tracing.wants_gradient(
+    if epilogue.out_format is not None and wants_gradient(
         (source, call.a, call.b, call.bias, epilogue.alpha, epilogue.beta, c_of(call))
     ):
         raise UnsupportedError(
@@ -211,4 +287,4 @@ def _unfilled(call: Call, result: Result) -> Operand:
     return quantize.allocate(plain, format, global_scale, layout, planning.row_groups_of(call))
 
 
-tracing.define("gemm", _run, _allocate, gradients.DERIVATIVE)
+_GEMM = Operator("gemm", _run, _allocate, gradients.DERIVATIVE)

@@ -8,12 +8,13 @@ from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.format import Format, as_format, element_of
 from narrowgemm.formats.layouts import check_layout
 from narrowgemm.formats.rules import as_rule
-from narrowgemm.operands.call import LONGEST_AXIS, check_wide, is_too_long
+from narrowgemm.operands.call import LONGEST_AXIS, check_groups, check_wide, is_too_long
 from narrowgemm.operands.epilogue import check_scale_number
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor, from_tensors
-from narrowgemm.ops import tracing
+from narrowgemm.ops.operator import Operator, are_plain
 from narrowgemm.passes import quantize as quantize_pass
+from narrowgemm.torch_internals import is_traced
 
 
 def quantize(
@@ -58,10 +59,10 @@ def quantize(
     given = quantize_pass.global_scale_for("global_scale", global_scale, x.shape, x.device, groups)
     seed = draw_seed(generator, x.device) if rounding == "stochastic" else None
     arguments = (x.detach(), format, scale_rule, given, scale_layout, seed, groups)
-    if not (tracing.is_traced() or tracing.needs_operator(arguments)):
+    if not is_traced() and are_plain([x] if given is None else [x, given]):
         return _run(*arguments)[0]
     padding = -x.shape[-1] % element_of(format).pack_codes
-    tensors = torch.ops.narrowgemm.quantize(*tracing.flatten(*arguments))
+    tensors = _QUANTIZE.dispatch(*arguments)
     return from_tensors(tensors, (format, scale_layout, padding))
 
 
@@ -73,8 +74,7 @@ def _check_values(x: Tensor, groups: Groups | None) -> None:
         )
     if groups is None:
         return
-    if not isinstance(groups, Groups):
-        raise wrong_type("groups", groups, "a Groups, such as Groups.from_sizes(sizes)")
+    check_groups(groups)
     if groups.axis != GroupAxis.m:
         raise ValueError(
             "groups divide K, along which no scale can follow them; expected groups of rows"
@@ -118,4 +118,4 @@ def _allocate(
     return [quantize_pass.allocate(x, format, global_scale, scale_layout, groups)]
 
 
-tracing.define("quantize", _run, _allocate)
+_QUANTIZE = Operator("quantize", _run, _allocate)

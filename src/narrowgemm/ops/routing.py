@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from narrowgemm.hardware.target import runs_triton
-from narrowgemm.ops import tracing
-from narrowgemm.ops.autograd import Derivative, Request
+from narrowgemm.ops.autograd import Derivative, GradientRequest
+from narrowgemm.ops.operator import Operator
 from narrowgemm.passes import route as passes
 
 
@@ -16,20 +15,13 @@ def route(
     ids: Tensor, experts: int, expert_map: Tensor | None = None, backend: str | None = None
 ) -> passes.Routing:
     """Sorts the [T, k] choices of tokens by expert."""
-    if tracing.is_traced() or tracing.needs_operator((ids, expert_map)):
-        arguments = tracing.flatten(ids, experts, expert_map, backend)
-        sizes, tokens, places = torch.ops.narrowgemm.route(*arguments)
-        return passes.Routing(sizes, tokens, places)
-    return _route(ids, experts, expert_map, backend)
+    sizes, tokens, places = _ROUTE(ids, experts, expert_map, backend)
+    return passes.Routing(sizes, tokens, places)
 
 
 def combine(rows: Tensor, places: Tensor, weights: Tensor, backend: str | None = None) -> Tensor:
     """Each token's weighted sum of its rows."""
-    if tracing.is_traced() or tracing.needs_operator((rows, weights)):
-        total: Tensor
-        (total,) = torch.ops.narrowgemm.combine(*tracing.flatten(rows, places, weights, backend))
-        return total
-    return _combine(rows, places, weights, backend)[0]
+    return _COMBINE(rows, places, weights, backend)[0]
 
 
 def _is_fused(choices: Tensor, backend: str | None) -> bool:
@@ -53,21 +45,21 @@ def _uncombine(
 
 
 def _combine_gradients(
-    request: Request, arguments: Any, incoming: Sequence[Tensor], results: Sequence[Tensor]
+    request: GradientRequest, arguments: Any, incoming: Sequence[Tensor], results: Sequence[Tensor]
 ) -> dict[int, Tensor]:
-    rows, _, weights, _ = request.places
-    found = torch.ops.narrowgemm.combine_gradients(*tracing.flatten(incoming[0], *arguments))
+    rows, _, weights, _ = request.indices
+    found = _COMBINE_GRADIENTS(incoming[0], *arguments)
     return {rows: found[0], weights: found[1]}
 
 
-tracing.define("route", _route, lambda ids, experts, *_: passes.empty_routing(ids, experts))
-tracing.define(
+_ROUTE = Operator("route", _route, lambda ids, experts, *_: passes.empty_routing(ids, experts))
+_COMBINE = Operator(
     "combine",
     _combine,
     lambda rows, places, *_: [rows.new_empty((places.shape[0], rows.shape[1]))],
     Derivative(_combine_gradients),
 )
-tracing.define(
+_COMBINE_GRADIENTS = Operator(
     "combine_gradients",
     _uncombine,
     lambda _, rows, places, weights, backend: [x.new_empty(x.shape) for x in (rows, weights)],

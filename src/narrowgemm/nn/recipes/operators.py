@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.errors import require_memory
 from narrowgemm.nn.recipes import calls, history
 from narrowgemm.nn.recipes.calls import Amaxes
 from narrowgemm.nn.recipes.recipe import has_tensor_scales, recipe_from_spelling
 from narrowgemm.operands.call import Call, check
-from narrowgemm.ops import tracing
-from narrowgemm.ops.autograd import Derivative, Request
+from narrowgemm.ops.autograd import Derivative, GradientRequest
 from narrowgemm.ops.execution import run_plain
 from narrowgemm.ops.gradients import sum_by_matrix
+from narrowgemm.ops.operator import Operator
 from narrowgemm.passes.amax import amax_of_matrices
 from narrowgemm.passes.route import sum_into_rows, take_rows
 
@@ -23,11 +24,7 @@ _INPUTS = ("a", "b", "bias")
 
 def multiply(spelling: str, layer: Call, delayed: Tensor | None, record: Tensor | None) -> Tensor:
     """`delayed` is the largest of an amax history, and `record` a history to add this step to."""
-    if tracing.is_traced() or tracing.needs_operator((layer.a, layer.b, layer.bias)):
-        arguments = tracing.flatten(spelling, layer, delayed, record)
-        result: Tensor = torch.ops.narrowgemm.recipe_product(*arguments)[0]
-        return result
-    return _forward(spelling, layer, delayed, record)[0]
+    return _PRODUCT(spelling, layer, delayed, record)[0]
 
 
 def _forward(
@@ -92,32 +89,34 @@ def _allocate_backward(
 
 
 def _gradients(
-    request: Request, arguments: Any, incoming: Sequence[Tensor], measured: Sequence[Tensor]
+    request: GradientRequest, arguments: Any, incoming: Sequence[Tensor], measured: Sequence[Tensor]
 ) -> dict[int, Tensor]:
     spelling, layer, delayed, record = arguments
-    places = {name: getattr(request.places[1], name) for name in _INPUTS}
-    names = [name for name, place in places.items() if place in request.wanted]
-    flat = tracing.flatten(spelling, layer, delayed, measured, incoming[0], names)
-    found = torch.ops.narrowgemm.recipe_gradients(*flat)
+    if record is not None:
+        require_memory("amax_history", record)
+    indices = {name: getattr(request.indices[1], name) for name in _INPUTS}
+    names = [name for name, index in indices.items() if index in request.wanted]
+    found = _GRADIENTS(spelling, layer, delayed, measured, incoming[0], names)
     if record is not None:
         history.add_step(record, [*measured, found[-1]])
-    return {places[name]: gradient for name, gradient in zip(names, found, strict=False)}
+    return {indices[name]: gradient for name, gradient in zip(names, found, strict=False)}
 
 
-def _unread(request: Request) -> Collection[int]:
-    layer = request.places[1]
+def _unread(request: GradientRequest) -> Collection[int]:
+    layer = request.indices[1]
     pairs = (layer.a, layer.b), (layer.b, layer.a)
-    return [layer.bias, *(place for place, reader in pairs if reader not in request.wanted)]
+    return [layer.bias, *(index for index, reader in pairs if reader not in request.wanted)]
 
 
-def _updated(request: Request) -> Collection[int]:
-    return [place for place in request.places[3:] if place is not None]
+def _updated(request: GradientRequest) -> Collection[int]:
+    *_, record = request.indices
+    return [] if record is None else [record]
 
 
-tracing.define(
+_PRODUCT = Operator(
     "recipe_product",
     _forward,
     _allocate_forward,
-    Derivative(_gradients, _unread, _updated, kept=slice(1, None)),
+    Derivative(_gradients, _unread, _updated, saved_results=slice(1, None)),
 )
-tracing.define("recipe_gradients", _backward, _allocate_backward)
+_GRADIENTS = Operator("recipe_gradients", _backward, _allocate_backward)

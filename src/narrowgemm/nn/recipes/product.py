@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from narrowgemm.enums import Layout
+from narrowgemm.errors import require_memory
 from narrowgemm.nn.inputs import autocast_dtype, shaped_like
 from narrowgemm.nn.recipes import operators
 from narrowgemm.nn.recipes.recipe import Recipe, as_recipe
 from narrowgemm.operands.call import Call, check, check_wide, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE
 from narrowgemm.operands.groups import Groups
-from narrowgemm.ops import tracing
-from narrowgemm.torch_internals import in_backward_pass
+from narrowgemm.torch_internals import in_backward_pass, is_traced
 
 
 class RecipeProduct(torch.nn.Module):
@@ -51,15 +51,15 @@ class RecipeProduct(torch.nn.Module):
         """
         check_wide("x", x)
         check_wide("weight", weight)
-        # torch 2.11 cannot compile a Call's default epilogue.
-        layer = Call(x, weight, groups, gather, bias, NO_EPILOGUE, autocast_dtype(x))
+        layer = _layer_call(x, weight, bias, groups, gather)
         if groups is None and weight.ndim == 3:
             raise ValueError(f"groups is None; expected Groups, for {len(weight)} weights")
         check(layer)
         if layout_of(layer) == Layout.k_grouped:
             raise ValueError("groups divide K; expected groups of rows")
         if groups is None and x.ndim != 2:
-            layer = Call(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), *layer[1:])
+            rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+            layer = _layer_call(rows, weight, bias, groups, gather)
         record = self.amax_history if self.training else None
         y = operators.multiply(self.recipe._spelling, layer, self._delayed(), record)
         return y if groups is not None or x.ndim == 2 else shaped_like(x, y)
@@ -75,7 +75,8 @@ class RecipeProduct(torch.nn.Module):
     def _delayed(self) -> Tensor | None:
         if self.amax_history is None:
             return None
-        if tracing.is_traced():
+        require_memory("amax_history", self.amax_history)
+        if is_traced():
             return self.amax_history.amax(-1)
         # A forward pass inside a backward pass is checkpointing's. By then another use of this
         # layer may have added to the history, so it takes what the first pass took.
@@ -104,3 +105,17 @@ class RecipeProduct(torch.nn.Module):
                 saved = torch.zeros_like(history, device="cpu" if history.is_meta else None)
             state_dict = state_dict | {key: saved.float()}
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _layer_call(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups | None, gather: Tensor | None
+) -> Call:
+    return Call(
+        a=x,
+        b=weight,
+        groups=groups,
+        gather=gather,
+        bias=bias,
+        epilogue=NO_EPILOGUE,  # torch 2.11 cannot compile this as a default
+        out_dtype=autocast_dtype(x),
+    )

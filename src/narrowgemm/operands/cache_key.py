@@ -1,28 +1,30 @@
-"""Takes a call apart, into its tensors and all else that its checks and its plan depend on."""
+"""Splits a call into its tensors and a cache key, which holds all else that its plan depends on."""
 
 from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
 
+from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import NO_EPILOGUE
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 
-# The fields of a `Call`, not yet checked. A plain tuple is several times cheaper to make.
-Fields = tuple[Any, ...]
 
+def key_and_tensors(call: Call) -> tuple[Hashable, list[Tensor]]:
+    """Takes a call that has not been checked, so any argument may be of any type.
 
-def take_apart(fields: Fields) -> tuple[Hashable, list[Tensor]]:
-    """The outline says which tensors there are, and the arguments' shapes. `out` comes last."""
-    a, b, groups, gather, bias, epilogue, out_dtype, out, precision, backend = fields
-    outline: list[object] = [out_dtype, precision, backend]
+    The key says which tensors there are, and gives the shapes of the main ones. `out` is the last
+    tensor. This runs at every product, so it calls no helper.
+    """
+    key: list[object] = [call.out_dtype, call.precision, call.backend]
     tensors: list[Tensor] = []
-    values: Fields = (a, b, groups, gather, bias, out)
+    values: tuple[Any, ...] = (call.a, call.b, call.groups, call.gather, call.bias, call.out)
+    epilogue = call.epilogue
     if epilogue is not NO_EPILOGUE:
         alpha, beta = epilogue.alpha, epilogue.beta
         values = (alpha, beta, epilogue.c, epilogue.out_global_scale, *values)
-        outline += (
+        key += (
             isinstance(alpha, (float, int)) and alpha == 1,
             isinstance(beta, (float, int)) and beta == 0,
             epilogue.activation,
@@ -31,20 +33,20 @@ def take_apart(fields: Fields) -> tuple[Hashable, list[Tensor]]:
         )
     for value in values:
         if value is None:
-            outline.append(None)
+            key.append(None)
         elif isinstance(value, ScaledTensor):
             data, extra = value.data, value.global_scale
             tensors += (data, value.scale) if extra is None else (data, value.scale, extra)
             format = value.format._spelling
-            outline.append((data.shape, format, value.scale_layout, value._padding, extra is None))
+            key.append((data.shape, format, value.scale_layout, value._padding, extra is None))
         elif isinstance(value, Tensor):
             tensors.append(value)
-            outline.append(value.shape)
+            key.append(value.shape)
         elif isinstance(value, Groups):
             total = value.total
             has_tensor = total is not None and isinstance(total, Tensor)
             tensors += (value.values, total) if has_tensor else (value.values,)  # type: ignore[arg-type]
-            outline.append((value.kind, value.axis, has_tensor or type(total)))
+            key.append((value.kind, value.axis, has_tensor or type(total)))
         else:
-            outline.append(type(value))
-    return tuple(outline), tensors
+            key.append(type(value))
+    return tuple(key), tensors
