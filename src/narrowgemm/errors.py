@@ -16,11 +16,29 @@ _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 class UnsupportedError(RuntimeError):
-    """The call is well formed, but the backend or kernel that was asked for cannot serve it."""
+    """The call is well formed, but the backend or kernel that was asked for cannot serve it.
+
+    It is also raised for a gradient that does not exist, and for a tracer that is not supported.
+
+    Example:
+        >>> try:
+        ...     ng.gemm(torch.ones(1, 32), torch.ones(8, 32), backend="cuda")
+        ... except ng.UnsupportedError:
+        ...     print("the cuda backend takes no CPU tensors")
+        the cuda backend takes no CPU tensors
+    """
 
 
 class CompileError(RuntimeError):
-    """A compiler refused one of our kernels. The message holds its log."""
+    """A compiler refused one of our kernels. The message holds its log.
+
+    Example:
+        >>> x, weight = torch.ones(1, 32), ng.quantize(torch.ones(8, 32), "mxfp4")
+        >>> try:
+        ...     y = ng.gemm(x, weight)
+        ... except ng.CompileError:
+        ...     y = ng.gemm(x, weight, backend="eager")  # plain PyTorch, which compiles nothing
+    """
 
 
 class WrongResultError(Exception):
@@ -91,7 +109,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
     """Whether every element of a real, strided tensor lies inside its storage."""
     needed = tensor.nbytes if tensor.is_contiguous() else bytes_spanned(tensor)
     if offset := tensor.storage_offset():
-        needed = needed and needed + offset * tensor.element_size()
+        needed = needed and needed + int(offset) * tensor.element_size()
     return tensor.untyped_storage().nbytes() >= needed and not is_zero_tensor(tensor)
 
 

@@ -212,6 +212,19 @@ def require_parts(argument: str, operand: ScaledTensor) -> None:
         require_memory(f"{argument}.global_scale", operand.global_scale)
 
 
+def check_parts_fit(argument: str, operand: ScaledTensor) -> None:
+    """Repeats the constructor's checks, since `part.data = ...` can cast or resize any part."""
+    global_scale = operand.global_scale
+    try:
+        codec.check_packed("data", operand.data, element_of(operand.format))
+        _check_scale(operand)
+        if global_scale is not None:
+            require_tensor("global_scale", global_scale, (torch.float32,))
+            as_global_scale("global_scale", global_scale, operand.shape, operand.device)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{argument}.{error}") from None
+
+
 def context_of(operand: ScaledTensor) -> Context:
     return operand.format, operand.scale_layout, operand._padding
 

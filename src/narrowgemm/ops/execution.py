@@ -25,7 +25,7 @@ from narrowgemm.operands.cache_key import key_and_tensors
 from narrowgemm.operands.call import Call, Result, check, check_list, with_out
 from narrowgemm.operands.epilogue import NO_EPILOGUE
 from narrowgemm.operands.normal_form import normalize
-from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, check_parts_fit
 from narrowgemm.ops import planning
 from narrowgemm.ops.operator import are_plain, wants_gradient
 from narrowgemm.passes.quantize import quantize
@@ -297,6 +297,7 @@ def _prepare(call: Call) -> Prepared:
 
 
 def _prepare_launch(call: Call) -> tuple[Output, Launch]:
+    _check_parts(call)
     result, device = check(call), call.a.device
     forms, target = planning.forms_of(call, result), Target.of(device)
     kernel = choose([forms], target, call.backend).kernel
@@ -315,6 +316,8 @@ def _prepare_launch(call: Call) -> tuple[Output, Launch]:
 
 
 def _prepare_list(calls: Sequence[Call]) -> tuple[list[Output], ListLaunch]:
+    for call in calls:
+        _check_parts(call)
     results, device = check_list(calls), calls[0].a.device
     forms = [planning.forms_of(call, result) for call, result in zip(calls, results, strict=True)]
     target = Target.of(device)
@@ -336,6 +339,13 @@ def _prepare_list(calls: Sequence[Call]) -> tuple[list[Output], ListLaunch]:
             launch_kind([calls[i] for i in members])
 
     return outputs, launch
+
+
+def _check_parts(call: Call) -> None:
+    """Only a new plan needs this: a part that was cast or resized changes the signature."""
+    for name, operand in (("a", call.a), ("b", call.b)):
+        if isinstance(operand, ScaledTensor):
+            check_parts_fit(name, operand)
 
 
 def _output(call: Call, result: Result, forms: Forms, kernel: Kernel) -> Output:
