@@ -101,7 +101,9 @@ class Experts(torch.nn.Module):
             weight, bias = layer.packed, layer._parameters["bias"]
             epilogue = Epilogue(activation=activation)
             if layer.activations is None:
-                rows = grouped_gemm(rows, weight, groups, bias=bias, epilogue=epilogue)
+                rows = grouped_gemm(
+                    rows, weight, groups, bias=bias, epilogue=epilogue, out_dtype=rows.dtype
+                )
             else:
                 rows = quantized_product(
                     rows, layer.activations, layer.input_scale, weight, bias, groups, epilogue
