@@ -13,7 +13,7 @@ from narrowgemm.formats.format import as_format
 from narrowgemm.formats.rules import as_rule
 from narrowgemm.kernels.triton.widen import widen
 from narrowgemm.operands.call import Call
-from narrowgemm.passes.finish import Pending, finish_fused
+from narrowgemm.passes.epilogue import PendingScales, apply_epilogue_fused
 from narrowgemm.passes.quantize import quantize
 from narrowgemm.passes.rebase import rebase, uncap
 from narrowgemm.passes.route import combine, route
@@ -113,7 +113,9 @@ def passes():
         "widen": lambda: widen(weights, operand_spec(weights), x.to(BF16), False),
         "rebase": lambda: rebase(gaussian("mxfp4", 4, 8320), capped=torch.empty(4, 1), fused=True),
         "uncap": lambda: uncap(x.to(BF16), torch.ones(64, 1), torch.ones(256, 1), fused=True),
-        "finish": lambda: finish_fused(x, Pending(x[:, :1]), Call(x, x, out=x.to(BF16))),
+        "finish": lambda: apply_epilogue_fused(
+            x, PendingScales(x[:, :1]), Call(x, x, out=x.to(BF16))
+        ),
         "route": lambda: route(ids, 3, torch.arange(3), True),
         "combine": lambda: combine(x.to(BF16), ids.int(), ids.float(), True),
     }

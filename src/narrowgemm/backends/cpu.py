@@ -9,9 +9,9 @@ from narrowgemm.hardware.target import Target, has_compiler
 from narrowgemm.kernels.cpu import product
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.groups import spans
-from narrowgemm.passes.finish import Pending, finish
+from narrowgemm.passes.epilogue import PendingScales, apply_epilogue
 from narrowgemm.passes.parts import (
-    Depth,
+    KSpan,
     gathered_rows,
     run_in_parts,
     with_addends_by_row,
@@ -53,12 +53,12 @@ class Compiled(Kernel):
             in_place = out.dtype == torch.float32 and not problem.gate and not problem.c
             return tokens, out if in_place else tokens.new_empty((tokens.shape[0], problem.n))
 
-        def dense(call: Call, depth: Depth) -> None:
+        def dense(call: Call, depth: KSpan) -> None:
             tokens, sums = tokens_and_sums(call)
             span = range(problem.k) if depth is None else range(*depth)
             multiply(tokens, call.b, sums, [product.Part(0, 0, sums.shape[0])], span)
             if sums is not call.out or not only_sums:
-                finish(sums, Pending(), call)
+                apply_epilogue(sums, PendingScales(), call)
 
         def all_groups(call: Call) -> None:
             """With few rows, cutting the call up by group would cost more than multiplying."""
@@ -71,7 +71,9 @@ class Compiled(Kernel):
             ]
             tokens, sums = tokens_and_sums(call._replace(a=with_row_scales(call.a)))
             multiply(tokens, call.b, sums, parts, range(problem.k))
-            finish(sums, Pending(), with_addends_by_row(call) if has_addends else call)
+            apply_epilogue(
+                sums, PendingScales(), with_addends_by_row(call) if has_addends else call
+            )
             zero_rows_outside(call.out, bounds[0][0], bounds[-1][1])
 
         if problem.layout == Layout.m_grouped and problem.m <= _FEW_ROWS:

@@ -9,9 +9,9 @@ from narrowgemm.formats.format import block_sides
 from narrowgemm.hardware.target import Target
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.passes.finish import Pending, finish
+from narrowgemm.passes.epilogue import PendingScales, apply_epilogue
 from narrowgemm.passes.parts import (
-    Depth,
+    KSpan,
     gathered_rows,
     run_in_parts,
     with_row_scales,
@@ -32,7 +32,7 @@ class Tiles(Kernel):
         return lambda call: run_in_parts(call, _multiply)
 
 
-def _multiply(call: Call, depth: Depth) -> None:
+def _multiply(call: Call, depth: KSpan) -> None:
     # float64 is out of reach of autocast and of the settings that let fp32 products round their
     # operands. Apple's GPUs have neither it nor those settings.
     dtype = torch.float32 if call.b.device.type == "mps" else torch.float64
@@ -43,10 +43,10 @@ def _multiply(call: Call, depth: Depth) -> None:
         sums[:, first : first + step] = (
             tokens @ _values(weights[first : first + step], depth, dtype).T
         )
-    finish(sums, Pending(), call)
+    apply_epilogue(sums, PendingScales(), call)
 
 
-def _values(operand: Operand, depth: Depth, dtype: torch.dtype) -> Tensor:
+def _values(operand: Operand, depth: KSpan, dtype: torch.dtype) -> Tensor:
     if depth is None or isinstance(depth[0], Tensor):
         whole = operand.to(dtype) if isinstance(operand, Tensor) else operand.dequantize(dtype)
         return zero_outside(whole, depth)

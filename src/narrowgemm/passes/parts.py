@@ -19,9 +19,9 @@ from narrowgemm.operands.groups import group_of_rows, spans
 from narrowgemm.operands.scaled_tensor import Operand, assemble, linear_scale
 
 # The span of K that counts: numbers, or scalars on the device. None is all of it.
-Depth = tuple[int, int] | tuple[Tensor, Tensor] | None
+KSpan = tuple[int, int] | tuple[Tensor, Tensor] | None
 # Takes a dense call of two matrices, and writes its `out`.
-Dense = Callable[[Call, Depth], None]
+Dense = Callable[[Call, KSpan], None]
 
 # Rows are taken in chunks, so that their fp32 sums, or an fp32 copy of them, stay within this.
 _SCRATCH_BYTES = {"cpu": 1 << 26, "other": 1 << 28}
@@ -73,7 +73,7 @@ def with_row_scales(operand: Operand) -> Operand:
 
 
 def gathered_rows(call: Call) -> Operand:
-    """The rows of `a` that a part multiplies. `finish` zeroes those that were out of range."""
+    """The rows of `a` that a call multiplies. The epilogue zeroes those that were out of range."""
     if call.gather is None:
         return call.a
     rows = call.gather.clamp(0, call.a.shape[0] - 1)
@@ -82,7 +82,7 @@ def gathered_rows(call: Call) -> Operand:
     return call.a[rows]
 
 
-def zero_outside(values: Tensor, depth: Depth) -> Tensor:
+def zero_outside(values: Tensor, depth: KSpan) -> Tensor:
     """Both operands need it, since either may hold NaN in another group's columns."""
     if depth is None:
         return values
@@ -97,7 +97,7 @@ def zero_rows_outside(out: Tensor, start: int, end: int) -> None:
 
 
 def with_addends_by_row(call: Call) -> Call:
-    """For ragged rows: each row's own alpha, beta and bias, so that one `finish` serves all."""
+    """Gives each row of an M-grouped call its alpha, beta and bias, for one epilogue over all."""
     assert call.groups is not None
     groups, alpha, beta = call.groups, call.epilogue.alpha, call.epilogue.beta
 
@@ -159,7 +159,7 @@ def _rows(call: Call, start: int, end: int) -> Call:
     )
 
 
-def _in_chunks(call: Call, dense: Dense, depth: Depth = None) -> None:
+def _in_chunks(call: Call, dense: Dense, depth: KSpan = None) -> None:
     rows, step = _out(call).shape[0], _LEAST_CHUNK
     if rows > step:
         budget = _SCRATCH_BYTES.get(call.b.device.type, _SCRATCH_BYTES["other"])

@@ -53,18 +53,18 @@ def widen(operand: Operand, dtype: torch.dtype, boost: int = 0) -> Tensor:
 
 def pending_scale(operand: Operand, dtype: torch.dtype) -> Tensor | None:
     """What `widen` leaves for the sums."""
-    scale, lift = outer_scale(operand), _lift(operand, dtype)
+    scale, lift = epilogue_scale(operand), _lift(operand, dtype)
     return scale if scale is None or lift is None else scale / lift
 
 
 def _lift(operand: Operand, dtype: torch.dtype) -> Tensor | None:
-    scale = outer_scale(operand)
+    scale = epilogue_scale(operand)
     if scale is None or isinstance(operand, Tensor) or dtype != torch.bfloat16:
         return None
     return lift_of(scale, operand.format)
 
 
-def outer_scale(operand: Operand) -> Tensor | None:
+def epilogue_scale(operand: Operand) -> Tensor | None:
     """The global scale times an fp32 row or tensor scale: [..., rows or 1, 1]."""
     if isinstance(operand, Tensor):
         return None

@@ -13,7 +13,7 @@ SPARE_BINADES = tl.constexpr(lifting.SPARE_BINADES)
 
 
 @triton.jit
-def outer_scale(
+def epilogue_scale(
     operand: Parts, matrix: tl.tensor, rows: tl.tensor, ENCODING: tl.constexpr
 ) -> tl.tensor:
     """The global scale times an fp32 row or tensor scale."""

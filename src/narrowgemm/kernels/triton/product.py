@@ -33,7 +33,7 @@ from narrowgemm.kernels.triton.arguments import (
 )
 from narrowgemm.kernels.triton.block_scaled import multiply_scaled
 from narrowgemm.kernels.triton.epilogue import Addends, Numbers, finish, weight_rows
-from narrowgemm.kernels.triton.lifting import outer_scale, scale_sums
+from narrowgemm.kernels.triton.lifting import epilogue_scale, scale_sums
 from narrowgemm.kernels.triton.mainloop import Side, multiply
 from narrowgemm.kernels.triton.scheduler import Edges, Work, find_work
 from narrowgemm.kernels.triton.tiles import address
@@ -91,8 +91,8 @@ def _run_tile(
     if gather is not None:
         wanted = tl.load(gather.base + a_rows).to(tl.int64)
         a_rows = tl.minimum(tl.maximum(wanted, 0), a_height - 1)
-    tokens = Side(a, a_rows, outer_scale(a, work.group, a_rows, PLAN.a))
-    weights = Side(b, b_rows, outer_scale(b, work.group, b_rows, PLAN.b))
+    tokens = Side(a, a_rows, epilogue_scale(a, work.group, a_rows, PLAN.a))
+    weights = Side(b, b_rows, epilogue_scale(b, work.group, b_rows, PLAN.b))
     if sums is not None:
         product = tl.load(address(sums, work.group, a_rows, tl.trans(b_rows)))
     else:

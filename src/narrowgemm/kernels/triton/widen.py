@@ -13,7 +13,7 @@ from narrowgemm.kernels.triton.arguments import (
     parts,
     strided,
 )
-from narrowgemm.kernels.triton.lifting import lift_of, outer_scale
+from narrowgemm.kernels.triton.lifting import epilogue_scale, lift_of
 from narrowgemm.kernels.triton.tiles import address, load_values, own_tile
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec
@@ -37,7 +37,7 @@ def widen_kernel(
     rows = tl.minimum(wanted_rows, height - 1)
     lift = None
     if ENCODING.scales_accumulator and out.base.dtype.element_ty == tl.bfloat16:
-        lift = lift_of(outer_scale(operand, matrix, rows, ENCODING), ENCODING)
+        lift = lift_of(epilogue_scale(operand, matrix, rows, ENCODING), ENCODING)
     values = load_values(
         operand,
         matrix,

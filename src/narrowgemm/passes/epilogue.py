@@ -16,14 +16,14 @@ _FINISH_TILING = Tiling(
 )
 
 
-class Pending(NamedTuple):
+class PendingScales(NamedTuple):
     """Scales that the sums still lack: a's and b's, each [rows or 1, 1]."""
 
     a: Tensor | None = None
     b: Tensor | None = None
 
 
-def finish(sums: Tensor, pending: Pending, call: Call) -> None:
+def apply_epilogue(sums: Tensor, pending: PendingScales, call: Call) -> None:
     """Writes `call.out` from the sums of one dense matrix, which it may overwrite."""
     epilogue, c, out = call.epilogue, c_of(call), call.out
     assert isinstance(out, Tensor)
@@ -42,8 +42,8 @@ def finish(sums: Tensor, pending: Pending, call: Call) -> None:
         out.copy_(saturating_cast(y, out.dtype) if out.element_size() == 1 else y)
 
 
-def finish_fused(sums: Tensor, pending: Pending, call: Call) -> None:
-    """`finish` as one Triton kernel, the portable product's own epilogue. It takes no gather."""
+def apply_epilogue_fused(sums: Tensor, pending: PendingScales, call: Call) -> None:
+    """`apply_epilogue` as one Triton kernel: the product's, with no main loop. It has no gather."""
     from narrowgemm.kernels.triton.product import finish_sums
 
     scales = [
@@ -53,7 +53,7 @@ def finish_fused(sums: Tensor, pending: Pending, call: Call) -> None:
     finish_sums(problem, _FINISH_TILING, call, sums, *pending)
 
 
-def _in_safe_order(pending: Pending) -> list[Tensor]:
+def _in_safe_order(pending: PendingScales) -> list[Tensor]:
     """The scales never meet each other: their product may leave the range where no result does."""
     a, b = pending.a, None if pending.b is None else pending.b.T
     if a is None or b is None:
