@@ -28,6 +28,22 @@ REWRITTEN_CHILDREN = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 # Embeddings, for a checkpoint whose architecture is unknown and whose names must tell all.
 EMBEDDING_PATTERN = r"(embed\w*|_emb|wte|wpe|\bshared|_bias)$"
 
+# What a checkpoint may hold although its model does not.
+
+# Tables and masks that older releases of transformers stored, and that models now compute.
+COMPUTED_TENSORS = (
+    "inv_freq",
+    "position_ids",
+    "masked_bias",
+    "causal_mask",
+    "_float_tensor",
+    "version",
+)
+# Parts of a base model that some of its heads leave out.
+OPTIONAL_PARTS = ("pooler", "mtp")
+# The config's count of draft layers, which DeepSeek and GLM number on from the model's own.
+DRAFT_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
 
 class Siblings(NamedTuple):
     """Layers of one parent that vLLM or SGLang fuse into one product, with one global scale."""

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import random
 import re
+import time
 
 import pytest
 import torch
@@ -257,3 +259,99 @@ def test_mutated_json_gives_an_error_or_the_right_model(tmp_path, tensors, layou
                 outcomes.add("refused")
         file.write_bytes(original)
     assert outcomes == {"right", "refused"}
+
+
+def block_scaled(layout):
+    """The tensors and config of one layer, and the name of its scales."""
+    if layout == "modelopt":
+        return modelopt_layer("a", gaussian("nvfp4", 4, 32)), MODELOPT, "a.weight_scale"
+    if layout == "gpt_oss":
+        weight = gaussian("mxfp4", 3, 4, 64)
+        stack = {"e.down_proj_blocks": weight.data.view(3, 4, 2, 16)}
+        config = {"quant_method": "mxfp4"}
+        return stack | {"e.down_proj_scales": weight.scale}, config, "e.down_proj_scales"
+    if layout.startswith("deepseek"):
+        dtype = torch.float8_e8m0fnu if layout.endswith("e8m0") else torch.float32
+        tensors = {"a.weight": torch.ones(130, 256).to(E4M3)}
+        tensors["a.weight_scale_inv"] = torch.ones(2, 2).to(dtype)
+        config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        return tensors, config, "a.weight_scale_inv"
+    if layout == "fp8_row":
+        tensors = {
+            "a.weight": torch.ones(4, 8).to(E4M3),
+            "a.weight_scale": torch.ones(4, 1).to(BF16),
+        }
+        config = compressed("float-quantized", num_bits=8, strategy="channel")
+        return tensors, config, "a.weight_scale"
+    weight, bits = gaussian(layout, 4, 64), int(layout[4])
+    data = {"a.weight": weight.data.view(E4M3)} if bits == 8 else {"a.weight_packed": weight.data}
+    config = compressed(
+        "mixed-precision", num_bits=bits, strategy="group", group_size=32, scale_dtype="torch.uint8"
+    )
+    return data | {"a.weight_scale": weight.scale}, config, "a.weight_scale"
+
+
+@pytest.mark.parametrize(
+    ("layout", "good", "bad"),
+    [
+        ("modelopt", [0, 0x80, 0x7E], [0x7F, 0xFF, 0x81, 0xB8]),
+        *(
+            (layout, [0, 0x7F, 0x80, 0xFE], [0xFF])
+            for layout in ("gpt_oss", "deepseek_e8m0", "mxfp4", "mxfp6_e2m3", "mxfp8")
+        ),
+        *(
+            (layout, [0.0, -0.0], [torch.nan, torch.inf, -torch.inf, -1e-3])
+            for layout in ("deepseek", "fp8_row")
+        ),
+    ],
+)
+def test_a_block_scale_that_is_nan_infinite_or_negative(tmp_path, layout, good, bad):
+    tensors, config, name = block_scaled(layout)
+    scale = tensors[name] if tensors[name].itemsize > 1 else tensors[name].view(torch.uint8)
+    for value in good:
+        scale.view(-1)[-1] = value
+        assert len(load(write_checkpoint(tmp_path, tensors, config))) == 1
+    for value in bad:
+        scale.view(-1)[-1] = value
+        place = str([size - 1 for size in scale.shape])
+        refusal(write_checkpoint(tmp_path, tensors, config), repr(name), SINGLE, place)
+        with pytest.raises(CheckpointError, match="NaN, infinite or negative"):
+            ng.checkpoint.stream(tmp_path)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("way", ["renamed over", "in place", "with its times kept", "deleted"])
+def test_a_file_that_is_saved_again_never_mixes_two_models(tmp_path, shards, way):
+    old, new = (
+        write_checkpoint(tmp_path / str(n), dict.fromkeys("ab", torch.tensor([n])), None, shards)
+        for n in (1, 2)
+    )
+    tensors = ng.checkpoint.stream(old)
+    assert next(tensors)[1] == 1
+    time.sleep(0.02)  # past a tick of the file system's clock
+    for file in old.glob("*.safetensors"):
+        status = file.stat()
+        if way == "renamed over":
+            (new / file.name).rename(file)
+        elif way == "deleted":
+            file.unlink()
+        else:
+            file.write_bytes((new / file.name).read_bytes())
+        if way == "with its times kept":
+            os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(CheckpointError, match=r"'b' in .*was replaced"):
+        next(tensors)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("absent.safetensors", "is missing"),
+        ("absent.safetensors.index.json", "is missing"),
+        ("../model.safetensors", "leads out"),
+        ("adapter_model.bin", ".safetensors"),
+    ],
+)
+def test_the_weights_that_a_config_names_must_be_there(sharded, name, words):
+    edit_json(sharded / "config.json", lambda config: config.update(transformers_weights=name))
+    refusal(sharded, name, words)

@@ -16,7 +16,7 @@ from checkpoint_support import (
     on_each_golden,
     write_checkpoint,
 )
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import BF16, E4M3, gaussian, on_each_device, ones, replaced
 
 import narrowgemm as ng
@@ -210,3 +210,48 @@ def test_a_hub_name_fetches_only_what_is_needed_and_follows_the_caches_links(sha
     shards = sorted(file.name for file in folder.glob("*.safetensors"))
     assert requests[0][:2] == ("owner/model", "v2")
     assert requests[1:] == [("owner/model", "abc", shards)]
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_the_index_decides_between_a_shard_and_its_overlay(sharded, is_packed):
+    folder, expected = sharded
+    index = json.loads((folder / INDEX).read_text())["weight_map"]
+    weight = gaussian("nvfp4" if is_packed else BF16, 4, 32)
+    newer = modelopt_layer("layers.2", weight) if is_packed else {"layers.2.weight": weight}
+    if not is_packed:  # its old scales stay behind, beside its old codes
+        old = modelopt_layer("layers.2", expected["layers.2.weight"])
+        stored = {
+            k: v for shard in set(index.values()) for k, v in load_file(folder / shard).items()
+        }
+        save_file(stored, folder / "old.safetensors")
+        index = dict.fromkeys(stored.keys() - old.keys(), "old.safetensors")
+    save_file(newer, folder / "overlay.safetensors")
+    index |= dict.fromkeys(newer, "overlay.safetensors")
+    (folder / INDEX).write_text(json.dumps({"weight_map": index}))
+    assert_same_values(load(folder), expected | {"layers.2.weight": weight})
+
+
+@pytest.mark.parametrize("name", ["other.safetensors", "other.safetensors.index.json"])
+def test_the_config_may_name_the_weights(tmp_path, name):
+    write_checkpoint(tmp_path, {"a": torch.zeros(2)}, None, transformers_weights=name)
+    save_file({"a": torch.ones(2)}, tmp_path / "other.safetensors")
+    index = {"weight_map": {"a": "other.safetensors"}}
+    (tmp_path / "other.safetensors.index.json").write_text(json.dumps(index))
+    assert_same_values(load(tmp_path), {"a": torch.ones(2)})
+
+
+def test_tensors_are_aligned_and_own_their_memory(tmp_path):
+    tensors = {str(size): torch.arange(size, dtype=torch.uint8) for size in (1, 3, 70, 129)}
+    loaded = load(write_checkpoint(tmp_path, tensors, None))
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    assert_same_values(loaded, tensors)
+    assert all(each.data_ptr() % 64 == 0 for each in loaded.values())
+    assert all(each.untyped_storage().resizable() for each in loaded.values())
+
+
+def test_a_stream_outlasts_a_change_of_directory(sharded, monkeypatch):
+    folder, expected = sharded
+    monkeypatch.chdir(folder)
+    tensors = ng.checkpoint.stream(".")
+    monkeypatch.chdir(folder.parent)
+    assert_same_values(dict(tensors), expected)

@@ -12,11 +12,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from narrowgemm.checkpoint.faults import CheckpointError, brief
 from narrowgemm.checkpoint.folders import INDEX, SINGLE
-from narrowgemm.checkpoint.shards import DTYPES, bytes_of
+from narrowgemm.checkpoint.shards import DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH_BYTES = 8  # a file starts with the length of its header
@@ -58,7 +59,7 @@ class ShardWriter:
             width = tensor.element_size()
             if width not in self._spools:
                 self._spools[width] = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            self._spools[width].write(bytes_of(tensor.detach().cpu().contiguous()))
+            self._spools[width].write(_bytes_of(tensor))
             dtype = _DTYPE_NAMES[tensor.dtype]
             self._pending[name] = _Pending(width, dtype, list(tensor.shape), tensor.nbytes)
             self._shard_of[name] = len(self._shards)
@@ -98,6 +99,11 @@ class ShardWriter:
             os.fsync(shard.fileno())
         self.close()
         self._pending, self._pending_bytes = {}, 0
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    tensor = tensor.detach().cpu().contiguous()
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def write_json(file: Path, document: Mapping[str, Any]) -> None:

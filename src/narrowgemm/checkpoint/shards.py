@@ -10,6 +10,7 @@ neither of its two backends can do that job:
   rather than a cache line, in storage that cannot be resized, as FSDP and offloading need.
 """
 
+import ctypes
 import math
 import os
 import re
@@ -77,10 +78,12 @@ class Stored:
     def read(self) -> Tensor:
         """Raises unless the file is still the one whose header was read."""
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        # Not by `tensor.numpy()`, after which torch never lets the storage be resized.
+        memory = (ctypes.c_char * self.nbytes).from_address(tensor.data_ptr())
         try:
             with self.file.open("rb") as stream:
                 stream.seek(self.start)
-                is_whole = stream.readinto(bytes_of(tensor)) == self.nbytes
+                is_whole = stream.readinto(memory) == self.nbytes
                 if is_whole and self.version.matches(os.fstat(stream.fileno())):
                     return tensor
         except FileNotFoundError:
@@ -89,11 +92,6 @@ class Stored:
             f"{self} cannot be read: the file was replaced, changed or truncated after the "
             "checkpoint was opened"
         )
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """Shares the memory of a contiguous tensor on the CPU."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def find_tensors(config: Section) -> dict[str, Stored]:
@@ -123,6 +121,8 @@ def tensors_in(file: Path) -> dict[str, Stored]:
         raise CheckpointError(
             f"{file} is truncated, damaged or not safetensors: {brief(str(error))}"
         ) from None
+    except MemoryError:  # the library maps the whole file, although it touches only the header
+        raise CheckpointError(f"{file} is larger than this process's free address space") from None
     version.check()
     # The library has checked that the tensors follow each other, and that the last ends the file.
     tensors, end = [], version.size

@@ -18,6 +18,7 @@ from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.walking import Layer, replace
 from narrowgemm.operands.scaled_tensor import ScaledTensor
+from narrowgemm.ops.quantization import quantize
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,11 @@ def install_packed_layers(
         for matrix, source in zip(layer.matrices, sources, strict=True):
             placeholders[f"{name}.{matrix.name}"] = placeholder = getattr(module, matrix.name)
             if (first := source.weights[0]) not in tied:
-                tied[first] = source.read(device)
+                tied[first] = (
+                    quantize(matrix.k_last()[0], first.scheme.format)  # which is on meta too
+                    if device.type == "meta"
+                    else source.read(device)
+                )
             packed = kind.from_weight(
                 tied[first],
                 activations=first.scheme.activations if activations else None,
@@ -142,8 +147,8 @@ def install_packed_layers(
             replacements.append((module, built[0]))
         else:
             replacements.append((module, Experts(built[0], built[1], layer.experts.activation)))  # type: ignore[arg-type]
-    replace(model, replacements)
     untie(model, placeholders)
+    replace(model, replacements)
     names = {id(placeholder): name for name, placeholder in placeholders.items()}
     raise_any(
         [

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -16,7 +17,7 @@ from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry, Reader
 from narrowgemm.formats.format import Format
 from narrowgemm.integrations.transformers.assembly import Source
-from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 
 # A plain attribute is outside `state_dict` and untouched by `.to()`, and is copied and pickled.
 _ATTRIBUTE = "narrowgemm_carried"
@@ -78,12 +79,21 @@ def carry(
     vars(model)[_ATTRIBUTE] = Carried(
         source=reader.folder.resolve(),
         hub_name=reader.hub_name,
-        unused={name: entry.read() for name, entry in unused.items()},
+        unused={name: _picklable(entry.read()) for name, entry in unused.items()},
         inputs={name: each for name, each in inputs.items() if each},
         cache_scales={each.name: each.read() for each in reader.cache_scales},
         cache_scheme=dict(reader.method.cache_scheme) if reader.method else {},
         method=reader.method.name if reader.method else None,
     )
+
+
+def _picklable(tensor: Operand) -> Operand:
+    """`pickle` cannot load tensors of torch's 8-bit float dtypes, so their bytes are kept."""
+    if isinstance(tensor, Tensor):
+        return tensor
+    scale = tensor.scale.view(torch.uint8) if tensor.scale.itemsize == 1 else tensor.scale
+    data = tensor.data.view(torch.uint8)
+    return ScaledTensor(data, scale, tensor.format, global_scale=tensor.global_scale)
 
 
 def _inputs_of(weight: PackedWeight) -> Inputs | None:

@@ -35,7 +35,11 @@ def tied_weights(model: PreTrainedModel) -> dict[str, str]:
 
 
 def untie(model: PreTrainedModel, names: Collection[str]) -> None:
-    """Makes `tie_weights` leave these weights alone, and keep every other tie."""
+    """Makes `tie_weights` leave these weights alone, and keep every other tie.
+
+    Call it before they are packed. A model may name its ties by patterns, and "decoder.weight"
+    would then match the packed "decoder.weight_e2m1", whose codes would be replaced by floats.
+    """
     for prefix, module in model.named_modules():
         if isinstance(module, PreTrainedModel):
             own = {name.removeprefix(f"{prefix}.") for name in names if name.startswith(prefix)}

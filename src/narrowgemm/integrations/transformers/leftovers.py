@@ -9,21 +9,15 @@ import torch
 from torch.nn import Module, ModuleList
 from transformers import PreTrainedModel
 
+from narrowgemm.conventions import COMPUTED_TENSORS, DRAFT_LAYER_COUNTS, OPTIONAL_PARTS
 from narrowgemm.integrations.transformers.internals import is_expected_leftover
-
-# Tables and masks that older releases of transformers stored, and that models now compute.
-_COMPUTED = ("inv_freq", "position_ids", "masked_bias", "causal_mask", "_float_tensor", "version")
-# Parts of a base model that some of its heads leave out.
-_OPTIONAL_PARTS = ("pooler", "mtp")
-# The config's count of draft layers, which DeepSeek and GLM number on from the model's own.
-_DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def is_harmless(model: PreTrainedModel, name: str, shape: tuple[int, ...]) -> bool:
     """Whether the model computes what it was trained to without the tensor, which it lacks."""
     last, prefix = name.rpartition(".")[2], model.base_model_prefix
     is_mask = last == "bias" and len(shape) == 4
-    if is_expected_leftover(model, name) or last in _COMPUTED or is_mask:
+    if is_expected_leftover(model, name) or last in COMPUTED_TENSORS or is_mask:
         return True
     # Checkpoints are saved with the base model's prefix or without it.
     spellings = [name, f"{prefix}.{name}" if model.base_model is not model else name]
@@ -38,7 +32,7 @@ def is_harmless(model: PreTrainedModel, name: str, shape: tuple[int, ...]) -> bo
     if any(isinstance(each, ModuleList) for each in path) or not any(owner.children()):
         return False
     is_in_base = name.startswith(f"{prefix}.") or (owner is not model and model.base_model in path)
-    return not is_in_base or rest[0] in _OPTIONAL_PARTS
+    return not is_in_base or rest[0] in OPTIONAL_PARTS
 
 
 def _follow(model: Module, name: str) -> tuple[list[Module], list[str]]:
@@ -52,7 +46,7 @@ def _follow(model: Module, name: str) -> tuple[list[Module], list[str]]:
 
 def _is_draft_layer(model: PreTrainedModel, layers: ModuleList, number: str) -> bool:
     config = model.config.get_text_config()
-    counts = [each for key in _DRAFT_LAYERS if type(each := getattr(config, key, None)) is int]
+    counts = [each for key in DRAFT_LAYER_COUNTS if type(each := getattr(config, key, None)) is int]
     return (
         len(layers) == getattr(config, "num_hidden_layers", None)
         and number.isdecimal()

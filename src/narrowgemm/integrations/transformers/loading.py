@@ -25,6 +25,7 @@ from narrowgemm.integrations.transformers.configs import generation_config
 from narrowgemm.integrations.transformers.internals import NeverRead
 from narrowgemm.integrations.transformers.placement import Placement, place_entries
 from narrowgemm.integrations.transformers.skeleton import Skeleton
+from narrowgemm.nn.adapter_guard import guard_adapters
 from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 
@@ -90,6 +91,7 @@ def from_pretrained(
     model = _float_model(reader, skeleton, placement, wanted, attn_implementation, is_read=True)
     install_packed_layers(model, skeleton, placement.layers, place, activations)
     guard_saving()
+    guard_adapters(model)
     carry(model, reader, placement.unused, placement.layers)
     model.name_or_path = model.config.name_or_path = str(path)
     model.to(place)
@@ -174,6 +176,7 @@ def _float_model(
             dtype=dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # they are reported below
+            use_kernels=False,  # the hub's kernels read float weights, on the device of loading
             **options,
         )
     except RuntimeError as error:  # as when float experts of unequal shapes cannot be stacked

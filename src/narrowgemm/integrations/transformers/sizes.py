@@ -6,6 +6,8 @@ model are first built on trial, with large numbers capped, and what grows with t
 """
 
 import contextlib
+import copy
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,8 +23,9 @@ from narrowgemm.checkpoint.reader import Reader
 # A loop of this many steps ends within seconds, so smaller numbers need no cap.
 _LARGE = 2**20
 _CAP = 2**16
-# A model may have more parameters than its checkpoint has tensors: tied ones, and split ones.
-_PARAMETERS_PER_TENSOR, _SPARE_PARAMETERS = 4, 1000
+# A model may have more than its checkpoint holds, as weights are tied or split. Within these bounds
+# it is built, and the error, if any, names the tensor that is missing or of another shape.
+_SLACK, _SPARE_PARAMETERS, _SPARE_VALUES = 4, 1000, 2**28
 # What a model may allocate for tensors that are not stored, such as tables of positions.
 _SPARE_BYTES = 2**31
 
@@ -38,21 +41,29 @@ def check_counts(
     model_class: type[PreTrainedModel],
 ) -> None:
     """Raises if a number in `entries` counts far more things than the checkpoint holds."""
-    most = _PARAMETERS_PER_TENSOR * len(reader.entries) + _SPARE_PARAMETERS
-    try:
-        config = make_config(_capped(entries))
-        if _long_lists(config.to_dict()) > _long_lists(entries) and _large_numbers(entries):
-            raise _refusal(reader, "makes a list with one member for each")
-        with _limiting_parameters(most), torch.device("meta"):
-            model_class(config)
-    except _TooManyParameters:
-        raise _refusal(
-            reader, f"gives the model over {most:,} parameters, for {len(reader.entries):,} tensors"
-        ) from None
-    except CheckpointError:
-        raise
-    except Exception:  # the cap may have caused it; if not, the real build reports it
-        return
+    most = _SLACK * len(reader.entries) + _SPARE_PARAMETERS
+    values = sum(math.prod(entry.shape) for entry in reader.entries.values())
+    for trial in (_capped(entries), entries) if _large_numbers(entries) else (entries,):
+        try:
+            config = make_config(copy.deepcopy(trial))
+            if trial is not entries and _long_lists(config.to_dict()) > _long_lists(entries):
+                raise _refusal(reader, "makes a list of that length")
+            with _limiting_parameters(most), torch.device("meta"):
+                model = model_class(config)
+        except _TooManyParameters:
+            effect = (
+                f"gives the model over {most:,} parameters, for {len(reader.entries):,} tensors"
+            )
+            raise _refusal(reader, effect) from None
+        except CheckpointError:
+            raise
+        except Exception:
+            if trial is entries:  # otherwise the cap may be what the model objects to
+                raise
+    if (
+        needed := sum(each.numel() for each in model.parameters())
+    ) > _SLACK * values + _SPARE_VALUES:
+        raise _refusal(reader, f"gives the model {needed:,} weights, where {values:,} are stored")
 
 
 def check_bytes(reader: Reader, unstored: dict[str, torch.Tensor]) -> None:
