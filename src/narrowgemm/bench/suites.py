@@ -45,7 +45,7 @@ class Suite(StrEnum):
         return quantizing.BLOCK_FORMATS if self is Suite.quantize else ("nvfp4", "mxfp4")
 
 
-class Selection(NamedTuple):
+class SuiteOptions(NamedTuple):
     """The options that pick what to measure. For an empty one, the suite has a default."""
 
     suite: Suite
@@ -64,7 +64,7 @@ class Selection(NamedTuple):
         return (self.model or language.DEFAULT_MODEL) if self.suite.loads_model else None
 
 
-def jobs(setup: Setup, selection: Selection) -> tuple[list[BenchJob], int]:
+def jobs(setup: Setup, selection: SuiteOptions) -> tuple[list[BenchJob], int]:
     """Also returns how many tensors of a weights file were left out."""
     _check(setup, selection)
     suite, quick = selection.suite, selection.quick
@@ -95,7 +95,7 @@ def jobs(setup: Setup, selection: Selection) -> tuple[list[BenchJob], int]:
     return dense.grid_jobs(setup, quick, shapes, tokens), 0
 
 
-def _check(setup: Setup, selection: Selection) -> None:
+def _check(setup: Setup, selection: SuiteOptions) -> None:
     suite, weights = selection.suite, selection.weights
     tokens, shapes = selection.tokens, selection.shapes
     if selection.recipes and suite is not Suite.training:

@@ -19,7 +19,7 @@ from narrowgemm.bench.language import DEFAULT_MODEL
 from narrowgemm.bench.peers import peers_for
 from narrowgemm.bench.report import BenchReport, read_report, to_json
 from narrowgemm.bench.setup import BenchJob, Setup, Shape
-from narrowgemm.bench.suites import Selection, Suite
+from narrowgemm.bench.suites import Suite, SuiteOptions
 from narrowgemm.bench.training import RECIPES
 from narrowgemm.bench.weights import WeightsError
 from narrowgemm.checkpoint.faults import CheckpointError
@@ -167,7 +167,7 @@ def bench(
             precision=precision,
             peers=rivals,
         )
-        selection = Selection(
+        selection = SuiteOptions(
             suite=suite,
             quick=quick,
             weights=weights,
@@ -217,7 +217,7 @@ def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _empty_report(setup: Setup, selection: Selection) -> BenchReport:
+def _empty_report(setup: Setup, selection: SuiteOptions) -> BenchReport:
     suite = selection.suite
     for peer in setup.peers:
         if peer.absence:
