@@ -127,10 +127,22 @@ def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 
 
+def tensors_on_storage(storage: torch.UntypedStorage) -> int:
+    """How many tensors refer to a storage. Its Python object holds one more reference."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def state_dict_metadata(state: Any, prefix: str) -> dict[str, Any]:
+    """The dict that `load_state_dict` will hand the module at `prefix`, if `state` keeps any."""
+    return getattr(state, "_metadata", {}).get(prefix[:-1], {})
+
+
 # Operators.
 
 # A view that autograd takes for a new tensor.
 unsafe_view = torch.ops.aten._unsafe_view
+# Stays in an exported graph, and checks a tensor's dtype each time that it runs.
+assert_tensor_metadata = torch.ops.aten._assert_tensor_metadata
 aten_scaled_mm = torch.ops.aten._scaled_mm
 aten_scaled_mm_v2 = torch.ops.aten._scaled_mm_v2
 # The Python function as it is at import, before `patch_torch` can replace it.

@@ -312,14 +312,14 @@ def test_an_adapter_on_packed_experts_is_never_half_applied(tmp_path):
     folder, twin = pack(build("qwen3_moe"), tmp_path)
     targets = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
     lora(twin, **targets).save_pretrained(tmp_path / "adapter")
-    model, words = ng.from_pretrained(folder), r"experts\.\w+ among its target_parameters"
+    model, words = ng.from_pretrained(folder), "of packed experts"
     with pytest.raises(RuntimeError, match=words):
         peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "adapter")
     with pytest.raises(RuntimeError, match=words):
         logits(lora(pickle.loads(pickle.dumps(model)), **targets))
     assert logits(lora(model, target_parameters=["mlp.gate.weight"])).isfinite().all()
     shutil.copytree(tmp_path / "adapter", folder, dirs_exist_ok=True)
-    assert_refused(folder, "the adapter's .*experts")
+    assert_refused(folder, words)
 
 
 def test_a_loaded_model_compiles_to_one_graph(tmp_path):

@@ -36,8 +36,9 @@ def test_linear_is_the_product_with_its_rounded_weight(format, device):
     source = torch.nn.Linear(75, 40, device=device)
     layer = ng.nn.Linear.from_float(source, format)
     x = torch.randn(2, 3, 75, device=device, requires_grad=True)
-    expected = F.linear(x, rounded(source.weight, format), source.bias)
-    assert_same_gradients(layer(x), expected, (x, source.bias))
+    expected = F.linear(x, rounded(source.weight, format), layer.bias)
+    assert_same_gradients(layer(x), expected, (x, layer.bias))
+    assert_same(layer.bias, source.bias)
     assert isinstance(layer, torch.nn.Linear)
     assert (layer.in_features, layer.out_features) == (75, 40)
 

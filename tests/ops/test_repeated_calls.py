@@ -150,7 +150,7 @@ def as_gemm_gives(module, a):
 def test_a_layer_repeats_without_putting_its_weight_together(layer, monkeypatch):
     module, a = layer
     right = as_gemm_gives(module, -a)
-    monkeypatch.delattr(ng.nn.weighted.Weighted, "packed")
+    monkeypatch.delattr(ng.nn.stored, "from_stored")
     assert_same(module(-a), right)
 
 

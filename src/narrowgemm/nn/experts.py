@@ -1,6 +1,7 @@
 """`Experts`: the experts of a mixture, called as transformers calls its fused ones."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -8,22 +9,32 @@ from torch import Tensor
 
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.float_tools import adapter_refusal, refuse_float_tools, with_float_names
 from narrowgemm.nn.fused import UnknownExperts, describe_experts
-from narrowgemm.nn.inputs import autocast, quantized_product, shaped_like
-from narrowgemm.nn.linear import GroupedLinear
+from narrowgemm.nn.inputs import autocast, check_routed, grouped_product, shaped_like
+from narrowgemm.nn.linear import FETCH, GroupedLinear, Operands
+from narrowgemm.nn.weighted import bias_for
 from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops.experts import SWIGLU, moe
-from narrowgemm.ops.products import grouped_gemm
 from narrowgemm.ops.routing import combine, route
+
+_WHAT = "packed experts"
 
 
 class Experts(torch.nn.Module):
-    """`moe` over two packed `GroupedLinear`s, which hold the weights and are not called.
+    """`moe` over two packed `GroupedLinear`s, which only hold the weights.
 
     Args:
         gate_up: [E, 2 * I, H], or [E, I, H] if `activation` is not a `Gated`.
         down: [E, H, I].
+        activation: as in `moe`.
+
+    Example:
+        >>> experts = ng.nn.Experts(ng.nn.GroupedLinear(4, 64, 64), ng.nn.GroupedLinear(4, 32, 64))
+        >>> ids, weights = torch.tensor([[0, 3], [2, 1]]), torch.full((2, 2), 0.5)
+        >>> experts(torch.randn(2, 64), ids, weights).shape
+        torch.Size([2, 64])
     """
 
     def __init__(
@@ -51,61 +62,114 @@ class Experts(torch.nn.Module):
     ) -> Self:
         """Packs a module that has 3-D `gate_up_proj` and `down_proj`, as transformers' have.
 
-        Takes the keywords of `GroupedLinear.from_weight`. `experts` is unchanged.
+        It takes the keywords of `GroupedLinear.from_weight`, and shares nothing with `experts`.
+
+        Example:
+            >>> class FloatExperts(torch.nn.Module):
+            ...     def __init__(self):
+            ...         super().__init__()
+            ...         self.up_proj = torch.nn.Parameter(torch.randn(4, 32, 64))
+            ...         self.down_proj = torch.nn.Parameter(torch.randn(4, 64, 32))
+            ...
+            ...     def forward(self, x, ids, weights):
+            ...         inner = torch.einsum("th,tkih->tki", x, self.up_proj[ids]).relu()
+            ...         return torch.einsum("tk,tki,tkhi->th", weights, inner, self.down_proj[ids])
+            >>> ng.nn.Experts.from_float(FloatExperts(), "mxfp4").activation
+            'relu'
         """
         try:
             fused = describe_experts(experts)
         except UnknownExperts as error:
             raise ValueError(f"experts cannot be packed: {error}") from error
         gate_up, down = [
-            GroupedLinear.from_weight(*matrix.k_last(), weights=weights, **options)
-            for matrix in (fused.gate_up, fused.down)
+            GroupedLinear.from_weight(weight, bias_for(bias, options), weights=weights, **options)
+            for weight, bias in (fused.gate_up.k_last(), fused.down.k_last())
         ]
         return cls(gate_up, down, fused.activation).train(experts.training)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[..., H], and the routing as [..., k]. Ids of no expert are dropped."""
-        x, gate_up, down = autocast(hidden_states), self.gate_up, self.down
-        if self._is_one_call():
+        x, layers = autocast(hidden_states), self._layers()
+        gate_up, down = _operands(layers[0], x), _operands(layers[1], x)
+        if fits_moe(layers, gate_up.input_scale, down.input_scale):
             y = moe(
                 x,
-                gate_up.packed,
-                down.packed,
+                gate_up.weight,
+                down.weight,
                 top_k_index,
                 top_k_weights,
                 activation=self.activation,
-                gate_up_bias=gate_up._parameters["bias"],
-                down_bias=down._parameters["bias"],
-                input_format=gate_up.activations,
+                gate_up_bias=gate_up.bias,
+                down_bias=down.bias,
+                input_format=layers[0].activations,
             )
         else:
-            y = self._step_by_step(x, top_k_index, top_k_weights)
+            y = self._step_by_step(x, top_k_index, top_k_weights, gate_up, down)
         return shaped_like(x, y.to(hidden_states.dtype))
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        """As torch's. An adapter's `target_parameters` may not name a packed weight."""
+        named = super().named_parameters(prefix, recurse, remove_duplicate)
+        return with_float_names(named, self._float_names)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
 
-    def _is_one_call(self) -> bool:
-        """`moe` takes one input format, and finds its scales itself."""
-        gate_up, down = self.gate_up, self.down
-        is_dynamic = gate_up.input_scale is None and down.input_scale is None
-        return is_dynamic and gate_up.activations == down.activations
+    def __getattr__(self, name: str) -> Any:
+        if name in ("gate_up_proj", "up_proj", "down_proj"):
+            refuse_float_tools(name, _WHAT)
+        return super().__getattr__(name)
 
-    def _step_by_step(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Each product quantises its own input, expert by expert."""
+    @property
+    def _float_names(self) -> list[str]:
+        """The matrices of the float module that this one stands for."""
+        return ["gate_up_proj" if isinstance(self.activation, Gated) else "up_proj", "down_proj"]
+
+    def _layers(self) -> tuple[Any, Any]:
+        return self._modules["gate_up"], self._modules["down"]
+
+    def _step_by_step(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Operands, down: Operands
+    ) -> Tensor:
+        """Each product quantises its own input, with each expert's own scale."""
+        check_routed(x, ids, weights)
         count, top_k = math.prod(x.shape[:-1]), ids.shape[-1]
         routing = route(ids.reshape(count, top_k), self.num_experts)
         groups = Groups.from_sizes(routing.sizes)
         rows = x.reshape(count, x.shape[-1])[routing.tokens]
-        for layer, activation in ((self.gate_up, self.activation), (self.down, None)):
-            weight, bias = layer.packed, layer._parameters["bias"]
+        steps = zip(self._layers(), (gate_up, down), (self.activation, None), strict=True)
+        for layer, (weight, bias, scale), activation in steps:
             epilogue = Epilogue(activation=activation)
-            if layer.activations is None:
-                rows = grouped_gemm(
-                    rows, weight, groups, bias=bias, epilogue=epilogue, out_dtype=rows.dtype
-                )
-            else:
-                rows = quantized_product(
-                    rows, layer.activations, layer.input_scale, weight, bias, groups, epilogue
-                )
+            rows = grouped_product(
+                rows, layer.activations, scale, weight, bias, groups, epilogue=epilogue
+            )
         return combine(rows, routing.places, weights.reshape(count, top_k))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """PEFT loads with `strict=False`, which would drop this part of an adapter."""
+        for key in state_dict:
+            if key.startswith(prefix) and "lora_" in key.removeprefix(prefix):
+                raise RuntimeError(adapter_refusal(f"{key} belongs to an adapter", _WHAT))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def fits_moe(
+    layers: Sequence[GroupedLinear], gate_up_scale: Tensor | None, down_scale: Tensor | None
+) -> bool:
+    """`moe` takes one input format for both products, and no static input scale."""
+    is_dynamic = gate_up_scale is None and down_scale is None
+    return is_dynamic and layers[0].activations == layers[1].activations
+
+
+def _operands(layer: GroupedLinear, x: Tensor) -> Operands:
+    """The layer is called only where its tensors are not ready until then."""
+    fetched: Any
+    if "bias" not in layer._parameters:  # pruning computes it in a hook before the call
+        fetched = layer(x, FETCH)
+    elif "forward" in layer.__dict__:  # accelerate's wrapper brings offloaded tensors in
+        fetched = layer.forward(x, FETCH)
+    else:
+        return layer._operands()
+    return Operands(*[None if each is None else each.to(x.device) for each in fetched])

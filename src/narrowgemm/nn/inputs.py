@@ -1,15 +1,15 @@
-"""Products whose input is quantised on the way in."""
+"""A packed layer's input: autocast, its quantiser, and the products that take it."""
 
 import torch
 from torch import Tensor
 
-from narrowgemm.errors import wrong_type
+from narrowgemm.errors import require_tensor, wrong_type
 from narrowgemm.formats.format import Format, element_of
-from narrowgemm.operands.call import Call
+from narrowgemm.operands.call import Call, check_groups, check_wide
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, check_scale_number
-from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.groups import INDEX_DTYPES, Groups, check_indices
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
-from narrowgemm.ops.products import straight_through
+from narrowgemm.ops.products import gemm, grouped_gemm, straight_through
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.passes.quantize import global_scale_for
 from narrowgemm.torch_internals import may_autocast, unsafe_view
@@ -18,7 +18,7 @@ from narrowgemm.torch_internals import may_autocast, unsafe_view
 def autocast(x: Tensor) -> Tensor:
     """The input in the dtype that `F.linear` would compute in."""
     if may_autocast() and isinstance(x, Tensor) and x.is_floating_point():
-        return x.to(autocast_dtype(x))
+        return require_tensor("input", x).to(autocast_dtype(x))
     return x
 
 
@@ -26,6 +26,13 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
     autocasts = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocasts else x.dtype
+
+
+def check_routed(x: Tensor, ids: Tensor, weights: Tensor) -> None:
+    """The arguments of experts that reshape and index them before any product can check them."""
+    check_wide("hidden_states", x)
+    require_tensor("top_k_index", ids, INDEX_DTYPES)
+    check_wide("top_k_weights", weights)
 
 
 def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
@@ -72,7 +79,43 @@ def quantize_input(
     return assemble(codes, by_row.new_ones(x.shape[:-2]), format, by_row, "linear", 0)
 
 
-def quantized_product(
+def linear_product(
+    x: Tensor,
+    format: Format | None,
+    scale: Tensor | None,
+    weight: ScaledTensor,
+    bias: Tensor | None,
+) -> Tensor:
+    """A packed `Linear`'s product. With a `format`, `x` is quantised to it, under any `scale`."""
+    if format is None:
+        return gemm(x, weight, bias=bias)
+    require_tensor("input", x)
+    # As one matrix, so that a scale for the whole input does not depend on the batch's shape.
+    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
+    return shaped_like(x, _quantized_product(rows, format, scale, weight, bias))
+
+
+def grouped_product(
+    x: Tensor,
+    format: Format | None,
+    scale: Tensor | None,
+    weight: ScaledTensor,
+    bias: Tensor | None,
+    groups: Groups,
+    gather: Tensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Tensor:
+    """A packed `GroupedLinear`'s product, in which each group has its own input scale."""
+    if format is None:
+        y: Tensor = grouped_gemm(x, weight, groups, gather=gather, bias=bias, epilogue=epilogue)
+        return y
+    require_tensor("input", x)
+    check_groups(groups)
+    rows = x if gather is None else _gathered(x, gather)
+    return _quantized_product(rows, format, scale, weight, bias, groups, epilogue)
+
+
+def _quantized_product(
     x: Tensor,
     format: Format,
     scale: Tensor | None,
@@ -83,8 +126,16 @@ def quantized_product(
 ) -> Tensor:
     """The gradient passes straight through the quantiser."""
     a = quantize_input(x, format, scale, groups)
-    call = Call(a, weight, groups, None, bias, epilogue, x.dtype, None, "high", None)
+    call = Call(a, weight, groups, bias=bias, epilogue=epilogue, out_dtype=x.dtype)
     return straight_through(x, call)
+
+
+def _gathered(x: Tensor, gather: Tensor) -> Tensor:
+    """Rows are quantised after they are gathered, since each takes the scale of its group."""
+    check_indices("gather", gather)
+    count = x.shape[0]
+    outside = (gather < 0) | (gather >= count)
+    return torch.cat([x, x.new_zeros(1, *x.shape[1:])])[gather.masked_fill(outside, count)]
 
 
 def _has_one_scale(format: Format) -> bool:

@@ -1,22 +1,29 @@
 """`Linear` and `GroupedLinear`."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from narrowgemm.errors import wrong_type
+from narrowgemm.errors import require_memory, wrong_type
 from narrowgemm.formats.format import Format
-from narrowgemm.nn.inputs import autocast, quantized_product, shaped_like
+from narrowgemm.nn.holder import bias_of
 from narrowgemm.nn.recipes import Recipe
-from narrowgemm.nn.stored import GLOBAL_SCALE
-from narrowgemm.nn.weighted import Weighted, initial_tensors
+from narrowgemm.nn.weighted import Weighted, bias_for, initial_tensors
 from narrowgemm.operands.call import Call
-from narrowgemm.operands.groups import Groups, check_indices
-from narrowgemm.ops.execution import repeat_layer
-from narrowgemm.ops.products import gemm, grouped_gemm
-from narrowgemm.torch_internals import is_traced, may_autocast
+from narrowgemm.operands.groups import Groups
+
+# Given to `GroupedLinear.forward` in place of groups, it asks for the layer's `Operands`.
+FETCH: Any = object()
+
+
+class Operands(NamedTuple):
+    """What a packed `GroupedLinear` brings to a product."""
+
+    weight: Any
+    bias: Tensor | None
+    input_scale: Tensor | None
 
 
 class Linear(Weighted, torch.nn.Linear):
@@ -31,6 +38,11 @@ class Linear(Weighted, torch.nn.Linear):
         input_scale: a calibrated scale for the input, in place of one from its amax: the global
             scale of "nvfp4", or the one scale of "fp8_tensor". It multiplies.
         recipe: in place of those three. `weight` is then an ordinary Parameter.
+
+    Example:
+        >>> layer = ng.nn.Linear(64, 8, weights="mxfp4", activations="mxfp8")
+        >>> layer(torch.randn(3, 64)).shape
+        torch.Size([3, 8])
     """
 
     _AXES = ("N", "K")
@@ -49,52 +61,48 @@ class Linear(Weighted, torch.nn.Linear):
         recipe: Recipe | str | None = None,
     ) -> None:
         tensors = initial_tensors((out_features, in_features), bias, device, dtype)
-        self._set_up(*tensors, weights, None, activations, input_scale, recipe, dtype)
+        packing = {"weights": weights, "activations": activations, "input_scale": input_scale}
+        self._set_up(*tensors, recipe=recipe, dtype=dtype, **packing)
 
     @classmethod
     def from_float(
         cls, linear: torch.nn.Linear, weights: Format | str | None = None, **options: Any
     ) -> Self:
-        """Takes the keywords of `from_weight`. `linear` is unchanged."""
+        """A packed copy of `linear`, which shares nothing with it.
+
+        It takes the keywords of `from_weight`. With a recipe, the new layer trains the Parameters
+        of `linear` themselves.
+
+        Example:
+            >>> print(ng.nn.Linear.from_float(torch.nn.Linear(64, 8), "nvfp4", scale_rule="mse"))
+            Linear(in_features=64, out_features=8, bias=True, weights=nvfp4)
+        """
         _check_float("linear", linear)
-        module = cls.from_weight(linear.weight, linear.bias, weights=weights, **options)
-        return module.train(linear.training)
+        bias = bias_for(linear.bias, options)
+        return cls.from_weight(linear.weight, bias, weights=weights, **options).train(
+            linear.training
+        )
 
     def forward(self, input: Tensor) -> Tensor:
-        parameters = self._parameters
-        bias = parameters["bias"]
-        if self.format is not None and self.activations is None and _is_eager_on_cpu(input):
-            keys, global_scale = self._keys, self._buffers[GLOBAL_SCALE]
-            tensors = [input, parameters[keys.data], parameters[keys.scale]]
-            if global_scale is not None:
-                tensors.append(global_scale)
-            if bias is not None:
-                tensors.append(bias)
-            sizes = input.numel(), self.in_features, self.out_features
-            layer = keys, sizes, len(tensors), bias is None
-            if (y := repeat_layer(layer, tensors, self._call_of)) is not None:
-                return y
-        return self._multiply(self.weight if self.format is None else self.packed, bias, input)
-
-    def _call_of(self, x: Tensor) -> Call:
-        return Call(x, self.packed, bias=self._parameters["bias"])
+        """[..., K] to [..., N]."""
+        return self._holder.forward_linear(self, input)
 
     def _multiply(self, weight: Any, bias: Tensor | None, input: Tensor) -> Tensor:
-        if self.format is None:
-            return self.product(input, weight, bias)
-        x = autocast(input)
-        if self.activations is None:
-            return gemm(x, weight, bias=bias)
-        # As one matrix, so that a scale for the whole input does not depend on the batch's shape.
-        rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
-        y = quantized_product(rows, self.activations, self.input_scale, weight, bias)
-        return shaped_like(x, y)
+        return self._holder.linear(self, weight, bias, input)
+
+    def _call_of(self, x: Tensor) -> Call:
+        return Call(x, self._holder.operand(self), bias=bias_of(self))
 
 
 class GroupedLinear(Weighted):
     """A `Linear` for each group of rows, in one `grouped_gemm`. The weight is [E, N, K].
 
     It takes the keywords of `Linear`. `input_scale` may be one for each group.
+
+    Example:
+        >>> layer = ng.nn.GroupedLinear(3, 64, 8)
+        >>> layer(torch.randn(6, 64), ng.Groups.from_sizes(torch.tensor([4, 0, 2]))).shape
+        torch.Size([6, 8])
     """
 
     _AXES = ("E", "N", "K")
@@ -114,13 +122,20 @@ class GroupedLinear(Weighted):
         recipe: Recipe | str | None = None,
     ) -> None:
         tensors = initial_tensors((num_groups, out_features, in_features), bias, device, dtype)
-        self._set_up(*tensors, weights, None, activations, input_scale, recipe, dtype)
+        packing = {"weights": weights, "activations": activations, "input_scale": input_scale}
+        self._set_up(*tensors, recipe=recipe, dtype=dtype, **packing)
 
     @classmethod
     def from_float(
         cls, linears: Sequence[torch.nn.Linear], weights: Format | str | None = None, **options: Any
     ) -> Self:
-        """Stacks layers of one shape. Takes the keywords of `from_weight`."""
+        """Stacks copies of layers of one shape. It takes the keywords of `from_weight`.
+
+        Example:
+            >>> linears = [torch.nn.Linear(64, 8) for _ in range(3)]
+            >>> ng.nn.GroupedLinear.from_float(linears, "mxfp8").packed.shape
+            torch.Size([3, 8, 64])
+        """
         if not isinstance(linears, list | tuple | torch.nn.ModuleList):
             raise wrong_type("linears", linears, "a list of torch.nn.Linear")
         for i, linear in enumerate(linears):
@@ -135,38 +150,26 @@ class GroupedLinear(Weighted):
 
     @property
     def num_groups(self) -> int:
-        return self._parameters["weight" if self.format is None else self._keys.data].shape[0]
+        """E, the number of weights."""
+        return self._holder.stack_shape(self)[0]
 
     def forward(self, input: Tensor, groups: Groups, gather: Tensor | None = None) -> Tensor:
         """`input` is [M, K], or [E, M, K] for masked groups. The rest is as in `grouped_gemm`."""
-        weight = self.weight if self.format is None else self.packed
-        return self._multiply(weight, self._parameters["bias"], input, groups, gather)
+        if groups is FETCH:
+            return self._operands()  # type: ignore[return-value]
+        holder = self._holder
+        return holder.grouped(self, holder.operand(self), bias_of(self), input, groups, gather)
 
-    def _multiply(
-        self,
-        weight: Any,
-        bias: Tensor | None,
-        input: Tensor,
-        groups: Groups,
-        gather: Tensor | None = None,
-    ) -> Tensor:
-        if self.format is None:
-            return self.product(input, weight, bias, groups, gather)
-        x = autocast(input)
-        if self.activations is None:
-            return grouped_gemm(x, weight, groups, gather=gather, bias=bias)
-        if not isinstance(groups, Groups):
-            raise wrong_type("groups", groups, "a Groups, such as Groups.from_sizes(sizes)")
-        rows = x if gather is None else _gathered(x, gather)
-        return quantized_product(rows, self.activations, self.input_scale, weight, bias, groups)
+    def _multiply(self, weight: Any, bias: Tensor | None, *inputs: Any, **named: Any) -> Tensor:
+        return self._holder.grouped(self, weight, bias, *inputs, **named)
+
+    def _operands(self) -> Operands:
+        holder = self._holder
+        input_scale = None if self.activations is None else holder.input_scale(self)
+        return Operands(holder.operand(self), bias_of(self), input_scale)
 
     def extra_repr(self) -> str:
         return f"num_groups={self.num_groups}, {super().extra_repr()}"
-
-
-def _is_eager_on_cpu(x: Tensor) -> bool:
-    is_plain = not is_traced() and type(x) is Tensor
-    return is_plain and x.is_cpu and not may_autocast()
 
 
 def _check_float(argument: str, linear: torch.nn.Linear) -> None:
@@ -176,11 +179,5 @@ def _check_float(argument: str, linear: torch.nn.Linear) -> None:
         raise wrong_type(argument, linear, "a torch.nn.Linear")
     if type(linear).forward not in (torch.nn.Linear.forward, Linear.forward):
         raise wrong_type(argument, linear, "a torch.nn.Linear without a forward of its own")
-
-
-def _gathered(x: Tensor, gather: Tensor) -> Tensor:
-    """Rows are quantised after they are gathered, since each takes the scale of its group."""
-    check_indices("gather", gather)
-    count = x.shape[0]
-    outside = (gather < 0) | (gather >= count)
-    return torch.cat([x, x.new_zeros(1, *x.shape[1:])])[gather.masked_fill(outside, count)]
+    for name, tensor in linear.named_parameters():
+        require_memory(f"{argument}.{name}", tensor)

@@ -14,12 +14,11 @@ from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.fused import Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.offloading import Offload, hand_over, offloads
-from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.nn.selection import select_layers
 from narrowgemm.nn.siblings import amax_of, merged, shared_global_scale, sibling_groups
 from narrowgemm.nn.stored import keys_for
 from narrowgemm.nn.walking import Layer, Report, replace, require_layers
-from narrowgemm.nn.weighted import Weighted
+from narrowgemm.nn.weighted import Weighted, tied_layer
 from narrowgemm.ops.quantization import quantize
 
 # Set on a layer that was packed with `share_scales=False`, so that saving need not ask again.
@@ -73,7 +72,6 @@ def quantize_model(
     if share_scales and format.scale == "e4m3":
         packer.share_scales(model, layers)
     replace(model, [(layer.module, packer.pack(layer)) for layer in layers])
-    guard_saving()
     hand_over([layer.module for layer in layers], packer.offloads)
     if not share_scales:
         for layer in layers:
@@ -125,7 +123,7 @@ class _Packer:
         key, values = (id(matrix.weight), matrix.transposed), self._read(layer, matrix)
         weight, bias = values.k_last()
         if key in self._packed:
-            return _tied_to(self._packed[key], bias)
+            return tied_layer(self._packed[key], bias)
         self._amax(layer, values)
         global_scale = self._global_scales.get(id(matrix.weight))
         packed = quantize(
@@ -174,13 +172,3 @@ class PackIfStoredPacked:
             packer = _Packer(self.format, self.activations, None, {})
             layers = select_layers(module).layers
             replace(parent, [(layer.module, packer.pack(layer)) for layer in layers])
-
-
-def _tied_to(first: Weighted, bias: Tensor | None) -> Weighted:
-    """Another module on the same Parameters, which stay tied when the model moves."""
-    module = first.from_weight(
-        first.packed, bias, activations=first.activations, dtype=first._dtype
-    )
-    for key in (first._keys.data, first._keys.scale):
-        module._parameters[key] = first._parameters[key]
-    return module

@@ -22,18 +22,21 @@ _DIRECT_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__reduce_
 
 
 class ReadOnlyWeight(Tensor):
-    """Has a weight's shape, dtype and device, and no memory. Reading decodes it; writing raises."""
+    """Has a weight's shape, dtype and device, and no memory. A read dequantises; a write raises."""
 
-    _decode: Callable[[], Tensor]
+    _dequantize: Callable[[], Tensor]
 
-    def __new__(cls, like: Tensor, device: torch.device, decode: Callable[[], Tensor]) -> Any:
+    def __new__(cls, like: Tensor, device: torch.device, dequantize: Callable[[], Tensor]) -> Any:
         # A view must be an inference tensor only if its base is one, so none is.
         with torch.inference_mode(False):
             weight = make_wrapper_subclass(
                 cls, like.shape, like.stride(), dtype=like.dtype, device=device
             )
-        weight._decode = decode
+        weight._dequantize = dequantize
         return weight
+
+    def is_weight_of(self, layer: object) -> bool:
+        return getattr(self._dequantize, "__self__", None) is layer
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ReadOnlyWeight({tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -50,7 +53,7 @@ class ReadOnlyWeight(Tensor):
         if func is Tensor.data_ptr:
             raise RuntimeError("a packed weight has no float memory; take the address of a clone()")
         if func in _DIRECT_READS:
-            args = _decoded(args)
+            args = _dequantized(args)
         with without_subclass_torch_function():
             return func(*args, **(kwargs or {}))
 
@@ -62,8 +65,8 @@ class ReadOnlyWeight(Tensor):
             if argument.is_write and pytree.tree_any(lambda leaf: isinstance(leaf, cls), value):
                 raise RuntimeError(READ_ONLY)
         if func is torch.ops.aten.detach.default:
-            return cls(args[0], args[0].device, args[0]._decode)
-        result = func(*_decoded(args), **_decoded(kwargs))
+            return cls(args[0], args[0].device, args[0]._dequantize)
+        result = func(*_dequantized(args), **_dequantized(kwargs))
         if not (func.is_view and isinstance(args[0], cls)):
             return result
         # A write through a view would change a temporary, and be lost.
@@ -72,5 +75,5 @@ class ReadOnlyWeight(Tensor):
         )
 
 
-def _decoded(values: Any) -> Any:
-    return pytree.tree_map_only(ReadOnlyWeight, lambda weight: weight._decode(), values)
+def _dequantized(values: Any) -> Any:
+    return pytree.tree_map_only(ReadOnlyWeight, lambda weight: weight._dequantize(), values)

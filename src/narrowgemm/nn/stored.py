@@ -1,25 +1,32 @@
 """A packed module's `state_dict`: a stored format, which every later release must open.
 
-Every tensor is of integers, which no cast of a model touches: codes and 8-bit scales are `uint8`,
-and an fp32 number is its bits in `int32`. Keys spell the format out, so that no loader, however it
-works, can put one format's bytes in another's place.
+Every tensor is of integers, which `.half()` and `.to(dtype)` leave alone: codes and 8-bit scales
+are `uint8`, and an fp32 number is its bits in `int32`. Keys spell the format out, so that no
+loader, however it works, can put one format's bytes in another's place.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowgemm.formats.format import Format
+from narrowgemm.formats import codec
+from narrowgemm.formats.format import Format, element_of
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble, linear_scale
+from narrowgemm.operands.stored_bits import PLAIN_TYPES
+from narrowgemm.torch_internals import assert_tensor_metadata
 
 GLOBAL_SCALE = "global_scale"
+# In the metadata of a state_dict. Shapes do not give K where a row's last byte is padded.
+IN_FEATURES = "in_features"
 # What the keys of a weight start with, in this layout and in those of other libraries.
 _WEIGHT_PREFIXES = ("weight", "scale", "input_scale")
 
 
 class Keys(NamedTuple):
+    """Pickled modules name this class."""
+
     data: str
     scale: str
     input_scale: str
@@ -29,6 +36,10 @@ def keys_for(weights: Format, activations: Format | None) -> Keys:
     element, block, scale = weights._spelling.split(":")
     suffix = "" if activations is None else "_" + activations._spelling.replace(":", "_")
     return Keys(f"weight_{element}", f"scale_{block}_{scale}", f"input_scale{suffix}")
+
+
+def scale_dtype(format: Format) -> torch.dtype:
+    return torch.int32 if format.scale == "fp32" else torch.uint8
 
 
 def as_bits(values: Tensor) -> Tensor:
@@ -50,22 +61,48 @@ def stored_parts(weight: ScaledTensor) -> tuple[Tensor, Tensor, Tensor | None]:
 def from_stored(
     data: Tensor, scale: Tensor, global_scale: Tensor | None, format: Format, padding: int
 ) -> ScaledTensor:
-    scale = scale.view(torch.float32) if format.scale == "fp32" else scale
+    """The inverse of `stored_parts`. It refuses tensors that have been cast."""
+    if data.dtype is not torch.uint8:
+        raise was_cast("codes", data, torch.uint8)
+    if format.scale == "fp32":
+        scale = as_floats("scales", scale)
+    elif scale.dtype is not torch.uint8:
+        raise was_cast("scales", scale, torch.uint8)
     if global_scale is not None:
-        global_scale = global_scale.view(torch.float32)
+        global_scale = as_floats("global scales", global_scale)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # DDP rewrites buffers at each call. Autograd must not take that for a change.
             global_scale = global_scale.data
     return assemble(data, scale, format, global_scale, "linear", padding)
 
 
+def as_floats(what: str, bits: Tensor) -> Tensor:
+    """The inverse of `as_bits`."""
+    if bits.dtype is not torch.int32:
+        raise was_cast(what, bits, torch.int32)
+    if torch.compiler.is_exporting():  # a program's own tensors can be cast too
+        assert_tensor_metadata(bits, dtype=torch.int32)
+    return bits.view(torch.float32)
+
+
+def was_cast(what: str, tensor: Tensor, dtype: torch.dtype) -> TypeError:
+    return TypeError(
+        f"a packed layer's {what} have been cast to {tensor.dtype}; expected {dtype}, since they "
+        "are bit patterns. Cast a model with .to(dtype), or cast only its floating-point tensors"
+    )
+
+
 def checked_entries(
-    state: Mapping[str, Tensor], prefix: str, dtypes: Mapping[str, torch.dtype]
+    state: Mapping[str, Tensor],
+    prefix: str,
+    dtypes: Mapping[str, torch.dtype],
+    shapes: Mapping[str, Sequence[tuple[int, ...]]],
 ) -> dict[str, Tensor]:
-    """One module's entries of `state`, in the `dtypes` that it stores them in.
+    """One module's entries of `state`, by name, in the `dtypes` that it stores them in.
 
     Raises:
-        ValueError: an entry is of another format, or a copy would convert its values.
+        ValueError: an entry is of another format, has none of its `shapes`, or has a dtype whose
+            values a copy would convert.
     """
     entries = {}
     for key, value in state.items():
@@ -78,10 +115,37 @@ def checked_entries(
                     f"{key} is of another format; this module takes {', '.join(dtypes)}. "
                     "Load a state_dict into modules of the formats that it was saved from"
                 )
+        elif not isinstance(value, Tensor):
+            raise ValueError(f"{key} is a {type(value).__name__}; expected a tensor")
         elif dtypes[name] == torch.int32 and value.dtype == torch.float32:
             entries[name] = as_bits(value)
         elif value.dtype == dtypes[name]:
             entries[name] = value
         else:
             raise ValueError(f"{key} has dtype {value.dtype}; expected {dtypes[name]}")
+    for name, value in entries.items():
+        if value.shape not in shapes[name]:
+            expected = " or ".join(dict.fromkeys(str(tuple(shape)) for shape in shapes[name]))
+            raise ValueError(f"{prefix}{name} has shape {tuple(value.shape)}; expected {expected}")
     return entries
+
+
+def check_row_length(key: str, data: Tensor, format: Format, k: int, saved_k: int | None) -> None:
+    """Rows of 127 and of 128 FP4 codes take the same bytes, so shapes cannot tell them apart.
+
+    Args:
+        k: the module's.
+        saved_k: that of the metadata, which safetensors and a rebuilt dict do not keep. Without
+            it, a longer row shows as codes where this module has the zeros that pad a row.
+    """
+    if saved_k not in (None, k):
+        raise ValueError(f"{key} was saved with in_features={saved_k}; expected {k}")
+    element = element_of(format)
+    padding = -k % element.pack_codes
+    if saved_k is None and padding and type(data) in PLAIN_TYPES and not data.is_meta:
+        last_codes = codec.unpack(data[..., -element.pack_bytes :], element)
+        if last_codes[..., -padding:].any():
+            raise ValueError(
+                f"{key} has more than {k} codes in a row; expected in_features={k}, "
+                "and zeros in the rest of a row's last bytes"
+            )

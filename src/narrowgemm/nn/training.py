@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm.nn.fused import FusedExperts, Matrix
-from narrowgemm.nn.inputs import shaped_like
+from narrowgemm.nn.inputs import check_routed, shaped_like
 from narrowgemm.nn.linear import Linear
+from narrowgemm.nn.offloading import offloads
 from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe
-from narrowgemm.nn.walking import Layer, Report, find_layers, replace
+from narrowgemm.nn.walking import Layer, Report, find_layers, replace, require_layers
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops.routing import combine, route
 from narrowgemm.passes.activations import activated
@@ -30,9 +31,23 @@ def convert_for_training(
 
     Returns:
         What was converted, and why each other module that holds a matrix was left.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 8))
+        >>> ng.convert_for_training(model, "mxfp8", skip="1").converted
+        {'0': 'Linear under mxfp8'}
+        >>> model(torch.randn(32, 64)).sum().backward()
     """
     recipe = as_recipe(recipe)
     layers, left = find_layers(model, skip)
+    require_layers(layers, left, "convert")
+    offloaded = offloads(model)
+    for layer in layers:
+        if layer.module in offloaded:
+            raise ValueError(
+                f"{layer.names[0] or 'the model'} is offloaded by accelerate, so its weights "
+                "cannot train; convert the model before offloading it, or name that layer in skip"
+            )
     converted = {
         name: f"{type(layer.module).__name__} under {recipe}"
         for layer in layers
@@ -81,6 +96,7 @@ class TrainingExperts(Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[..., H], and the routing as [..., k]. Ids of no expert are dropped."""
+        check_routed(hidden_states, top_k_index, top_k_weights)
         choices = (math.prod(hidden_states.shape[:-1]), top_k_index.shape[-1])
         tokens = hidden_states.reshape(choices[0], hidden_states.shape[-1])
         routing = route(top_k_index.reshape(choices), self.num_experts)

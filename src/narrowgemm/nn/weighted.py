@@ -1,35 +1,44 @@
-"""What `Linear` and `GroupedLinear` share: a weight that is packed, or else trains by a recipe."""
+"""What `Linear` and `GroupedLinear` share: construction, and a `Holder` of their weight."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from narrowgemm.errors import wrong_dtype, wrong_type
+from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import NVFP4, Format, as_format
-from narrowgemm.nn import stored
+from narrowgemm.nn import borrowing, stored
+from narrowgemm.nn.float_tools import refuse_float_tools, with_float_names
+from narrowgemm.nn.holder import Holder, bias_of
 from narrowgemm.nn.inputs import checked_input_scale
-from narrowgemm.nn.read_only import READ_ONLY, ReadOnlyWeight
+from narrowgemm.nn.master_holder import MasterHolder
+from narrowgemm.nn.packed_holder import PackedHolder
+from narrowgemm.nn.read_only import READ_ONLY
 from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe
-from narrowgemm.operands.call import check_wide
+from narrowgemm.operands.call import check_operand, check_wide
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.quantization import quantize
+from narrowgemm.torch_internals import state_dict_metadata
 
 
 class Weighted(Module):
-    """Holds a weight and a bias.
+    """A layer with a bias, and a weight that is either packed or trains under a recipe.
 
-    Codes and scales are frozen Parameters, since FSDP shards no buffers. The global scale and the
-    input's are buffers, since it cannot shard a scalar.
+    Attributes:
+        format: that of a packed weight. None under a recipe.
+        activations: the format that a packed layer quantises its input to, if any.
+        recipe: None if the weight is packed.
     """
 
     _AXES: ClassVar[tuple[str, ...]]
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
+    _holder: Holder
     in_features: int
     out_features: int
     format: Format | None
@@ -49,126 +58,120 @@ class Weighted(Module):
         recipe: Recipe | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> Self:
-        """A module around `weight`, which has K last. `bias` is shared, not copied.
+        """A layer around `weight`, which has K last.
 
-        A `ScaledTensor` is taken without a copy. A float weight is quantised to `weights` by
-        `scale_rule`, or with a recipe becomes the master weight itself. `dtype` is that in which
-        a packed module's `.weight` reads: by default the float weight's, or else the bias's.
+        Args:
+            weight: a `ScaledTensor` is borrowed without a copy. While anything else still uses its
+                memory, loading or resetting the layer first moves the layer to memory of its own.
+                A float tensor is quantised, or with a recipe becomes the master weight itself.
+            bias: a Parameter becomes the layer's, and so is tied to any module that holds it.
+                Another tensor is borrowed.
+            weights, scale_rule: how a float weight is quantised, as in `quantize`.
+            activations, input_scale, recipe: as in the constructor.
+            dtype: that in which a packed layer's `.weight` reads: by default the float weight's,
+                or else the bias's.
+
+        Example:
+            >>> weight = ng.quantize(torch.randn(8, 64), "mxfp4")
+            >>> layer = ng.nn.Linear.from_weight(weight)
+            >>> layer.packed.data.data_ptr() == weight.data.data_ptr()
+            True
         """
-        module = cls.__new__(cls)
-        module._set_up(weight, bias, weights, scale_rule, activations, input_scale, recipe, dtype)
-        return module
+        layer = cls.__new__(cls)
+        layer._set_up(
+            weight,
+            bias,
+            weights=weights,
+            scale_rule=scale_rule,
+            activations=activations,
+            input_scale=input_scale,
+            recipe=recipe,
+            dtype=dtype,
+        )
+        return layer
 
     @property
     def packed(self) -> ScaledTensor:
-        """The weight, over the module's own memory. Do not keep it where FSDP may free that."""
-        format = self.format
-        if format is None:
-            raise ValueError("this module trains under a recipe, so its weight is not packed")
-        keys, parameters = self._keys, self._parameters
-        data, scale = parameters[keys.data], parameters[keys.scale]
-        global_scale = self._buffers[stored.GLOBAL_SCALE]
-        return stored.from_stored(data, scale, global_scale, format, self._padding)
+        """The weight, over the layer's own memory. Do not keep it where FSDP may free that."""
+        return self._holder.packed(self)
 
     @property
     def input_scale(self) -> Tensor | None:
-        """The input's static scale, in fp32."""
-        bits = None if self.activations is None else self._buffers[self._keys.input_scale]
-        return None if bits is None else bits.view(torch.float32)
+        """The input's static scale, in fp32, if the layer has one."""
+        return self._holder.input_scale(self)
 
     @property
     def weight(self) -> Tensor:
         """The master weight under a recipe. Otherwise a read-only stand-in for the packed one."""
-        if self.format is None:
-            return self._parameters["weight"]
-        if torch.compiler.is_compiling():
-            return self._decoded()
-        data = self._parameters[self._keys.data]
-        shape = (*data.shape[:-2], self.out_features, self.in_features)
-        like = torch.empty(shape, dtype=self._dtype, device="meta")
-        return ReadOnlyWeight(like, data.device, self._decoded)
+        if self.format is not None:
+            refuse_float_tools("weight", "a packed layer")
+        return self._holder.weight(self)
 
     @weight.setter
     def weight(self, value: Tensor) -> None:
-        # PEFT, as it unloads an adapter, assigns a module its own weight.
-        if not (isinstance(value, ReadOnlyWeight) and value._decode == self._decoded):
-            raise RuntimeError(READ_ONLY)
+        self._holder.set_weight(self, value)
+
+    @weight.deleter
+    def weight(self) -> None:
+        self._holder.delete_weight(self)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """As torch's, but a packed layer refuses a `weight`, which its products would ignore."""
         if name == "weight" and self.format is not None:
             raise RuntimeError(READ_ONLY)
         super().register_parameter(name, param)
 
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        """As torch's. An adapter's `target_parameters` may not name a packed weight."""
+        named = super().named_parameters(prefix, recurse, remove_duplicate)
+        return with_float_names(named, self._float_names)
+
     def reset_parameters(self) -> None:
-        """Draws the weight and the bias as `torch.nn.Linear` does."""
+        """Draws the weight and the bias as `torch.nn.Linear` does. Tied layers stay tied."""
+        draw = functools.partial(_draw, fan_in=self.in_features)
         with torch.no_grad():
-            if self.format is None:
-                _draw(self.weight, self.in_features)
-                self.product.reset_parameters()
-            else:
-                packed = self.packed
-                values = torch.empty(packed.shape, dtype=self._dtype, device=packed.device)
-                fresh = quantize(_draw(values, self.in_features), self.format)
-                data, scale, self._buffers[stored.GLOBAL_SCALE] = stored.stored_parts(fresh)
-                self._parameters[self._keys.data].copy_(data)
-                self._parameters[self._keys.scale].copy_(scale)
-            if self._parameters["bias"] is not None:
-                _draw(self._parameters["bias"], self.in_features)
+            self._holder.redraw(self, draw)
+            if (bias := bias_of(self)) is not None:
+                draw(bias)
 
     def extra_repr(self) -> str:
         fields = {
             "in_features": self.in_features,
             "out_features": self.out_features,
-            "bias": self._parameters["bias"] is not None,
+            "bias": bias_of(self) is not None,
             "weights": self.format,
             "activations": self.activations,
         }
         return ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
 
-    def _decoded(self) -> Tensor:
-        return self.packed.dequantize(self._dtype).contiguous()
+    @property
+    def _float_names(self) -> list[str]:
+        """The Parameters of a float layer that this one lacks."""
+        return [] if self.format is None else ["weight"]
 
     def _set_up(
         self,
         weight: ScaledTensor | Tensor,
         bias: Tensor | None,
-        weights: Format | str | None,
-        scale_rule: str | None,
-        activations: Format | str | None,
-        input_scale: Tensor | float | None,
+        *,
         recipe: Recipe | str | None,
         dtype: torch.dtype | None,
+        **packing: Any,
     ) -> None:
         Module.__init__(self)  # not `torch.nn.Linear`'s, which would allocate a float weight
         self._check_tensors(weight, bias)
         self.out_features, self.in_features = weight.shape[-2:]
         self.format = self.activations = self.recipe = None
-        if recipe is not None:
-            _refuse(
-                "a recipe, which sets every format",
-                weights=weights,
-                scale_rule=scale_rule,
-                activations=activations,
-                input_scale=input_scale,
-            )
-            if not isinstance(weight, Tensor):
-                raise wrong_type("weight", weight, "a float tensor, for a recipe to train")
-            self.recipe = as_recipe(recipe)
-            self._parameters["weight"] = _as_parameter(weight)
-            self.product = RecipeProduct(self.recipe, weight.device, math.prod(weight.shape[:-2]))
-        else:
+        if recipe is None:
             floats = [tensor.dtype for tensor in (weight, bias) if isinstance(tensor, Tensor)]
-            self._dtype = dtype or (*floats, torch.get_default_dtype())[0]
-            if self._dtype not in WIDE_DTYPES:
-                raise wrong_dtype("the module", self._dtype, WIDE_DTYPES)
-            if activations is not None:
-                self.activations = as_format(activations, "activations")
-            if isinstance(weight, Tensor):
-                format = NVFP4 if weights is None else as_format(weights, "weights")
-                weight = quantize(weight, format, scale_rule=scale_rule)
-            else:
-                _refuse("a weight that is already packed", weights=weights, scale_rule=scale_rule)
-            self._hold(weight, input_scale)
+            self._hold_packed(weight, dtype or (*floats, torch.get_default_dtype())[0], **packing)
+        else:
+            _refuse("a recipe, which sets every format", **packing)
+            self._hold_master(weight, recipe)
+        if bias is not None and not isinstance(bias, Parameter):
+            borrowing.mark_borrowed([bias])
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))
 
     def _check_tensors(self, weight: ScaledTensor | Tensor, bias: Tensor | None) -> None:
@@ -176,6 +179,8 @@ class Weighted(Module):
             raise wrong_type("weight", weight, "a ScaledTensor or a float tensor")
         if isinstance(weight, Tensor):
             check_wide("weight", weight)
+        else:
+            check_operand("weight", weight)
         if weight.ndim != len(self._AXES):
             raise ValueError(
                 f"weight has shape {tuple(weight.shape)}; expected [{', '.join(self._AXES)}]"
@@ -185,32 +190,49 @@ class Weighted(Module):
             if bias.device != weight.device:
                 raise ValueError(f"bias is on {bias.device}; expected {weight.device}, like weight")
 
-    def _hold(self, weight: ScaledTensor, input_scale: Tensor | float | None) -> None:
-        self.format, self._padding = weight.format, weight._padding
-        self._keys = stored.keys_for(weight.format, self.activations)
-        data, scale, global_scale = stored.stored_parts(weight)
-        self.register_parameter(self._keys.data, Parameter(data, requires_grad=False))
-        self.register_parameter(self._keys.scale, Parameter(scale, requires_grad=False))
-        self.register_buffer(stored.GLOBAL_SCALE, global_scale)
-        bits = None
+    def _hold_master(self, weight: ScaledTensor | Tensor, recipe: Recipe | str) -> None:
+        if not isinstance(weight, Tensor):
+            raise wrong_type("weight", weight, "a float tensor, for a recipe to train")
+        self.recipe, self._holder = as_recipe(recipe), MasterHolder()
+        self._parameters["weight"] = _as_parameter(weight)
+        self.product = RecipeProduct(self.recipe, weight.device, math.prod(weight.shape[:-2]))
+
+    def _hold_packed(
+        self,
+        weight: ScaledTensor | Tensor,
+        dtype: torch.dtype,
+        weights: Format | str | None,
+        activations: Format | str | None,
+        input_scale: Tensor | float | None,
+        scale_rule: str | None = None,
+    ) -> None:
+        if dtype not in WIDE_DTYPES:
+            raise wrong_dtype("the module", dtype, WIDE_DTYPES)
+        if activations is not None:
+            self.activations = as_format(activations, "activations")
+        if isinstance(weight, Tensor):
+            format = NVFP4 if weights is None else as_format(weights, "weights")
+            packed = quantize(weight, format, scale_rule=scale_rule)
+        else:
+            _refuse("a weight that is already packed", weights=weights, scale_rule=scale_rule)
+            packed = weight
         if input_scale is not None:
-            bits = stored.as_bits(checked_input_scale(input_scale, self.activations, weight))
-        if self.activations is not None:
-            self.register_buffer(self._keys.input_scale, bits)
+            input_scale = checked_input_scale(input_scale, self.activations, packed)
+        self.format = packed.format
+        keys = stored.keys_for(packed.format, self.activations)
+        self._holder = holder = PackedHolder(packed.format, keys, packed.shape[-2:], dtype)
+        holder.hold(self, packed, input_scale)
+        if packed is weight:
+            borrowing.mark_borrowed(holder.parts(self))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if self.format is None:
-            return super()._apply(fn, recurse)
+        self._holder.convert(self, fn, functools.partial(super()._apply, recurse=recurse))
+        return self
 
-        def keeping_bits(tensor: Tensor) -> Tensor:
-            """`Module.type` casts integers too."""
-            result = fn(tensor)
-            is_cast = result.dtype != tensor.dtype and not tensor.is_floating_point()
-            return tensor.to(result.device) if is_cast else result
-
-        device = self._parameters[self._keys.data].device
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=device)).dtype
-        return super()._apply(keeping_bits, recurse)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self._holder.check(self)
+        state_dict_metadata(destination, prefix).update(self._holder.metadata(self))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -222,48 +244,74 @@ class Weighted(Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        if self.format is not None:
-            try:
-                state_dict = state_dict | self._make_room(state_dict, prefix)
-            except ValueError as error:
-                error_msgs.append(str(error))
-                return
+        try:
+            state_dict = self._holder.before_loading(self, state_dict, prefix, local_metadata)
+        except ValueError as error:
+            error_msgs.append(str(error))
+            return
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        self._holder.after_loading(self)
 
-    def _make_room(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Tensor]:
-        """Checks the entries, and shapes the buffers like theirs. Returns the entries as stored."""
-        keys, data = self._keys, self._parameters[self._keys.data]
-        dtypes = {name: self._parameters[name].dtype for name in (keys.data, keys.scale)}
-        buffer_shapes = {stored.GLOBAL_SCALE: [(), data.shape[:-2], data.shape[:-1]]}
-        if self.activations is not None:
-            buffer_shapes[keys.input_scale] = [(), data.shape[:-2]]
-        entries = stored.checked_entries(
-            state_dict, prefix, dtypes | dict.fromkeys(buffer_shapes, torch.int32)
-        )
-        for name, value in entries.items():
-            shapes = buffer_shapes.get(name) or [self._parameters[name].shape]
-            if value.shape not in shapes:
-                expected = " or ".join(dict.fromkeys(str(tuple(shape)) for shape in shapes))
-                raise ValueError(
-                    f"{prefix}{name} has shape {tuple(value.shape)}; expected {expected}"
-                )
-        for name in entries.keys() & buffer_shapes.keys():
-            if self._buffers[name] is None or self._buffers[name].shape != entries[name].shape:
-                self._buffers[name] = torch.empty_like(entries[name], device=data.device)
-        return {prefix + name: value for name, value in entries.items()}
+    def __dir__(self) -> list[str]:
+        """Tools such as torch.jit read every attribute that is listed, and `packed` may raise."""
+        return [name for name in super().__dir__() if name != "packed" or self.format is not None]
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._holder.check(self)
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state if "_holder" in state else _from_version_1(state))
+        self._holder.after_unpickling(self)
+
+
+Kind = TypeVar("Kind", bound=Weighted)
+
+
+def tied_layer(first: Kind, bias: Tensor | None) -> Kind:
+    """Another packed layer on the weight of `first`, which follows its moves, loads and resets."""
+    layer = first.from_weight(
+        first.packed, bias, activations=first.activations, dtype=first.weight.dtype
+    )
+    packed_holder(layer).tie(layer, first)
+    return layer
+
+
+def packed_holder(layer: Weighted) -> PackedHolder:
+    """For a layer that is known to be packed."""
+    assert isinstance(layer._holder, PackedHolder)
+    return layer._holder
+
+
+def bias_for(bias: Tensor | None, options: dict[str, Any]) -> Tensor | None:
+    """For `from_float`: a recipe trains the source's own Parameters, and packing shares nothing."""
+    if bias is None or options.get("recipe") is not None:
+        return bias
+    return Parameter(require_tensor("bias", bias).detach().clone(), bias.requires_grad)
 
 
 def initial_tensors(
     shape: Sequence[int], bias: bool, device: Any, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None]:
-    """A new module's weight and bias."""
+    """A new layer's weight and bias."""
 
     def drawn(size: Sequence[int]) -> Parameter:
         return Parameter(_draw(torch.empty(size, device=device, dtype=dtype), shape[-1]))
 
     return drawn(shape), drawn(shape[:-1]) if bias else None
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Those pickles have no holder, and may have an input scale that other layers share."""
+    if state["format"] is None:
+        return state | {"_holder": MasterHolder()}
+    keys, _, dtype = [state.pop(name) for name in ("_keys", "_padding", "_dtype")]
+    shape = state["out_features"], state["in_features"]
+    if (input_scale := state["_buffers"].get(keys.input_scale)) is not None:
+        state["_buffers"][keys.input_scale] = input_scale.clone()
+    return state | {"_holder": PackedHolder(state["format"], keys, shape, dtype)}
 
 
 def _draw(tensor: Tensor, fan_in: int) -> Tensor:

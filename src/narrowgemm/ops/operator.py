@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from narrowgemm.errors import NO_JIT_TRACE, UnsupportedError, has_memory, require_memory
 from narrowgemm.operands.scaled_tensor import Operand, tensors_of
+from narrowgemm.operands.stored_bits import PLAIN_TYPES
 from narrowgemm.ops import autograd
 from narrowgemm.ops.flattening import flatten, tensors_by_name, tensors_in, unflatten
 from narrowgemm.torch_internals import (
@@ -20,8 +21,6 @@ from narrowgemm.torch_internals import (
     is_tracked_by_func_grad,
     is_zero_tensor,
 )
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Operator:

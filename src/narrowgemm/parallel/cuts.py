@@ -15,9 +15,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import block_sides, element_of, scale_grid
-from narrowgemm.nn.recipes.recipe import formats_of
 from narrowgemm.nn.stored import GLOBAL_SCALE
-from narrowgemm.nn.weighted import Weighted
+from narrowgemm.nn.weighted import Weighted, packed_holder
 
 ROWS, COLUMNS = -2, -1
 
@@ -35,11 +34,7 @@ class Cut(NamedTuple):
 
 def cut_of(module: Weighted, axis: int, block: int, mesh: DeviceMesh) -> Cut:
     """Both axes take the same unit, so that one layer's rows line up with the next's columns."""
-    recipe = module.recipe
-    if recipe is None:
-        formats = [each for each in (module.format, module.activations) if each is not None]
-    else:
-        formats = list(formats_of(recipe))
+    formats = module._holder.formats(module)
     sides = [side or 1 for format in formats for side in block_sides(format)]
     unit = math.lcm(block, *sides, *(element_of(format).pack_codes for format in formats))
     size = module.out_features if axis == ROWS else module.in_features
@@ -54,11 +49,12 @@ def extents(module: Weighted, axis: int, length: int) -> dict[str, tuple[int, in
     format = module.format
     if format is None:
         return found | {"weight": (axis, length)}
-    data, global_scale = module._parameters[module._keys.data], module._buffers[GLOBAL_SCALE]
+    holder = packed_holder(module)
+    data, _, global_scale = holder.parts(module)
     stored_length = length if axis == ROWS else element_of(format).row_bytes(length)
-    found[module._keys.data] = axis, stored_length
+    found[holder.keys.data] = axis, stored_length
     if block_sides(format)[axis]:
-        found[module._keys.scale] = axis, scale_grid(format, length, length)[axis]
+        found[holder.keys.scale] = axis, scale_grid(format, length, length)[axis]
     if axis == ROWS and global_scale is not None and global_scale.ndim == data.ndim - 1:
         found[GLOBAL_SCALE] = -1, length
     return found
@@ -74,9 +70,11 @@ def distribute(
 
     def distributed(name: str, tensor: Tensor) -> DTensor:
         if name not in divided:
-            return distribute_tensor(tensor.detach(), mesh, [Replicate()], src_data_rank=source)
+            return distribute_tensor(
+                Tensor.detach(tensor), mesh, [Replicate()], src_data_rank=source
+            )
         axis, room = divided[name]
-        whole = padded(tensor.detach(), axis, room * mesh.size())
+        whole = padded(Tensor.detach(tensor), axis, room * mesh.size())
         return distribute_tensor(whole, mesh, [Shard(axis % whole.ndim)], src_data_rank=source)
 
     for name, parameter in list(module.named_parameters(recurse=False)):

@@ -6,10 +6,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from narrowgemm.errors import wrong_type
-from narrowgemm.nn.experts import Experts
+from narrowgemm.nn.experts import Experts, fits_moe
 from narrowgemm.nn.inputs import autocast
 from narrowgemm.nn.linear import GroupedLinear
-from narrowgemm.nn.stored import GLOBAL_SCALE, from_stored
+from narrowgemm.nn.stored import from_stored
+from narrowgemm.nn.weighted import packed_holder
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.parallel.cuts import distribute, local
 from narrowgemm.parallel.experts import moe
@@ -27,12 +28,13 @@ class ExpertParallel(ParallelStyle):
                 f"the module has {module.num_experts} experts; "
                 f"expected a multiple of the {device_mesh.size()} ranks"
             )
-        if not module._is_one_call():
+        layers = module.gate_up, module.down
+        if not fits_moe(layers, module.gate_up.input_scale, module.down.input_scale):
             raise ValueError(
                 "the experts have static input scales, or two input formats; "
                 "expected inputs that are quantised dynamically to one format, or not at all"
             )
-        for layer in (module.gate_up, module.down):
+        for layer in layers:
             tensors = layer._parameters | layer._buffers
             stacks = [name for name, each in tensors.items() if each is not None and each.ndim]
             distribute(layer, dict.fromkeys(stacks, (0, share)), device_mesh, self.src_data_rank)
@@ -61,7 +63,6 @@ class ShardedExperts(Experts):
 
 
 def _local_weight(layer: GroupedLinear) -> ScaledTensor:
-    assert layer.format is not None
-    names = layer._keys.data, layer._keys.scale, GLOBAL_SCALE
-    data, scale, global_scale = [local(getattr(layer, name)) for name in names]
-    return from_stored(data, scale, global_scale, layer.format, layer._padding)
+    holder = packed_holder(layer)
+    data, scale, global_scale = map(local, holder.parts(layer))
+    return from_stored(data, scale, global_scale, holder.format, holder.padding)

@@ -51,7 +51,16 @@ def moe(
         )
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise wrong_type("group", group, "a ProcessGroup, such as mesh.get_group()")
-    layer = Layer(gate_up, down, gate_up_bias, down_bias, activation, format, precision, backend)
+    layer = Layer(
+        gate_up=gate_up,
+        down=down,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        activation=activation,
+        input_format=format,
+        precision=precision,
+        backend=backend,
+    )
     layer.check(x, topk_ids, topk_weights, None)
     count, top_k = math.prod(x.shape[:-1]), topk_ids.shape[-1]
     tokens = x.reshape(count, x.shape[-1])

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from narrowgemm.formats.format import element_of
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.stored import GLOBAL_SCALE, from_stored
-from narrowgemm.nn.weighted import Weighted
+from narrowgemm.nn.weighted import Weighted, packed_holder
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 from narrowgemm.parallel.cuts import COLUMNS, ROWS, Cut, extents, local, padded
 
@@ -98,7 +98,8 @@ class Sharded(Weighted):
         if self.format is None:
             return part("weight"), bias
         length = cut.length if cut.axis == COLUMNS else self.in_features
-        parts = part(self._keys.data), part(self._keys.scale), part(GLOBAL_SCALE)
+        keys = packed_holder(self).keys
+        parts = part(keys.data), part(keys.scale), part(GLOBAL_SCALE)
         return from_stored(*parts, self.format, -length % element_of(self.format).pack_codes), bias
 
 

@@ -25,8 +25,6 @@ from narrowgemm.integrations.transformers.configs import generation_config
 from narrowgemm.integrations.transformers.internals import NeverRead
 from narrowgemm.integrations.transformers.placement import Placement, place_entries
 from narrowgemm.integrations.transformers.skeleton import Skeleton
-from narrowgemm.nn.adapter_guard import guard_adapters
-from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 
 _META = torch.device("meta")
@@ -90,8 +88,6 @@ def from_pretrained(
     is_adapted = has_adapter(reader.folder)
     model = _float_model(reader, skeleton, placement, wanted, attn_implementation, is_read=True)
     install_packed_layers(model, skeleton, placement.layers, place, activations)
-    guard_saving()
-    guard_adapters(model)
     carry(model, reader, placement.unused, placement.layers)
     model.name_or_path = model.config.name_or_path = str(path)
     model.to(place)

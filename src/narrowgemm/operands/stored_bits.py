@@ -1,0 +1,93 @@
+"""Keeps a moving average of a model from changing a packed module's integer tensors.
+
+Those integers are codes, or the bits of floats. `AveragedModel` and its hand-written kin compute
+`decay * p + (1 - decay) * q` in floats and copy that back. The copy truncates, so the codes of a
+frozen weight would drift downwards. So these tensors, and what `detach()` and a Parameter's
+`.data` give of them, get a `copy_` that takes no floats.
+
+Nothing here uses `__torch_function__`, which would slow every product. torch.compile takes a
+subclass of Parameter, but not one of Tensor, so other tensors get their methods one by one.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+# An average of equal numbers comes out within a few roundings of them.
+_ROUNDINGS = 4
+_METHODS = ("copy_", "detach", "__deepcopy__", "__getstate__")
+
+
+class StoredParameter(Parameter):
+    """It is pickled as a plain Parameter."""
+
+    def copy_(self, other: Any, non_blocking: bool = False) -> Tensor:
+        return _copy(self, other, non_blocking)
+
+    def detach(self) -> Tensor:
+        return _with_methods(Tensor.detach(self), self)
+
+    @property
+    def data(self) -> Tensor:
+        return _with_methods(super().data, self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+# Types whose values are just their memory, unlike a DTensor or a tracer's stand-in.
+PLAIN_TYPES = (Tensor, Parameter, StoredParameter)
+
+
+def protect(tensor: Tensor) -> None:
+    """In place, so that whatever is tied to it stays tied."""
+    if type(tensor) is Parameter:
+        tensor.__class__ = StoredParameter
+    elif type(tensor) is Tensor:
+        _with_methods(tensor, None)
+
+
+def unprotect(buffer: Tensor) -> None:
+    """`torch.utils.swap_tensors` refuses a tensor that its own methods refer to."""
+    for name in _METHODS:
+        vars(buffer).pop(name, None)
+
+
+def _with_methods(tensor: Tensor, source: Tensor | None) -> Tensor:
+    """`source` has the same memory, and stands in once `tensor` has gone, as in `p.data.copy_`."""
+    if torch.compiler.is_compiling():
+        return tensor
+    reference = weakref.ref(tensor)  # a cycle would keep its memory until the next collection
+
+    def own() -> Any:
+        return source if (alive := reference()) is None else alive
+
+    def copy_(other: Any, non_blocking: bool = False) -> Tensor:
+        return _copy(own(), other, non_blocking)
+
+    vars(tensor).update(
+        copy_=copy_,
+        detach=lambda: _with_methods(Tensor.detach(own()), own()),
+        # Copies and pickles leave these methods behind.
+        __deepcopy__=lambda memo: own().clone(),
+        __getstate__=dict,
+    )
+    return tensor
+
+
+def _copy(bits: Tensor, other: Any, non_blocking: bool) -> Tensor:
+    """Floats that are `bits` after arithmetic change nothing. Any other floats raise."""
+    if bits.is_floating_point() or not (isinstance(other, Tensor) and other.is_floating_point()):
+        return Tensor.copy_(bits, other, non_blocking)
+    tolerance = _ROUNDINGS * torch.finfo(other.dtype).eps
+    if not (bits.is_meta or torch.allclose(other, bits.to(other), rtol=tolerance, atol=0)):
+        raise RuntimeError(
+            "floats cannot be copied into a packed weight's codes or scales, which are bit "
+            "patterns: their average is not the average of two weights. Average only the "
+            "floating-point tensors of a model, and copy the others"
+        )
+    return bits
