@@ -132,10 +132,11 @@ COMPANIONS += ["tokenizer.json", "model-mtp.safetensors", "preprocessor_config.j
 STALE = ["generation_config.json", "adapter_config.json", "adapter_model.safetensors"]
 STALE += ["hf_quant_config.json"]
 UNRELATED = ["notes.txt", "results/eval.json", "embeddings.safetensors", "original/notes.txt"]
+UNRELATED += ["model-backup.safetensors"]
 
 
 def test_overwriting_from_a_source_leaves_only_the_new_models_files(source, tmp_path):
-    old = [*COMPANIONS, *STALE, "consolidated.safetensors", "2_Dense/config.json"]
+    old = [*COMPANIONS, *STALE, "consolidated.safetensors", "params.json", "2_Dense/config.json"]
     output = model_in(tmp_path / "out", 0, files=old + UNRELATED)
     (output / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}, {"path": ".."}]')
     index = json.loads((output / INDEX).read_text())
@@ -155,6 +156,13 @@ def test_overwriting_without_a_source_keeps_the_tokenizer(tmp_path):
     (tmp_path / "generation_config.json").write_text("of this config")
     replace(tmp_path, shards=1)
     assert (tmp_path / "generation_config.json").exists()
+
+
+def test_a_tokenizer_is_no_old_models_where_there_was_no_model(source, tmp_path):
+    (output := tmp_path / "out").mkdir()
+    (output / "tokenizer.json").write_text("mine")
+    replace(output, source)
+    assert (output / "tokenizer.json").read_text() == "mine"
 
 
 def test_a_folder_in_a_files_way_costs_nothing(tmp_path):

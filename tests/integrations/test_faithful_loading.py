@@ -203,7 +203,7 @@ def test_a_leftover_that_means_another_model_is_refused(tmp_path, name):
 def test_float_experts_must_be_numbered_and_shaped_as_the_models(tmp_path):
     tensors, config = saved(build("qwen3_moe"), tmp_path)
     renumbered = {name.replace("experts.2", "experts.3"): each for name, each in tensors.items()}
-    assert_refused(write_checkpoint(tmp_path, renumbered, None, **config), "no such expert")
+    assert_refused(write_checkpoint(tmp_path, renumbered, None, **config), "expert 2 is not")
     tensors["model.layers.0.mlp.experts.1.up_proj.weight"] = torch.ones(16, 64)
     assert_refused(write_checkpoint(tmp_path, tensors, None, **config), "cannot load")
 

@@ -7,18 +7,26 @@ _MOST_LISTED = 20
 
 
 class CheckpointError(ValueError):
-    """A checkpoint cannot be read or written as asked. The message names the file and tensor."""
+    """A checkpoint cannot be read or written as asked. The message names the file and tensor.
+
+    Example:
+        >>> try:
+        ...     ng.checkpoint.load(".")
+        ... except ng.checkpoint.CheckpointError as error:
+        ...     print(str(error).endswith("config.json is missing"))
+        True
+    """
 
 
 def brief(value: object) -> str:
-    """A value from a file, which may be of any size and hold any character."""
+    """A short, printable `repr` of a value from a file, which may be huge or hold escape codes."""
     spelling = reprlib.Repr()
     spelling.maxstring = 200
     return spelling.repr(value)
 
 
 def raise_any(faults: Sequence[str]) -> None:
-    """Tells of them together, so that they can be mended together."""
+    """Raises one error that lists the faults, if any, so that they can all be fixed at once."""
     if faults:
         more = len(faults) - _MOST_LISTED
         raise CheckpointError(

@@ -1,4 +1,8 @@
-"""From a checkpoint's config to its schemes: ModelOpt, DeepSeek and Qwen, and gpt-oss."""
+"""Reads how a config says that its weights are quantised.
+
+The conventions of ModelOpt, of DeepSeek and Qwen, and of gpt-oss are here. Those of
+compressed-tensors, which is also written, are in `compressed`.
+"""
 
 from dataclasses import replace
 
@@ -23,7 +27,7 @@ _MIXED = "MIXED_PRECISION"
 
 
 def read_method(config: Section) -> Method | None:
-    """None where nothing is declared."""
+    """None if the config declares no quantisation."""
     if not config.has(KEY) and isinstance(config.entries.get("text_config"), dict):
         config = config.section("text_config")
     beside = config.file.with_name(MODELOPT_CONFIG)
@@ -42,7 +46,7 @@ def read_method(config: Section) -> Method | None:
 
 
 def _modelopt(sections: list[Section]) -> Method:
-    """ModelOpt says the same in two files, of which older releases wrote only the second."""
+    """ModelOpt writes config.json and hf_quant_config.json alike; older releases only the last."""
     telling = [each for each in sections if each.has("quant_algo")] or sections[:1]
     algorithms = [each.choice("quant_algo", [*_MODELOPT, _MIXED]) for each in telling]
     if len(set(algorithms)) > 1:

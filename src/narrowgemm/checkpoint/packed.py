@@ -18,6 +18,8 @@ from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale_shape
 
 @dataclass(frozen=True)
 class PackedWeight:
+    """Where the parts of a weight are stored. `shape` counts elements, and has K last."""
+
     scheme: Scheme
     shape: tuple[int, ...]
     data: Stored
@@ -38,7 +40,7 @@ class PackedWeight:
         return ScaledTensor(data, scale, self.scheme.format, global_scale=global_scale)
 
     def read_scales(self) -> tuple[Tensor, Tensor | None]:
-        """The linear scales, and the global one as a multiplier."""
+        """The block scales in the linear layout, and the global scale as a multiplier."""
         format, scale = self.scheme.format, self.scale.read()
         if format.scale == "fp32" and scale.dtype == torch.float8_e8m0fnu:
             scale = scale_values(scale, "e8m0")
@@ -93,7 +95,7 @@ class PackedWeight:
 
 
 def gather(layer: str, scheme: Scheme, tensors: dict[str, Stored]) -> PackedWeight:
-    """Takes the layer's parts out of `tensors`."""
+    """Takes the layer's codes and scales out of `tensors`, and checks that they fit together."""
     data = tensors.pop(layer + scheme.data)
     shape = _logical_shape(data, scheme)
     for part in filter(None, (scheme.scale, scheme.global_scale)):

@@ -1,4 +1,4 @@
-"""A checkpoint, opened: every tensor accounted for, and none read yet."""
+"""Opens a checkpoint: finds its tensors, groups the parts of packed weights, and checks them."""
 
 import re
 from collections.abc import Iterator
@@ -100,7 +100,9 @@ class Reader:
 def load(
     path: Location, *, device: torch.device | str = "cpu", revision: str | None = None
 ) -> dict[str, Tensor | ScaledTensor]:
-    """A checkpoint's tensors by unquantised name, each quantised weight a `ScaledTensor`, K last.
+    """Reads a checkpoint's tensors, under the names that a float checkpoint would give them.
+
+    The codes and scales of a quantised weight become one `ScaledTensor`, with K last.
 
     Args:
         path: a folder, or a name on the Hugging Face hub.
@@ -109,6 +111,12 @@ def load(
 
     Raises:
         CheckpointError: naming the file and the tensor at fault.
+
+    Example:
+        >>> _ = ng.checkpoint.save({"up.weight": ng.quantize(torch.ones(4, 32), "mxfp4")}, "tiny")
+        >>> weight = ng.checkpoint.load("tiny")["up.weight"]
+        >>> ng.gemm(torch.ones(1, 32), weight)
+        tensor([[32., 32., 32., 32.]])
     """
     return dict(stream(path, device=device, revision=revision))
 
@@ -116,7 +124,16 @@ def load(
 def stream(
     path: Location, *, device: torch.device | str = "cpu", revision: str | None = None
 ) -> Iterator[tuple[str, Tensor | ScaledTensor]]:
-    """The items of `load`, each read when it is asked for. All is checked before the first."""
+    """Yields the items of `load`, reading each only when it is asked for.
+
+    Names, shapes and scales are all checked before the first item. A file that is replaced later
+    raises `CheckpointError`, so the items always come from one model.
+
+    Example:
+        >>> _ = ng.checkpoint.save({"a": torch.ones(2), "b": torch.ones(3)}, "pair")
+        >>> [(name, len(tensor)) for name, tensor in ng.checkpoint.stream("pair")]
+        [('a', 2), ('b', 3)]
+    """
     place, reader = torch.device(device), Reader(path, revision)
     reader.check_scales()
     return ((name, entry.read().to(place)) for name, entry in reader.entries.items())
@@ -134,7 +151,7 @@ def _gather_weights(method: Method, tensors: dict[str, Stored]) -> dict[str, Pac
 
 
 def _layer_of(tensor: Stored, method: Method) -> str | None:
-    """The layer whose codes this tensor would be. Wide `.weight`s were left unquantised."""
+    """The layer whose codes this tensor may be. Codes take one byte; wider weights are floats."""
     if tensor.dtype.itemsize > 1:
         return None
     endings = (scheme.data for scheme in method.schemes if tensor.name.endswith(scheme.data))
@@ -142,4 +159,5 @@ def _layer_of(tensor: Stored, method: Method) -> str | None:
 
 
 def _layer_order(name: str) -> str:
+    """Sorts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(10), name)

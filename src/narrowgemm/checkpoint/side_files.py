@@ -18,7 +18,7 @@ from narrowgemm.checkpoint.shards import find_tensors, tensors_in
 # sentence-transformers lists here the sub-folders that hold its pooling and projection layers.
 MODULES = "modules.json"
 # The model's weights once more: stale shards, a variant such as fp16, or Mistral's own layout.
-SECOND_COPY = re.compile(
+_SECOND_COPY = re.compile(
     r"(model(\.\w+)?(-\d+-of-\d+)?|consolidated.*)\.safetensors(\.index(\.\w+)?\.json)?"
     r"|params\.json|original"
 )
@@ -90,7 +90,7 @@ def _left_by_name(names: Collection[str], source: Path) -> dict[str, str]:
         top, last = name.partition("/")[0], PurePosixPath(name).name
         if last.startswith(".") or top.startswith("."):
             left[top if top.startswith(".") else name] = "it is hidden"
-        elif SECOND_COPY.fullmatch(top):
+        elif _SECOND_COPY.fullmatch(top):
             left[top] = "it belongs to another copy of the weights"
         elif _OTHER_FORMAT.fullmatch(last) and top not in modules:
             left[top] = "it holds weights in another format, or a pickle"

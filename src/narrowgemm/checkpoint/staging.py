@@ -33,7 +33,7 @@ from narrowgemm.checkpoint.folders import (
     own_files,
 )
 from narrowgemm.checkpoint.methods import KEY
-from narrowgemm.checkpoint.side_files import MODULES, SECOND_COPY, module_folders
+from narrowgemm.checkpoint.side_files import MODULES, module_folders
 
 _UNFINISHED = ".unfinished-"
 _WEIGHTS = (INDEX, SINGLE, "model-*-of-*.safetensors")
@@ -47,7 +47,8 @@ _COMPANIONS = (
     *("chat_template.*", "additional_chat_templates/*.jinja", "custom_generate/generate.py"),
     *("*processor_config.json", "quantize_config.json", "quantization_config.json"),
     *(MODULES, "sentence_*_config.json", "config_sentence_transformers.json"),
-    *("model[-_]*.safetensors", "mtp*.safetensors", "pytorch_model*.bin", "pytorch_model*.json"),
+    *("*mtp*.safetensors", "model.fp16.safetensors", "consolidated*.safetensors*"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"),
 )
 
 
@@ -219,9 +220,10 @@ def _checkpoint_files(folder: Path) -> list[Path]:
 def _stale_files(stage: Path, folder: Path, with_companions: bool) -> list[Path]:
     """The old model's other files, which would change what loads beside the new one."""
     stale = _matching(folder, _ADAPTER)
-    if with_companions:
+    if with_companions and _checkpoint_files(folder):
         stale += _matching(folder, _COMPANIONS)
-        stale += [file for file in folder.iterdir() if SECOND_COPY.fullmatch(file.name)]
+        if any(folder.glob("consolidated*.safetensors")):
+            stale.append(folder / "params.json")  # the config of Mistral's own layout
         stale += [file for name in module_folders(folder) for file in _files_under(folder / name)]
     elif (old := _config_in(folder)) and old | {KEY: None} != _config_in(stage) | {KEY: None}:
         stale.append(folder / GENERATION_CONFIG)

@@ -7,10 +7,11 @@ from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.formats.codec import scale_values
 from narrowgemm.formats.format import element_of
 
-# Trained weights lie well within these. A divisor taken for a multiplier puts them far outside.
+# A trained weight's largest value is well between these.
+# A divisor taken for a multiplier puts them far outside.
 _SMALLEST, _LARGEST = 1e-7, 1e3
 _E4M3_NORMAL = 2.0**-6
-_MOST_SUBNORMAL = 0.1  # as a share of a weight's scales
+_MOST_SUBNORMAL = 0.1  # the fraction of a weight's scales that may be subnormal
 
 
 def suspicions(weight: PackedWeight) -> list[str]:

@@ -52,6 +52,7 @@ class Source:
         return experts.stacked(len(self.parts), read_expert, device)
 
     def check_activations(self) -> None:
+        """Raises unless the parts agree on their input's format, and have its declared scales."""
         first = self.parts[0][0]
         for weight in self.weights:
             if weight.scheme.activations != first.scheme.activations:
@@ -63,7 +64,7 @@ class Source:
         raise_any([fault for weight in self.weights for fault in weight.input_scale_faults()])
 
     def read_input_scale(self) -> Tensor | None:
-        """Gate and up see one input. Where their scales differ, the larger clips neither."""
+        """Gate and up share one input. If their scales differ, the larger one clips neither."""
         first = self.parts[0][0]
         if first.scheme.activations is None:
             return None
@@ -141,7 +142,8 @@ def install_packed_layers(
                 dtype=placeholder.dtype,
             )
             # The very Parameter, which may be tied to another. It moves with the model.
-            packed.bias = getattr(module, f"{matrix.name}_bias" if layer.experts else "bias", None)
+            bias = getattr(module, f"{matrix.name}_bias" if layer.experts else "bias", None)
+            packed.register_parameter("bias", bias)
             built.append(packed)
         if layer.experts is None:
             replacements.append((module, built[0]))

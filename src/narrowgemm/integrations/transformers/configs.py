@@ -64,9 +64,8 @@ def blaming(file: Path) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
-        raise CheckpointError(
-            f"transformers cannot use {file}: {type(error).__name__}: {error}"
-        ) from error
+        cause = "it does not know" if isinstance(error, KeyError) else f"{type(error).__name__}:"
+        raise CheckpointError(f"transformers cannot use {file}: {cause} {error}") from error
 
 
 def _model_class(section: Section, config_class: type[PreTrainedConfig]) -> type[PreTrainedModel]:

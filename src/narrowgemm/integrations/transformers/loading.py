@@ -5,13 +5,15 @@ its own. For each packed weight it is given a placeholder that takes no memory, 
 then replaced by a packed one.
 """
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, logging
 
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
 from narrowgemm.checkpoint.folders import Location
@@ -86,7 +88,7 @@ def from_pretrained(
         _check_activations(reader, placement)
     _warn_of_changes(placement)
     is_adapted = has_adapter(reader.folder)
-    model = _float_model(reader, skeleton, placement, wanted, attn_implementation, is_read=True)
+    model = _float_model(reader, skeleton, placement, wanted, attn_implementation)
     install_packed_layers(model, skeleton, placement.layers, place, activations)
     carry(model, reader, placement.unused, placement.layers)
     model.name_or_path = model.config.name_or_path = str(path)
@@ -101,10 +103,22 @@ def rehearse(reader: Reader) -> None:
     """Goes through `from_pretrained` with every weight on the meta device."""
     skeleton = Skeleton.of(reader)
     placement = place_entries(reader, skeleton)
-    model = _float_model(reader, skeleton, placement, None, None, is_read=False)
-    if has_adapter(reader.folder):
-        install_packed_layers(model, skeleton, placement.layers, _META, activations=False)
-        apply_adapter(model, reader.folder)
+    with _without_progress_bars():
+        model = _float_model(reader, skeleton, placement, is_read=False)
+        if has_adapter(reader.folder):
+            install_packed_layers(model, skeleton, placement.layers, _META, activations=False)
+            apply_adapter(model, reader.folder)
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    were_shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_shown:
+            logging.enable_progress_bar()
 
 
 def _as_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -144,9 +158,9 @@ def _float_model(
     reader: Reader,
     skeleton: Skeleton,
     placement: Placement,
-    dtype: torch.dtype | None,
-    attn_implementation: str | None,
-    is_read: bool,
+    dtype: torch.dtype | None = None,
+    attn_implementation: str | None = None,
+    is_read: bool = True,
 ) -> PreTrainedModel:
     """The model as transformers loads it, with a placeholder for each weight that stays packed."""
     if dtype is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from narrowgemm.checkpoint.experts import as_member
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
 from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry, Reader
@@ -65,19 +66,12 @@ def place_entries(reader: Reader, skeleton: Skeleton) -> Placement:
         by_module[place.module][place] = weight
     for module, weights in by_module.items():
         placement.layers[module] = sources_of(module, skeleton.layers[module], weights)
-    for name, entry in placement.floats.items():
-        if name.endswith("bias") or not (place := skeleton.place(name)):
-            continue
-        if place.module in by_module:
-            raise CheckpointError(f"nothing consumed {entry}: its layer's weights are packed")
-        experts = len(skeleton.layers[place.module].matrices[0].weight)
-        if place.member and place.member.expert >= experts:
-            raise CheckpointError(f"nothing consumed {entry}: the model has no such expert")
+    _check_floats(placement, skeleton)
     check_bytes(reader, _unstored(placement, skeleton))
     return placement
 
 
-def weight_name(skeleton: Skeleton, place: Place) -> str:
+def _weight_name(skeleton: Skeleton, place: Place) -> str:
     """The matrix's key in the float model's `state_dict`."""
     return f"{place.module}.{skeleton.layers[place.module].matrices[place.matrix].name}"
 
@@ -94,6 +88,18 @@ def _add_float(placement: Placement, skeleton: Skeleton, name: str, entry: Entry
     placement.floats[name] = entry
 
 
+def _check_floats(placement: Placement, skeleton: Skeleton) -> None:
+    members = {as_member(name) for name in placement.floats}
+    for name, entry in placement.floats.items():
+        place = None if name.endswith("bias") else skeleton.place(name)
+        if place and place.module in placement.layers:
+            raise CheckpointError(f"nothing consumed {entry}: its layer's weights are packed")
+        # transformers stacks whichever experts it finds, so a gap would shift the later ones.
+        member = as_member(name) if place and place.member else None
+        if member and member.expert and member._replace(expert=member.expert - 1) not in members:
+            raise CheckpointError(f"{entry} is stored, but expert {member.expert - 1} is not")
+
+
 def _resolve_ties(placement: Placement, skeleton: Skeleton, packed: _Packed) -> None:
     """Finds a stored value for each tied weight that transformers would tie to a packed one.
 
@@ -103,7 +109,7 @@ def _resolve_ties(placement: Placement, skeleton: Skeleton, packed: _Packed) -> 
     groups: dict[str, list[str]] = {}
     for follower, leader in tied_weights(skeleton.model).items():
         groups.setdefault(leader, [leader]).append(follower)
-    places = {weight_name(skeleton, place): place for place in packed}
+    places = {_weight_name(skeleton, place): place for place in packed}
     floats = {skeleton.own_name(name)[0]: entry for name, entry in placement.floats.items()}
     for group in groups.values():
         stored = [name for name in group if name in places or name in floats]
@@ -134,7 +140,7 @@ def _share_packed(skeleton: Skeleton, packed: _Packed, donor: Place, names: list
 
 
 def _unstored(placement: Placement, skeleton: Skeleton) -> dict[str, torch.Tensor]:
-    """The model's tensors for which the checkpoint has too few values, or none."""
+    """The model's tensors that loading would have to allocate and fill by itself."""
     tensors = dict(skeleton.model.named_buffers()) | skeleton.state
     stored = {skeleton.own_name(name)[0] for name in placement.floats}
     for module in placement.layers:
