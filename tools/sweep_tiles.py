@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 import narrowgemm as ng
-from narrowgemm.backends.cuda import Wgmma, wgmma_tiles
+from narrowgemm.backends.cuda import Wgmma, wgmma_cost, wgmma_tiles
 from narrowgemm.bench import timing
 from narrowgemm.bench.checks import check_product
 from narrowgemm.diagnostics.specs import DTYPES
@@ -31,9 +31,9 @@ def sweep(cell: str, device: torch.device, target: ng.Target) -> Iterator[str]:
     copies = timing.rotation([ng.quantize(w, weights)])
     call = Call(a, copies[0], precision=precision)
     problem = forms_of(call, check(call)).plain
-    job = wgmma_tiles.Job.of(problem, target)
+    work = wgmma_cost.Workload.of(problem, target)
     chosen = wgmma_tiles.choose_cooperative(problem, target)
-    tiles = list(dict.fromkeys([*wgmma_tiles.candidates(job), chosen]))
+    tiles = list(dict.fromkeys([*wgmma_tiles.candidates(work), chosen]))
     with ThreadPoolExecutor() as pool:
         list(pool.map(image_of, [tile.variant([problem], target.arch, False) for tile in tiles]))
 
@@ -46,7 +46,7 @@ def sweep(cell: str, device: torch.device, target: ng.Target) -> Iterator[str]:
             calls = [functools.partial(multiply, each) for each in copies]
             (times[tile],) = timing.median_microseconds([calls], device, 0)
     for tile in sorted(tiles, key=times.__getitem__):
-        estimate = wgmma_tiles.nanoseconds(job, tile) / 1000
+        estimate = wgmma_cost.nanoseconds(work, tile) / 1000
         star = "*" if tile == chosen else " "
         yield f"{cell} {times[tile]:8.1f} us, estimated {estimate:8.1f} {star} {tile}"
 

@@ -127,19 +127,19 @@ def test_weights_are_rebased_in_a_pass_only_where_that_pays(arch, m, options, ke
     ("kernel", "schedule"), [("cuda.wgmma", "cooperative"), ("cuda.wgmma_pingpong", "ping-pong")]
 )
 @pytest.mark.parametrize(
-    ("first", "second", "precision", "route"),
+    ("first", "second", "precision", "main_loop"),
     [
-        ("fp8_row", "fp8_row", "exact", "decoded for 16-bit tensor cores, after a pass over a;"),
+        ("fp8_row", "fp8_row", "exact", "dequantised for 16-bit tensor cores, after a pass that"),
         ("fp8_row", "fp8_row", "high", "as stored, on FP8 tensor cores;"),
-        ("mxfp8", "mxfp4", "high", "decoded for 16-bit tensor cores, after a pass over a;"),
-        ("mxfp8", "mxfp4", "fast", "rebased for FP8 tensor cores, after a pass over a;"),
+        ("mxfp8", "mxfp4", "high", "dequantised for 16-bit tensor cores, after a pass that"),
+        ("mxfp8", "mxfp4", "fast", "rebased for FP8 tensor cores, after a pass that rebases"),
     ],
 )
-def test_the_plan_names_the_schedule_and_the_route(
-    kernel, schedule, first, second, precision, route
+def test_the_plan_names_the_schedule_and_the_main_loop(
+    kernel, schedule, first, second, precision, main_loop
 ):
     chosen = plan(first, second, 64, precision=precision, backend=kernel)
-    assert chosen.kernel == kernel and chosen.details.startswith(f"{schedule}; {route}")
+    assert chosen.kernel == kernel and chosen.details.startswith(f"{schedule}; {main_loop}")
 
 
 def test_tokens_are_permuted_in_a_pass_only_where_that_pays():

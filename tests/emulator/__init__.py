@@ -24,9 +24,9 @@ from narrowgemm.kernels.cache import cached
 from narrowgemm.kernels.cuda import compiler, family, prepermute, split_fp16, wgmma
 from narrowgemm.ops import execution
 
-# So few multiprocessors that every block walks through several tiles.
+# So few SMs that every block walks through several tiles.
 TARGET = ng.Target("sm_90", multiprocessors=4)
-# Every address that a kernel can know was read with `data_ptr`.
+# The memory that a kernel may access: every address that it can know came from `data_ptr`.
 _storages = {}
 
 
@@ -70,7 +70,7 @@ class Launcher:
             geometry.threads,
             geometry.shared_bytes + program.static_shared_bytes,
             geometry.cluster,
-            geometry.overlaps,
+            geometry.dependent_launch,
             torch.initial_seed() % 2**31,
         )
         if machine.run(launch):
@@ -88,11 +88,11 @@ def _noted_address(tensor):
     return torch._C.TensorBase.data_ptr(tensor)
 
 
-def _tensor_map(boxes, device, address):
+def _tensor_map(shape, device, address):
     """`TensorMap` of copies.h, after the checks that the driver makes."""
-    assert not any(value % 16 for value in (address, *boxes.strides))
-    assert min(boxes.sizes) > 0 and 0 < boxes.box_rows <= 256
-    fields = (address, boxes.item_bytes, *boxes.sizes, *boxes.strides, boxes.box_rows)
+    assert not any(value % 16 for value in (address, *shape.strides))
+    assert min(shape.sizes) > 0 and 0 < shape.tile_rows <= 256
+    fields = (address, shape.item_bytes, *shape.sizes, *shape.strides, shape.tile_rows)
     return struct.pack("8Q64x", *fields)
 
 

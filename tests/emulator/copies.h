@@ -1,5 +1,5 @@
-// Barriers in shared memory, and asynchronous copies. A copy is as unhelpful as the hardware may
-// be: it spoils its destination at once, and lands at some later time.
+// mbarriers, TMA loads and cp.async. A copy takes the worst course that the hardware may: it fills
+// its destination with NaN at once, and its data lands at some later time.
 
 typedef struct {
   u16 expected, pending : 15, phase : 1;
@@ -9,7 +9,7 @@ typedef struct {
 // What the host passes in place of the driver's opaque tensor map.
 typedef struct {
   u64 address;
-  i64 item_bytes, columns, rows, matrices, row_stride, matrix_stride, box_rows;
+  i64 item_bytes, columns, rows, matrices, row_stride, matrix_stride, tile_rows;
 } TensorMap;
 
 typedef struct {
@@ -34,7 +34,7 @@ static void update_barrier(u32 address, int arrivals, int bytes) {
     barrier->pending = barrier->expected, barrier->phase ^= 1;
 }
 
-static void land_box(const Copy* copy) {
+static void land_tma_load(const Copy* copy) {
   const TensorMap* const map = (const TensorMap*)copy->global;
   for (int i = 0; i < copy->bytes; i += 16) {
     const i64 row = copy->row + i / 128, start = copy->column * map->item_bytes + i % 128;
@@ -53,9 +53,9 @@ static void land_oldest_copy(void) {
   const int resumes_at = current->next;
   current->next = copy->instruction;  // for the sake of a fault's report
   switch (launch->instructions[copy->instruction].operation) {
-    case OP_copy_box: land_box(copy); break;
-    case OP_arrive_after_copies: update_barrier(copy->barrier, 1, 0); break;
-    case OP_copy_async:
+    case OP_tma_load: land_tma_load(copy); break;
+    case OP_cp_async_mbarrier_arrive: update_barrier(copy->barrier, 1, 0); break;
+    case OP_cp_async:
       memcpy(memset(shared_at(copy->shared, copy->bytes, copy->bytes), 0, copy->bytes),
              global_at(copy->global, copy->valid, copy->bytes), copy->valid);
   }
@@ -68,14 +68,14 @@ static void enqueue(Thread* thread, Copy copy) {
   copies[end_copy++ % MOST_COPIES] = copy;
 }
 
-static void start_box(Thread* thread, const Instruction* in) {
+static void start_tma_load(Thread* thread, const Instruction* in) {
   const TensorMap* const map = (const TensorMap*)global_at(R(thread, in, 2), 128, 64);
   const u32 ranks = HAS(in, multicast) ? (u16)R(thread, in, 8) : 1 << thread->rank;
   for (u32 rank = 0; ranks >> rank; ++rank) {
     if (!(ranks >> rank & 1)) continue;
     const u32 moved = (rank - thread->rank) << RANK_SHIFT;
     const Copy copy = {.shared = R(thread, in, 0) + moved,
-                       .bytes = 128 * map->box_rows,
+                       .bytes = 128 * map->tile_rows,
                        .barrier = R(thread, in, 6) + moved,
                        .global = (u64)map,
                        .column = R(thread, in, 3),
@@ -87,8 +87,8 @@ static void start_box(Thread* thread, const Instruction* in) {
 }
 
 static void start_copy(Thread* thread, const Instruction* in) {
-  if (in->operation == OP_copy_box) return start_box(thread, in);
-  if (in->operation == OP_arrive_after_copies)
+  if (in->operation == OP_tma_load) return start_tma_load(thread, in);
+  if (in->operation == OP_cp_async_mbarrier_arrive)
     return enqueue(thread, (Copy){.barrier = R(thread, in, 0)});
   const u32 bytes = R(thread, in, 4);
   const Copy copy = {.shared = R(thread, in, 0),

@@ -78,8 +78,8 @@ static bool execute(Thread* thread, const Instruction* in) {
       break;
     case OP_wait:
       return R(thread, in, 0) = barrier_at(R(thread, in, 1))->phase != R(thread, in, 3) % 2;
-    case OP_copy_box ... OP_arrive_after_copies: start_copy(thread, in); break;
-    case OP_wait_for_copies: return !thread->copies;
+    case OP_tma_load ... OP_cp_async_mbarrier_arrive: start_copy(thread, in); break;
+    case OP_cp_async_wait_all: return !thread->copies;
     default:
       if (!thread->parked) thread->parked = true, ++progress, execute_together(thread, in);
       return false;
@@ -102,7 +102,8 @@ static void start_thread(Thread* thread, int index, int rank, int x, int y) {
   memcpy(thread->registers, special, sizeof(special));
 }
 
-// A warp's pace is how far it goes in a turn, up to as far as it can.
+// A warp's pace is how many times it runs in each round, unless it blocks sooner. The last pace is
+// that of the copies. Very different paces let one role get far ahead of another.
 static void run_cluster(int x, int y) {
   const int warps = launch->cluster * launch->threads / 32;
   int paces[warps + 1];

@@ -19,7 +19,7 @@ typedef int64_t i64;
   X(max) X(abs) X(neg) X(ex2) X(copysign) X(cvt) X(set) X(setp) X(mapa)                            \
   X(bra) X(ret) X(ld) X(st) X(wait_for_previous_kernel)                                            \
   X(bar) X(bar_vote) X(cluster_arrive) X(cluster_wait) X(init_barrier) X(arrive) X(wait)           \
-  X(copy_box) X(copy_async) X(arrive_after_copies) X(wait_for_copies)               \
+  X(tma_load) X(cp_async) X(cp_async_mbarrier_arrive) X(cp_async_wait_all)                         \
   X(sync_warp) X(shfl) X(ballot) X(stmatrix) X(mma) X(wgmma) X(wgmma_commit) X(wgmma_wait)
 #define TYPES(X)                                                                                   \
   X(b64) X(b32) X(b16) X(b8) X(u64) X(u32) X(u16) X(u8) X(s64) X(s32) X(s16) X(s8) X(pred)         \
@@ -55,7 +55,7 @@ typedef struct {
   const Range* ranges;  // of global memory
   const u8* parameters;
   int register_count, range_count, parameter_bytes;
-  int grid_x, grid_y, threads, shared_bytes, cluster, overlaps, seed;
+  int grid_x, grid_y, threads, shared_bytes, cluster, dependent_launch, seed;
 } Launch;
 
 // A shared address is a block's rank, and an offset that starts after a reserved KiB.
@@ -119,8 +119,8 @@ static u8* global_at(u64 address, u32 bytes, u32 alignment) {
   const u64 parameters = (u64)launch->parameters;
   if (!bytes || (address >= parameters && address + bytes <= parameters + launch->parameter_bytes))
     return (u8*)address;
-  require(!launch->overlaps || current->has_waited,
-          "global memory is accessed while the kernel before may still run");
+  require(!launch->dependent_launch || current->has_waited,
+          "global memory is accessed while the previous kernel may still run");
   for (const Range* range = launch->ranges;; ++range) {
     require(range < launch->ranges + launch->range_count,
             "global memory is accessed out of bounds");
@@ -128,5 +128,5 @@ static u8* global_at(u64 address, u32 bytes, u32 alignment) {
   }
 }
 
-// The 128-byte swizzle, of copies and of wgmma alike.
+// The 128-byte swizzle, of TMA and of wgmma alike.
 static u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }

@@ -1,4 +1,4 @@
-// Instructions that a warp's lanes execute together. Tensor cores add up in fp32, as IEEE 754 does.
+// Instructions that a warp's lanes execute together. Tensor cores accumulate as IEEE fp32 does.
 
 static float element(int type, u64 bits, int index) {
   return narrow_values[type - T_f16][as_integer(type, bits >> BITS[type] * index)];
@@ -45,20 +45,21 @@ static void rows_from_registers(float rows[16][32], Thread* lanes, const Instruc
             element(in->type, R(&lanes[lane], in, at + word), i);
 }
 
-// The first operands become rows x columns, plus those from `addend` on unless that is negative.
+// Writes rows x columns to the instruction's first operands. Unless `addend` is negative, the
+// operands from that index on are added to it.
 static void accumulate(Thread* lanes, const Instruction* in, float rows[16][32],
                        float columns[32][256], int width, int addend) {
   for (int row = 0; row < 16; ++row) {
-    float sums[256];
-    memset(sums, 0, width * sizeof(float));
+    float products[256];
+    memset(products, 0, width * sizeof(float));
     for (int k = 0; k < 256 / BITS[in->type]; ++k)
       for (int column = 0; column < width; ++column)
-        sums[column] += rows[row][k] * columns[k][column];
+        products[column] += rows[row][k] * columns[k][column];
     for (int column = 0; column < width; ++column) {
       Thread* const lane = &lanes[row % 8 * 4 + column % 8 / 2];
       const int i = column / 8 * 4 + row / 8 * 2 + column % 2;
       const float before = addend < 0 ? 0 : CAST(u32, float, R(lane, in, addend + i));
-      R(lane, in, i) = CAST(float, u32, before + sums[column]);
+      R(lane, in, i) = CAST(float, u32, before + products[column]);
     }
   }
 }
@@ -101,16 +102,21 @@ static void read_operand(Thread* leader, u64 descriptor, int type, int first_row
       (Reading){whole, 128 * count, leader->wgmma_groups, checksum(whole, 128 * count)};
 }
 
-// It computes at once, and `retire_wgmma` checks that it could have done so later.
+// The product is computed at once. The hardware may read shared memory at any time until the wait,
+// so `retire_wgmma` checks there that the operands have not changed. `scale_d` is the index of the
+// operand that says whether to accumulate.
 static void wgmma(Thread* lanes, const Instruction* in) {
-  const int adds = in->count - (BITS[in->type] == 16 ? 4 : 3);
-  const bool from_registers = (adds - 5) % 4 == 0;
-  const int sums = adds - (from_registers ? 5 : 2);
+  const int scale_d = in->count - (BITS[in->type] == 16 ? 4 : 3);
+  const bool from_registers = (scale_d - 5) % 4 == 0;
+  const int accumulators = scale_d - (from_registers ? 5 : 2);
   float rows[16][32], columns[32][256];
-  if (from_registers) rows_from_registers(rows, lanes, in, sums);
-  else read_operand(lanes, R(lanes, in, sums), in->type, lanes->index % 128 / 2, 16, *rows, 32, 1);
-  read_operand(lanes, R(lanes, in, adds - 1), in->source_type, 0, 2 * sums, *columns, 1, 256);
-  accumulate(lanes, in, rows, columns, 2 * sums, R(lanes, in, adds) & 1 ? 0 : -1);
+  if (from_registers) rows_from_registers(rows, lanes, in, accumulators);
+  else
+    read_operand(lanes, R(lanes, in, accumulators), in->type, lanes->index % 128 / 2, 16, *rows, 32,
+                 1);
+  read_operand(lanes, R(lanes, in, scale_d - 1), in->source_type, 0, 2 * accumulators, *columns, 1,
+               256);
+  accumulate(lanes, in, rows, columns, 2 * accumulators, R(lanes, in, scale_d) & 1 ? 0 : -1);
 }
 
 static void retire_wgmma(Thread* leader, u32 in_flight) {
@@ -125,7 +131,7 @@ static void retire_wgmma(Thread* leader, u32 in_flight) {
   leader->reading_count = kept;
 }
 
-// Returns whether all the lanes that it needs were there.
+// Executes the instruction if every lane that takes part has reached it, and says whether it did.
 static bool execute_together(Thread* thread, const Instruction* in) {
   Thread* const lanes = thread - thread->index % 32;
   const u32 members = in->operation == OP_shfl ? R(thread, in, 5) : ~0u;

@@ -1,24 +1,20 @@
 """Every GPU kernel family compiles without a GPU, and the CUDA ones as they were meant to."""
 
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-import triton
 from offline_triton import passes
 from support import BF16, E4M3, FP16, meta, run_python
 
 import narrowgemm as ng
 from narrowgemm.backends import cuda
+from narrowgemm.kernels import dump
 from narrowgemm.kernels.cuda import compiler, prepermute, split_fp16
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops.planning import forms_of
 
 MMA, WGMMA, PINGPONG = cuda.KERNELS
-TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 SHARED_KIB = {
     **dict.fromkeys(("sm_75", "gfx942", "gfx1201"), 64),
     **dict.fromkeys(("sm_89", "sm_120", "sm_121"), 99),
@@ -65,11 +61,7 @@ def build(kernel, call, arch="sm_90", is_list=False):
 
 def disassembled(built, folder):
     (folder / "kernel.cubin").write_bytes(built.image)
-    command = [TOOLS / "cuobjdump", "--dump-sass", folder / "kernel.cubin"]
-    path = os.pathsep.join([str(TOOLS), os.environ["PATH"]])
-    return subprocess.run(
-        command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True
-    ).stdout
+    return dump.disassemble(folder / "kernel.cubin")
 
 
 FEW_TOKENS = {
@@ -113,7 +105,7 @@ TO_FP4 = {
     "epilogue": ng.Epilogue(activation=ng.Gated(), out_format="mxfp4"),
 }
 # With the instruction that each must use: H for 16 bits, and Q for 8.
-ROUTES = {
+MAIN_LOOPS = {
     "fp8 weights": (ragged(2048, "fp8_row"), "HGMMA"),
     "mixed, fused": (ragged(32768, **MIXED, **TO_FP4), "HGMMA"),
     "blocks, few": (dense(1, **BLOCKS), "QGMMA"),
@@ -130,7 +122,7 @@ def test_mma(case, arch, tmp_path):
     code = disassembled(build(MMA, FEW_TOKENS[case], arch), tmp_path)
     assert "HMMA.16816" in code
     if arch == "sm_90":
-        # The assembler may move a read-only load, and none may pass the wait for the launch before.
+        # ptxas may move a read-only load, and none may pass the wait for the previous kernel.
         assert code.index("ACQBULK") < code.index("LDG")
 
 
@@ -147,9 +139,9 @@ def test_wgmma(case, tmp_path):
 
 
 @pytest.mark.parametrize("kernel", [WGMMA, PINGPONG], ids=["cooperative", "ping-pong"])
-@pytest.mark.parametrize("case", ROUTES)
-def test_each_route_on_each_schedule(case, kernel, tmp_path):
-    call, instruction = ROUTES[case]
+@pytest.mark.parametrize("case", MAIN_LOOPS)
+def test_each_main_loop_on_each_schedule(case, kernel, tmp_path):
+    call, instruction = MAIN_LOOPS[case]
     built = build(kernel, call)
     assert "serialized" not in built.log
     assert set(re.findall(r"[A-Z]GMMA", disassembled(built, tmp_path))) == {instruction}

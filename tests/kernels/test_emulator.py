@@ -1,4 +1,4 @@
-"""The CUDA kernels in the emulator: a few cases of each route, and faults that it must catch."""
+"""The CUDA kernels in the emulator: cases of each main loop, and faults that it must catch."""
 
 import runpy
 
@@ -11,6 +11,7 @@ import narrowgemm as ng
 from narrowgemm.kernels.cuda import compiler
 
 pytestmark = pytest.mark.emulated
+LOOP = "wgmma_loop_dequantized.cuh"
 
 
 def check(kernel, first=BF16, second="nvfp4", m=20, precision="high"):
@@ -24,15 +25,15 @@ def check(kernel, first=BF16, second="nvfp4", m=20, precision="high"):
 @pytest.mark.parametrize(
     ("first", "second", "precision"),
     [(BF16, "nvfp4", "high"), ("fp8_1x128", "fp8_128x128", "high"), ("mxfp8", "mxfp4", "fast")],
-    ids=["decoded", "stored", "rebased"],
+    ids=["dequantized", "stored", "rebased"],
 )
-def test_routes(kernel, first, second, precision):
+def test_main_loops(kernel, first, second, precision):
     check(kernel, first, second, 150, precision)
 
 
-def test_k_split_over_a_cluster():
+def test_split_k_over_a_cluster():
     a, b = integers(BF16, 9, 4096), integers("mxfp4", 60, 4096)
-    assert "split=2" in ng.explain(a, b, target=emulator.TARGET).details
+    assert "split_k=2" in ng.explain(a, b, target=emulator.TARGET).details
     assert_same(Site("cuda.wgmma", "cpu").gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
 
 
@@ -47,9 +48,9 @@ def test_the_sweep_of_tiles_times_each_and_marks_the_choice():
     ("kernel", "file", "right", "wrong", "complaint"),
     [
         ("cuda.mma", "mma.cu", "quad), args.n - 1)", "quad), args.n)", "out of bounds"),
-        ("cuda.mma", "mma.cu", "LAYOUT != Layout::dense) wait", "false) wait", "kernel before"),
-        ("cuda.wgmma", "wgmma_decoded.cuh", "  release_tokens(spent);\n", "", "deadlocked"),
-        ("cuda.wgmma", "wgmma_decoded.cuh", "wgmma_wait<1>", "wgmma_wait<2>", "wgmma in flight"),
+        ("cuda.mma", "mma.cu", "&& HAS_GROUPS) wait", "&& false) wait", "previous kernel"),
+        ("cuda.wgmma", LOOP, "  release_tokens(to_release);\n", "", "deadlocked"),
+        ("cuda.wgmma", LOOP, "wgmma_wait<1>", "wgmma_wait<2>", "wgmma in flight"),
     ],
     ids=["bounds", "launch order", "deadlock", "early release"],
 )

@@ -1,5 +1,7 @@
 """Each kind of tile that the CUDA backend can choose, forced onto shapes that fit none evenly."""
 
+import re
+
 import pytest
 import torch
 from support import (
@@ -15,43 +17,46 @@ from support import (
     offset_copy,
     on,
 )
-from torch.utils._pytree import tree_leaves
 
 import narrowgemm as ng
 from narrowgemm.backends import cuda
+from narrowgemm.kernels.cuda.family import TokenOrder
 from narrowgemm.kernels.cuda.mma import MmaTile
 from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.ops import execution
 
 
-def wgmma(columns, channels, **options):
-    """On four multiprocessors, so that every block walks through many tiles."""
-    return WgmmaTile(columns, channels, 4, permutes=columns <= 64, **options)
+def wgmma(block_m, block_n, **options):
+    """For FP4 weights. Every tile here is for four SMs, so that a block takes many tiles."""
+    order = TokenOrder.permuted_in_place if block_m <= 64 else TokenOrder.natural
+    return WgmmaTile(block_m, block_n, sms=4, token_order=order, **options)
 
 
 TILES = [
-    MmaTile(8, 32, 4, 4, overlaps=False),
-    MmaTile(8, 32, 16, overlaps=False),
-    MmaTile(16, 64, 8, overlaps=False),
-    wgmma(8, 64, resident=2),
-    wgmma(16, 64, resident=2, narrower=(8,)),
-    wgmma(16, 192, split=2),
-    wgmma(32, 64, split=4, resident=2),
-    wgmma(32, 256, narrower=(16,)),
-    wgmma(64, 256, narrower=(32, 48)),
-    wgmma(128, 192, narrower=(104,)),
-    wgmma(128, 64, split=4),
-    wgmma(256, 64, narrower=(128, 192)),
+    MmaTile(8, 32, warps=4, blocks_per_sm=4, dependent_launch=False),
+    MmaTile(8, 32, warps=16, dependent_launch=False),
+    MmaTile(16, 64, warps=8, dependent_launch=False),
+    wgmma(8, 64, blocks_per_sm=2),
+    wgmma(16, 64, blocks_per_sm=2, smaller_widths=(8,)),
+    wgmma(16, 192, split_k=2),
+    wgmma(32, 64, split_k=4, blocks_per_sm=2),
+    wgmma(32, 256, smaller_widths=(16,)),
+    wgmma(64, 256, smaller_widths=(32, 48)),
+    wgmma(128, 192, smaller_widths=(104,)),
+    wgmma(128, 64, split_k=4),
+    wgmma(256, 64, smaller_widths=(128, 192)),
     wgmma(256, 128, multicast=2),
-    wgmma(256, 128, multicast=2, narrower=(160, 208)),
-    wgmma(256, 128, split=2, narrower=(160, 208)),
-    WgmmaTile(64, 256, 4, prepermuted=True),
-    WgmmaTile(128, 192, 4, split=2, prepermuted=True, narrower=(104,)),
+    wgmma(256, 128, multicast=2, smaller_widths=(160, 208)),
+    wgmma(256, 128, split_k=2, smaller_widths=(160, 208)),
+    WgmmaTile(64, 256, sms=4, token_order=TokenOrder.prepermuted),
+    WgmmaTile(
+        128, 192, sms=4, split_k=2, token_order=TokenOrder.prepermuted, smaller_widths=(104,)
+    ),
 ]
 
 
 def name_of(tile):
-    return "-".join(str(int(value)) for value in tree_leaves([*vars(tile).values()]))
+    return "-".join(re.findall(r"\w+", str([*vars(tile).values()])))
 
 
 def cases(tiles):
@@ -96,8 +101,8 @@ class TestEachTile:
 @pytest.mark.usefixtures("forced")
 @pytest.mark.parametrize(("site", "tile"), list(cases([TILES[0], wgmma(32, 256)])))
 @pytest.mark.parametrize("largest", [2.0, 4.0])
-def test_mxfp4_scales_on_both_sides_of_the_shorter_decoding(site, tile, largest):
-    """Up to 2, a scale can carry what the codes lack. Single blocks here reach that, or pass it."""
+def test_mxfp4_scales_on_both_sides_of_the_small_scale_path(site, tile, largest):
+    """Scales up to 2 take a shorter path in dequantize.cuh. Single blocks reach 2, or pass it."""
     scales = torch.full((64, 32), 0.5)
     scales[torch.arange(0, 64, 21), torch.tensor([0, 9, 18, 31])] = largest
     a = integers(BF16, 32, 1024)
@@ -108,15 +113,15 @@ def test_mxfp4_scales_on_both_sides_of_the_shorter_decoding(site, tile, largest)
 @on([WGMMA])
 @pytest.mark.full_size
 @pytest.mark.usefixtures("forced")
-@pytest.mark.parametrize("tile", [wgmma(64, 192, split=3)], ids=name_of)
-def test_no_block_leaves_while_another_still_reads_its_sums(site, tile):
-    """Threads that do not divide the tile evenly fetch sums that they never use."""
+@pytest.mark.parametrize("tile", [wgmma(64, 192, split_k=3)], ids=name_of)
+def test_no_block_leaves_while_another_still_reads_its_accumulators(site, tile):
+    """Threads that do not divide the tile evenly read accumulators that they never use."""
     a, b = site.put(integers(BF16, 64, 8192)), site.put(integers("nvfp4", 8192, 8192))
     expected = ng.reference.gemm(a, b, out_dtype=BF16)
     assert all(torch.equal(site.gemm(a, b), expected) for _ in range(100))
 
 
-PREPERMUTED = WgmmaTile(64, 64, 4, prepermuted=True)
+PREPERMUTED = WgmmaTile(64, 64, sms=4, token_order=TokenOrder.prepermuted)
 
 
 @on([WGMMA])
@@ -141,17 +146,17 @@ class TestPermutingInAPass:
 
 BLOCKS, MIXED = ("fp8_1x128", "fp8_128x128"), ("mxfp8", "mxfp4")
 ON_FP8 = [
-    (BLOCKS, WgmmaTile(64, 64, 4, split=2, resident=2, narrower=(16, 32, 48))),
-    (BLOCKS, WgmmaTile(64, 128, 4, split=4)),
-    (BLOCKS, WgmmaTile(128, 256, 4, narrower=(64,))),
-    (BLOCKS, WgmmaTile(256, 64, 4, narrower=(64, 128, 192))),
-    (BLOCKS, WgmmaTile(256, 128, 4)),
-    (BLOCKS, WgmmaTile(256, 128, 4, split=2, narrower=(64, 128, 192))),
-    (MIXED, WgmmaTile(32, 64, 4, split=2, resident=2)),
-    (MIXED, WgmmaTile(256, 128, 4, split=2, narrower=(128, 192))),
-    (("mxfp8", "mxfp8"), WgmmaTile(256, 128, 4)),
-    ((BF16, "mxfp8"), WgmmaTile(64, 192, 4, split=2)),
-    ((BF16, "fp8_row"), WgmmaTile(256, 128, 4, multicast=2)),
+    (BLOCKS, WgmmaTile(64, 64, sms=4, split_k=2, blocks_per_sm=2, smaller_widths=(16, 32, 48))),
+    (BLOCKS, WgmmaTile(64, 128, sms=4, split_k=4)),
+    (BLOCKS, WgmmaTile(128, 256, sms=4, smaller_widths=(64,))),
+    (BLOCKS, WgmmaTile(256, 64, sms=4, smaller_widths=(64, 128, 192))),
+    (BLOCKS, WgmmaTile(256, 128, sms=4)),
+    (BLOCKS, WgmmaTile(256, 128, sms=4, split_k=2, smaller_widths=(64, 128, 192))),
+    (MIXED, WgmmaTile(32, 64, sms=4, split_k=2, blocks_per_sm=2)),
+    (MIXED, WgmmaTile(256, 128, sms=4, split_k=2, smaller_widths=(128, 192))),
+    (("mxfp8", "mxfp8"), WgmmaTile(256, 128, sms=4)),
+    ((BF16, "mxfp8"), WgmmaTile(64, 192, sms=4, split_k=2)),
+    ((BF16, "fp8_row"), WgmmaTile(256, 128, sms=4, multicast=2)),
 ]
 
 
@@ -160,7 +165,7 @@ ON_FP8 = [
 @pytest.mark.parametrize(
     ("kinds", "tile"), ON_FP8, ids=[f"{kinds[1]}-{name_of(tile)}" for kinds, tile in ON_FP8]
 )
-def test_tiles_of_the_other_routes(site, kinds, tile):
+def test_tiles_of_the_other_main_loops(site, kinds, tile):
     b = site.put(integers(kinds[1], 2, 392, 1312))
     for m in (1, 130, 583):
         a = site.put(integers(kinds[0], 2, m, 1312))

@@ -25,7 +25,7 @@ def rebase(
 ) -> Tensor:
     """Flat bytes: the rows, padded with zeros to a multiple of 128, and then their fp32 scales.
 
-    With `interleaves`, word i of block q of each 128 moves to place 4i + q, for wgmma_rebased.cuh.
+    With `interleaves`, word i of block q of each 128 moves to place 4i + q, for wgmma.cu.
     A row that is not finite gets a NaN scale. `capped` gets a column of the scales as well, each
     held to a cap that `uncap` makes up for. `fused` forces or forbids the kernel.
     """

@@ -1,7 +1,7 @@
 """Our tuned NVIDIA kernels, for FP4 and FP8 weights in checkpoint layout.
 
-Tiles depend on a problem's rows only by their power of two, so that no other number of them
-compiles anything.
+A tile depends on M only through the next power of two, so a warm-up over the powers of two
+compiles every kernel that any M needs.
 """
 
 from narrowgemm.backends.cuda.kernels import Mma, PingPong, Wgmma

@@ -7,26 +7,30 @@ import torch
 
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
 from narrowgemm.backends.cuda import mma_tiles, wgmma_tiles
-from narrowgemm.backends.cuda.staging import stager, with_whole_words
+from narrowgemm.backends.cuda.preparation import prepare_tokens, with_padded_scales
 from narrowgemm.enums import GateLayout, Layout, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
 from narrowgemm.hardware.target import Target, architecture_of, nvrtc_refusal
-from narrowgemm.kernels.cuda import family, routes
-from narrowgemm.kernels.cuda.arguments import scale_alignment
-from narrowgemm.kernels.cuda.routes import Route
+from narrowgemm.kernels.cuda import family
+from narrowgemm.kernels.cuda.family import TokenOrder
+from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, is_stored_fp8
+from narrowgemm.kernels.cuda.tokens import token_pass, token_rows
+from narrowgemm.kernels.cuda.wgmma import has_skewed_scales
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem
 
 _MXFP8 = (NAMED_FORMATS["mxfp8"], NAMED_FORMATS["mxfp8_e5m2"])
-_ROUTES = {
-    Route.decoded: "decoded for 16-bit tensor cores",
-    Route.rebased: "rebased for FP8 tensor cores",
-    Route.stored: "as stored, on FP8 tensor cores",
+_MAIN_LOOPS = {
+    MainLoop.dequantized: "dequantised for 16-bit tensor cores",
+    MainLoop.rebased: "rebased for FP8 tensor cores",
+    MainLoop.stored: "as stored, on FP8 tensor cores",
 }
 
 
 class Family(Kernel):
-    schedule: str
+    """What the CUDA kernels share: the weights that they take, and how they are launched."""
+
+    schedule: str  # for `explain`
 
     @abstractmethod
     def tile(self, problem: Problem, target: Target) -> family.Tile: ...
@@ -36,14 +40,17 @@ class Family(Kernel):
         if refusal := nvrtc_refusal(target):
             return refusal
         is_fp4 = b.format in (NVFP4, MXFP4)
-        if not (is_fp4 or b.format in _MXFP8 or routes.is_stored_fp8(b)):
+        if not (is_fp4 or b.format in _MXFP8 or is_stored_fp8(b)):
             return f"needs nvfp4, mxfp4, mxfp8 or FP8 weights, and b is {b.name}"
         if not is_fp4 and problem.layout == Layout.k_grouped:
-            return "cannot end a group inside K, with FP8 weights"
+            return "takes K-grouped products only with FP4 weights"
         if b.global_scale and (
             b.format in _MXFP8 or (b.scaling == Scaling.per_k_block and b.global_per_row)
         ):
-            return f"cannot apply such a global scale to {b.name} weights"
+            which = "a" if b.format in _MXFP8 else "a per-row"
+            return f"cannot apply {which} global scale to {b.name} weights"
+        if token_rows(problem) >= 2**31:  # only a gather lets `a` be that long
+            return f"counts rows of a in 32 bits, and a has {problem.a_rows}"
         if problem.k % 32 or not problem.k:
             return f"needs K in multiples of 32, and it is {problem.k}"
         if not b.data.has_aligned_rows(problem.n, problem.k // (2 if is_fp4 else 1)):
@@ -56,10 +63,12 @@ class Family(Kernel):
 
     def details(self, problem: Problem, target: Target) -> str:
         tile = self.tile(problem, target)
-        route = tile.route(problem)
-        is_direct = routes.reads_a_itself(problem, route) and not tile.prepermuted
-        staged = "" if is_direct else ", after a pass over a"
-        return f"{self.schedule}; {_ROUTES[route]}{staged}; {tile}"
+        main_loop = tile.main_loop(problem)
+        passes: list[str | None] = [token_pass(problem, main_loop)]
+        if tile.token_order is TokenOrder.prepermuted:
+            passes.append("permutes the tokens along K")
+        after = "".join(f", after a pass that {each}" for each in passes if each)
+        return f"{self.schedule}; {_MAIN_LOOPS[main_loop]}{after}; {tile}"
 
     def takes_addresses(self, problem: Problem) -> bool:
         return problem.a.element is None
@@ -67,33 +76,35 @@ class Family(Kernel):
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         tile = self.tile(problem, target)
         run = family.prepare(tile, problem, target.arch, device)
-        stage = stager(problem, tile, target, device)
-        if not self._overreads(problem):
-            return lambda call: run(call, stage(call.a))
-        return lambda call: run(with_whole_words(call), stage(call.a))
+        tokens_of = prepare_tokens(problem, tile, target, device)
+        if not self._overreads_scales(problem):
+            return lambda call: run(call, tokens_of(call.a))
+        return lambda call: run(with_padded_scales(call), tokens_of(call.a))
 
     def prepare_list(
         self, problems: Sequence[Problem], target: Target, device: torch.device
     ) -> ListLaunch:
         tile = self.tile(largest(problems), target)
         run = family.prepare_list(tile, problems, target.arch, device)
-        stages = [stager(each, tile, target, device) for each in problems]
-        overreads = any(map(self._overreads, problems))
+        preparers = [prepare_tokens(each, tile, target, device) for each in problems]
+        overreads = any(map(self._overreads_scales, problems))
 
         def launch(calls: Sequence[Call]) -> None:
-            tokens = [stage(call.a) for stage, call in zip(stages, calls, strict=True)]
-            run([*map(with_whole_words, calls)] if overreads else calls, tokens)
+            tokens = [tokens_of(call.a) for tokens_of, call in zip(preparers, calls, strict=True)]
+            run([*map(with_padded_scales, calls)] if overreads else calls, tokens)
 
         return launch
 
-    def _overreads(self, problem: Problem) -> bool:
-        """Whether it may read past the last scale, to the end of its word."""
+    def _overreads_scales(self, problem: Problem) -> bool:
+        """Whether it may read past b's last scale, to the end of that 4-byte word."""
         return False
 
 
 class Mma(Family):
+    """mma.cu, for a few tokens."""
+
     name = "cuda.mma"
-    schedule = "warps split K"
+    schedule = "split-K across warps"
     max_block_n = 64
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
@@ -104,10 +115,10 @@ class Mma(Family):
     def drawback(self, problem: Problem, target: Target) -> str | None:
         if problem.mma_scale_type in architecture_of(target).block_scale_types:
             return "would widen operands that block-scaled instructions take as they are"
-        if routes.fp8_route(problem) is Route.stored and architecture_of(target).fp8_elements:
+        if fp8_main_loop(problem) is MainLoop.stored and architecture_of(target).fp8_elements:
             return "would widen operands that FP8 tensor cores take as they are"
         if self.max_block_n < problem.min_block_n:
-            return "would quantise blocks this long in a second pass"
+            return "would need a second pass to quantise the result, whose blocks exceed its tile"
         return mma_tiles.drawback(problem, target)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
@@ -115,7 +126,7 @@ class Mma(Family):
 
 
 class Wgmma(Family):
-    """The cooperative schedule: a block's warpgroups share each tile."""
+    """wgmma.cu on the cooperative schedule: all of a block's consumer warpgroups share a tile."""
 
     name = "cuda.wgmma"
     schedule = "cooperative"
@@ -125,13 +136,13 @@ class Wgmma(Family):
         if not architecture_of(target).has_wgmma:
             return f"needs Hopper, sm_90, and this is {target.arch}"
         if problem.layout == Layout.k_grouped:
-            return "cannot end a group inside K"
+            return "does not take K-grouped products"
         if refusal := super().refusal(problem, target):
             return refusal
         halves = problem.gate is not None and problem.gate.layout == GateLayout.halves
         if halves and problem.b.scaling == Scaling.per_k_block and problem.n % 256:
-            return f"needs gate and up to end with a block of scales, and N is {problem.n}"
-        if routes.fp8_route(problem):
+            return f"needs gate and up halves in whole blocks of 128 rows, and N is {problem.n}"
+        if fp8_main_loop(problem):
             return None
         if problem.b.scaling == Scaling.per_k_block:
             return "takes fp32 block scales only as 128x128, on FP8 tensor cores"
@@ -140,12 +151,12 @@ class Wgmma(Family):
     def tile(self, problem: Problem, target: Target) -> family.Tile:
         return wgmma_tiles.choose_cooperative(problem, target)
 
-    def _overreads(self, problem: Problem) -> bool:
-        return scale_alignment(problem) < 4
+    def _overreads_scales(self, problem: Problem) -> bool:
+        return has_skewed_scales(problem)
 
 
 class PingPong(Wgmma):
-    """Two warpgroups take tiles in turn, so that one's epilogue hides behind the other's loop."""
+    """wgmma.cu with two consumers, so that one's epilogue overlaps the other's main loop."""
 
     name = "cuda.wgmma_pingpong"
     schedule = "ping-pong"

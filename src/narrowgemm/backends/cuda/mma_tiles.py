@@ -1,50 +1,62 @@
 """When mma.cu is the faster family, and on which tile."""
 
+import functools
+
 from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target, architecture_of, multiprocessors
 from narrowgemm.kernels.cuda.mma import MmaTile
-from narrowgemm.kernels.cuda.routes import planes_of, typical_columns
+from narrowgemm.kernels.cuda.tokens import expected_rows, rows_per_token
 from narrowgemm.problem import Problem
 
-# A block takes as long to start and finish as to multiply this many weights.
+# A block's prologue and epilogue take as long as multiplying this many weights.
 _OVERHEAD_WEIGHTS = 65536
 
 
 def drawback(problem: Problem, target: Target) -> str | None:
     has_wgmma = architecture_of(target).has_wgmma
     if problem.layout == Layout.k_grouped:
-        return None if typical_columns(problem) <= 64 else "rereads the weights for every 16 rows"
+        return None if expected_rows(problem) <= 64 else "rereads the weights for every 16 rows"
     if has_wgmma and problem.layout != Layout.dense:
-        return "leaves groups to a kernel that loads across their ends"
-    # FP8 leaves time to reread more tokens, and a pass over tokens delays wgmma's loaders most.
+        return "is slower on groups than cuda.wgmma, which loads ahead from one group into the next"
+    # This kernel rereads the tokens in every block. Loading FP8 weights leaves more time for that.
+    # And narrow tokens need a pass first, which delays wgmma's pipeline more than it delays this.
     keeps_up = _has_fp8_weights(problem) or problem.a.element is not None
-    most = (64 if not has_wgmma else 16 if keeps_up else 8) // planes_of(problem)
-    return f"is for up to {most} rows" if problem.expected_m > most else None
+    max_m = (64 if not has_wgmma else 16 if keeps_up else 8) // rows_per_token(problem)
+    return f"is for up to {max_m} rows" if problem.expected_m > max_m else None
 
 
 def choose(problem: Problem, target: Target) -> MmaTile:
-    """The tile whose last wave of blocks is the fullest."""
-    typical = typical_columns(problem)
-    columns = 8 if typical <= 8 else 16
-    channels = max(32, problem.min_block_n)
-    # Sixteen warps on a multiprocessor leave a thread 128 registers, and twice as many 64.
-    is_light = columns == 8 or (_has_fp8_weights(problem) and problem.layout == Layout.dense)
-    crowd = 16 if channels == 32 and is_light and problem.layout != Layout.k_grouped else 8
-    shapes = [(channels, warps, crowd // warps) for warps in (4, 8, 16) if warps <= crowd]
-    may_be_thin = problem.layout == Layout.dense and problem.min_block_n == 16 and not problem.gate
-    if columns == 8 and may_be_thin and (typical <= 4 or problem.n <= 16 * multiprocessors(target)):
-        shapes = [(16, 16, 2), (16, 8, 4), shapes[0]]
+    """The candidate that wastes least of its last wave of blocks."""
+    rows, sms = expected_rows(problem), multiprocessors(target)
 
-    def cost(shape: tuple[int, int, int]) -> int:
-        channels, _, resident = shape
-        blocks = problem.matrices * ceil_div(typical, columns) * ceil_div(problem.n, channels)
-        waves = ceil_div(blocks, resident * multiprocessors(target))
-        return waves * (resident * channels * problem.k + _OVERHEAD_WEIGHTS)
+    def cost(tile: MmaTile) -> int:
+        blocks = problem.matrices * ceil_div(rows, tile.block_m) * ceil_div(problem.n, tile.block_n)
+        waves = ceil_div(blocks, tile.blocks_per_sm * sms)
+        return waves * (tile.blocks_per_sm * tile.block_n * problem.k + _OVERHEAD_WEIGHTS)
 
-    return MmaTile(
-        columns, *min(shapes, key=cost), overlaps=architecture_of(target).has_dependent_launch
-    )
+    return min(_candidates(problem, target), key=cost)
+
+
+def _candidates(problem: Problem, target: Target) -> list[MmaTile]:
+    rows, is_dense = expected_rows(problem), problem.layout == Layout.dense
+    block_m, block_n = 8 if rows <= 8 else 16, max(32, problem.min_block_n)
+    has_dependent_launch = architecture_of(target).has_dependent_launch
+    tile = functools.partial(MmaTile, block_m, dependent_launch=has_dependent_launch)
+    # With 16 warps on an SM a thread has 128 registers, which only the smaller loops fit.
+    is_small = block_n == 32 and (block_m == 8 or (_has_fp8_weights(problem) and is_dense))
+    warps_per_sm = 16 if is_small and problem.layout != Layout.k_grouped else 8
+    tiles = [
+        tile(block_n, warps=warps, blocks_per_sm=warps_per_sm // warps)
+        for warps in (4, 8, 16)
+        if warps <= warps_per_sm
+    ]
+    # A block_n of 16 fits 64 registers, and so 32 warps, but rereads the tokens twice as often. It
+    # pays for very few tokens, or where a larger one would leave SMs idle.
+    allows_16 = block_m == 8 and is_dense and problem.min_block_n == 16 and not problem.gate
+    if allows_16 and (rows <= 4 or problem.n <= 16 * multiprocessors(target)):
+        return [tile(16, warps=16, blocks_per_sm=2), tile(16, warps=8, blocks_per_sm=4), tiles[0]]
+    return tiles
 
 
 def _has_fp8_weights(problem: Problem) -> bool:

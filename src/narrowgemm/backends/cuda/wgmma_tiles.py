@@ -1,206 +1,153 @@
-"""Chooses the tiles of wgmma.cu: it lists those that fit, and ranks them by a model of their time.
+"""Chooses the tile of wgmma.cu.
 
-The constants are an H100's. Those for decoded FP4 were fitted to sweeps over eleven models' shapes,
-and those for FP8 tensor cores to N = K = 8192. tools/sweep_tiles.py makes such sweeps.
+A dense product lists the tiles that fit, and takes the fastest by the model in wgmma_cost.py. The
+groups' sizes stay on the GPU, so a grouped product goes by rules, from the size that is expected.
 """
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, assert_never
 
+from narrowgemm.backends.cuda.wgmma_cost import Workload, nanoseconds
 from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.hardware.target import Target, multiprocessors
-from narrowgemm.kernels.cuda import prepermute
-from narrowgemm.kernels.cuda.routes import Route, hopper_route, reads_a_itself, typical_columns
-from narrowgemm.kernels.cuda.wgmma import WgmmaTile, stage_k
+from narrowgemm.hardware.target import Target
+from narrowgemm.kernels.cuda.family import TokenOrder
+from narrowgemm.kernels.cuda.main_loops import MainLoop
+from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.problem import Problem
 
-_BYTES_PER_NANOSECOND = 2135  # of codes, which come with their scales
-_WIDTHS = (8, 16, 32, 64, 128, 256)
-
-
-class Job(NamedTuple):
-    """All that the choice depends on."""
-
-    route: Route
-    matrices: int
-    columns: int  # of a typical matrix
-    n: int
-    k: int
-    stage_k: int
-    narrowest: int
-    is_gated: bool
-    may_prepermute: bool
-    multiprocessors: int
-
-    @staticmethod
-    def of(problem: Problem, target: Target) -> "Job":
-        sizes = (problem.matrices, typical_columns(problem), problem.n, problem.k, stage_k(problem))
-        epilogue = (problem.min_block_n, problem.gate is not None)
-        route = hopper_route(problem)
-        is_direct = reads_a_itself(problem, route) and problem.gather is None
-        may_prepermute = is_direct and problem.matrices <= prepermute.MOST_MATRICES
-        return Job(route, *sizes, *epilogue, may_prepermute, multiprocessors(target))
-
-    @property
-    def decodes_fp4(self) -> bool:
-        return self.route is Route.decoded and self.stage_k == 256
-
-    def tile(self, columns: int, channels: int, **options: int) -> WgmmaTile:
-        # The longest blocks of a result leave no registers for sums that wait for their chunk.
-        permutes = self.decodes_fp4 and columns <= 64 and self.narrowest < 256
-        tile = WgmmaTile(columns, channels, self.multiprocessors, permutes=permutes)
-        return replace(tile, **options)  # type: ignore[arg-type]
-
-    def narrowing(self, tile: WgmmaTile) -> WgmmaTile:
-        """Lets a tile with fewer tokens take less time."""
-        columns = tile.columns
-        narrower: tuple[int, ...] = (columns // 2, 3 * columns // 4)
-        if self.route is Route.stored:
-            # Tensor cores take 64 tokens at once, and fewer than that only load less.
-            narrower = tuple(range(64, columns, 64)) or (16, 32, 48)
-        elif columns <= 32:
-            narrower = (columns // 2,)
-        elif self.route is Route.decoded and 128 <= columns <= self.columns:
-            narrower = self._nearly_full(tile)
-        return replace(tile, narrower=narrower)
-
-    def _nearly_full(self, tile: WgmmaTile) -> tuple[int, ...]:
-        """Rows are shared out evenly, so two tiles are over half full, and three two thirds."""
-        if tile.columns == 128:
-            return (104,)
-        if tile.channels == 64:  # it waits for its tokens, which come 64 at a time
-            return 192, 224
-        return (160, 208) if self.columns <= 512 else (208,)
-
-    def fits(self, columns: int, channels: int) -> bool:
-        """Whether the sums fit the registers, beside the partial ones of FP8 tensor cores."""
-        if channels % self.narrowest:
-            return False
-        if self.route is Route.stored:  # tokens take the 64-row side
-            return columns >= 64 and channels in (64, 128, 256) and columns * channels <= 256 * 128
-        if self.route is Route.rebased:
-            return channels <= 128 and columns <= (128 if self.is_gated else 256)
-        if channels == 256 and not self.decodes_fp4:
-            return self.narrowest == 256 and columns == 64
-        return columns * channels <= (256 * 128 if channels <= 192 else 64 * 256)
-
-    def blocks(self, tile: WgmmaTile) -> int:
-        tiles = ceil_div(self.columns, tile.columns) * ceil_div(self.n, tile.channels)
-        return self.matrices * tiles * tile.split
+_BLOCK_MS = (8, 16, 32, 64, 128, 256)
+_BLOCK_NS = (64, 128, 192, 256)
+_SPLIT_KS = (1, 2, 4)
 
 
 def choose_cooperative(problem: Problem, target: Target) -> WgmmaTile:
-    job = Job.of(problem, target)
-    return _choose_dense(job) if problem.layout == Layout.dense else _choose_grouped(job)
+    work = Workload.of(problem, target)
+    return _choose_dense(work) if problem.layout == Layout.dense else _choose_grouped(work)
 
 
 def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
-    """Each team is one warpgroup, with as large a tile as it can hold."""
-    job = Job.of(problem, target)
-    is_roomy = job.decodes_fp4 or (job.route is Route.rebased and not job.is_gated)
-    widest, channels = 256 if is_roomy else 128, 128 if job.route is Route.stored else 64
-    columns = min(widest, max(64, job.columns * (1 if problem.layout == Layout.dense else 2)))
-    return job.narrowing(WgmmaTile(columns, channels, job.multiprocessors, teams=2))
+    """Each consumer is one warpgroup, with as large a tile as its registers hold."""
+    work = Workload.of(problem, target)
+    holds_256 = work.dequantizes_fp4 or (work.main_loop is MainLoop.rebased and not work.is_gated)
+    rows = work.m if problem.layout == Layout.dense else 2 * work.m
+    block_m = min(256 if holds_256 else 128, max(64, rows))
+    block_n = 128 if work.main_loop is MainLoop.stored else 64
+    return _with_smaller_widths(work, WgmmaTile(block_m, block_n, sms=work.sms, consumers=2))
 
 
-def _choose_grouped(job: Job) -> WgmmaTile:
-    """Sizes are unknown here, so a tile fits twice the typical group, and narrows as it goes."""
-    channels = max(job.narrowest, 128)
-    widths = [columns for columns in _WIDTHS if job.fits(columns, channels)]
-    wanted = 16 if job.columns <= 4 else max(32, 2 * job.columns)
-    columns = next((each for each in widths if each >= wanted), widths[-1])
-    # Fewer tokens in a tile are fewer scales to load, and waste less of a group's last tile.
-    if columns == 256 and job.route is Route.stored and job.n >= 256:
-        columns, channels = 128, 256
-    # Four warpgroups leave too few registers to decode during their own wgmma, but they overlap
-    # each other, and win where there are tiles enough.
-    plenty = job.matrices * ceil_div(job.n, 256) >= 3 * job.multiprocessors
-    if plenty and columns in (32, 64) and job.decodes_fp4:
-        # With 32 columns, they lose where K leaves the rows of scales unaligned.
-        channels = 256 if columns == 64 or job.k % job.stage_k == 0 else channels
-    elif columns <= 32 and job.narrowest <= 64:
-        return job.narrowing(job.tile(columns, 64, resident=2))
-    return job.narrowing(job.tile(columns, channels))
+def _choose_grouped(work: Workload) -> WgmmaTile:
+    """A tile holds twice the expected group, and has smaller widths for groups that need less."""
+    block_n = max(work.min_block_n, 128)
+    fitting = [block_m for block_m in _BLOCK_MS if _fits(work, block_m, block_n)]
+    wanted = 16 if work.m <= 4 else max(32, 2 * work.m)
+    block_m = next((each for each in fitting if each >= wanted), fitting[-1])
+    # With fewer tokens, a tile loads fewer scales, and a group's last tile wastes less.
+    if block_m == 256 and work.main_loop is MainLoop.stored and work.n >= 256:
+        block_m, block_n = 128, 256
+    # Four consumer warpgroups have too few registers to decode during their own wgmma. But they
+    # overlap each other, and so they win if there are enough tiles of that size for every SM.
+    has_many_tiles = work.matrices * ceil_div(work.n, 256) >= 3 * work.sms
+    if has_many_tiles and block_m in (32, 64) and work.dequantizes_fp4:
+        # With 32 tokens, they lose where K leaves the rows of scales unaligned.
+        block_n = 256 if block_m == 64 or work.k % work.block_k == 0 else block_n
+    elif block_m <= 32 and work.min_block_n <= 64:
+        return _with_smaller_widths(work, _tile(work, block_m, 64, blocks_per_sm=2))
+    return _with_smaller_widths(work, _tile(work, block_m, block_n))
 
 
 @functools.lru_cache(maxsize=1024)
-def _choose_dense(job: Job) -> WgmmaTile:
-    estimate = functools.partial(nanoseconds, job)
-    best = min(candidates(job), key=estimate)
-    # Narrower tiles permute few tokens, and wider ones hide the dearer decoding.
-    if job.may_prepermute and job.decodes_fp4 and best.columns in (64, 128) and job.narrowest < 256:
-        return min(best, replace(best, permutes=False, prepermuted=True), key=estimate)
+def _choose_dense(work: Workload) -> WgmmaTile:
+    estimate = functools.partial(nanoseconds, work)
+    best = min(candidates(work), key=estimate)
+    # A pass that permutes the tokens pays only in the middle. A smaller block_m has few tokens to
+    # permute in place, and a larger one hides the slower decoder of the natural order.
+    may_gain = work.dequantizes_fp4 and best.block_m in (64, 128) and work.min_block_n < 256
+    if may_gain and work.can_prepermute:
+        return min(best, replace(best, token_order=TokenOrder.prepermuted), key=estimate)
     return best
 
 
-def candidates(job: Job) -> Iterator[WgmmaTile]:
-    is_stored = job.route is Route.stored
-    least = next(width for width in _WIDTHS if job.fits(width, max(job.narrowest, 64)))
-    widest = min(256, max(least, job.columns))
-    widths = {widest} if widest <= 32 else {widest, widest // 2, min(widest // 2, 64)}
-    for columns, channels, split in itertools.product(
-        sorted(widths), (64, 128, 192, 256), (1, 2, 4)
-    ):
-        # Every part of K must have work.
-        if not job.fits(columns, channels) or split * job.stage_k > max(job.k, job.stage_k):
+def candidates(work: Workload) -> Iterator[WgmmaTile]:
+    """The tiles that a dense product chooses among."""
+    is_stored = work.main_loop is MainLoop.stored
+    least = next(each for each in _BLOCK_MS if _fits(work, each, max(work.min_block_n, 64)))
+    most = min(256, max(least, work.m))
+    block_ms = {most} if most <= 32 else {most, most // 2, min(most // 2, 64)}
+    for block_m, block_n, split_k in itertools.product(sorted(block_ms), _BLOCK_NS, _SPLIT_KS):
+        has_k_for_each = split_k * work.block_k <= max(work.k, work.block_k)
+        if not (_fits(work, block_m, block_n) and has_k_for_each):
             continue
-        tile = job.tile(columns, channels, split=split)
-        crowded = job.blocks(tile) > job.multiprocessors
-        shares_tokens = job.route is Route.decoded and (columns, channels, split) == (256, 128, 1)
-        if _narrows(job, columns):
-            tile = job.narrowing(tile)
-        yield replace(tile, multicast=2 if crowded and shares_tokens else 1)
-        # With room to spare, an overlapping launch would deal its blocks out unevenly.
-        if crowded and channels == 64 and columns <= (64 if is_stored else 32):
-            yield replace(job.narrowing(tile) if is_stored else tile, resident=2)
+        tile = _tile(work, block_m, block_n, split_k=split_k)
+        fills_gpu = work.blocks(tile) > work.sms
+        if _gains_by_smaller_widths(work, block_m):
+            tile = _with_smaller_widths(work, tile)
+        is_largest = (block_m, block_n, split_k) == (256, 128, 1)
+        multicasts = fills_gpu and is_largest and work.main_loop is MainLoop.dequantized
+        yield replace(tile, multicast=2 if multicasts else 1)
+        # Two blocks on an SM, but only if the grid fills the GPU. Otherwise the next launch, which
+        # starts early, would find room on some SMs only, and its blocks would be spread unevenly.
+        if fills_gpu and block_n == 64 and block_m <= (64 if is_stored else 32):
+            yield replace(_with_smaller_widths(work, tile) if is_stored else tile, blocks_per_sm=2)
 
 
-def _narrows(job: Job, columns: int) -> bool:
-    """Whether a dense product has few enough tiles along M to gain by it."""
-    if job.route is Route.stored:
-        return job.columns <= 256
-    if columns == 128:
-        return job.columns == 128 and job.route is Route.decoded
-    return columns == 256 and job.columns <= 1024
+def _tile(work: Workload, block_m: int, block_n: int, **options: Any) -> WgmmaTile:
+    """Two warps can keep up with permuting at most 64 tokens in place.
+
+    That order also halves the epilogue's buffer, so accumulators wait in registers for their turn,
+    and the epilogue for the longest output blocks has no registers to spare.
+    """
+    permutes = work.dequantizes_fp4 and block_m <= 64 and work.min_block_n < 256
+    order = TokenOrder.permuted_in_place if permutes else TokenOrder.natural
+    return WgmmaTile(block_m, block_n, sms=work.sms, token_order=order, **options)
 
 
-def _step_nanoseconds(job: Job, tile: WgmmaTile) -> tuple[float, float]:
-    """For 128 of K: how long a block keeps its multiprocessor busy, and how long it takes alone."""
-    columns, groups = tile.columns, tile.team_threads(job.route) // 128
-    if job.route is Route.stored:
-        multiplying, loading = 0.031 * columns * tile.channels, 2 * (columns + tile.channels)
-        return max(multiplying, loading), 230 + multiplying / groups
-    if job.route is Route.rebased:
-        return groups * max(200, 1.76 * columns), 330 + 1.76 * columns
-    if tile.permutes:
-        return groups * (160 + 1.04 * columns) + 2.64 * columns, 200 + 2.64 * columns
-    if tile.prepermuted and columns == 64:
-        return groups * (160 + 1.04 * columns) + 0.6 * columns, 200 + columns
-    decoding = (384 if tile.narrower else 408) - 60 * tile.prepermuted
-    return groups * max(decoding, 2.64 * columns), 200 + 2.4 * columns
+def _fits(work: Workload, block_m: int, block_n: int) -> bool:
+    """Whether the tile holds whole output blocks, and its accumulators fit the registers."""
+    if block_n % work.min_block_n:
+        return False
+    match work.main_loop:
+        case MainLoop.stored:  # tokens are wgmma's 64-row operand
+            return block_m >= 64 and block_n in (64, 128, 256) and block_m * block_n <= 256 * 128
+        case MainLoop.rebased:
+            return block_n <= 128 and block_m <= (128 if work.is_gated else 256)
+        case MainLoop.dequantized:
+            if block_n == 256 and not work.dequantizes_fp4:  # only where the output needs it
+                return work.min_block_n == 256 and block_m == 64
+            return block_m * block_n <= (256 * 128 if block_n <= 192 else 64 * 256)
+        case _:
+            assert_never(work.main_loop)
 
 
-def nanoseconds(job: Job, tile: WgmmaTile) -> float:
-    # Clusters of four do not divide the chip evenly.
-    usable = job.multiprocessors if tile.split <= 2 else job.multiprocessors * 17 // 20
-    per_multiprocessor = ceil_div(job.blocks(tile), max(usable, 1))
-    waves = ceil_div(per_multiprocessor, tile.resident)
+def _gains_by_smaller_widths(work: Workload, block_m: int) -> bool:
+    """Whether a dense product has so few tiles along M that they may be far from full."""
+    if work.main_loop is MainLoop.stored:
+        return work.m <= 256
+    if block_m == 128:
+        return work.m == 128 and work.main_loop is MainLoop.dequantized
+    return block_m == 256 and work.m <= 1024
 
-    busy, alone = _step_nanoseconds(job, tile)
-    steps = ceil_div(ceil_div(job.k, job.stage_k), tile.split) * job.stage_k // 128
-    math_time = steps * max(busy * per_multiprocessor, alone * waves)
-    memory_time = job.matrices * job.n * job.k * 128 / job.stage_k / _BYTES_PER_NANOSECOND
 
-    sums = tile.columns * tile.channels
-    finishing = 0.092 * sums
-    if tile.split > 1:
-        together = min(per_multiprocessor, tile.resident)
-        finishing += (1400 * math.log2(tile.split) + 0.058 * sums) / together
-    # A pass also costs the host a launch, so it must win clearly.
-    permuting = 2200 + job.matrices * job.columns * job.k / 550 if tile.prepermuted else 0
-    return permuting + waves * finishing + (math_time**4 + memory_time**4) ** 0.25
+def _with_smaller_widths(work: Workload, tile: WgmmaTile) -> WgmmaTile:
+    return replace(tile, smaller_widths=_smaller_widths(work, tile))
+
+
+def _smaller_widths(work: Workload, tile: WgmmaTile) -> tuple[int, ...]:
+    block_m = tile.block_m
+    if work.main_loop is MainLoop.stored:
+        # The tensor cores take 64 tokens at a time, so widths below that only save loads.
+        return tuple(range(64, block_m, 64)) or (16, 32, 48)
+    if block_m <= 32:
+        return (block_m // 2,)
+    if work.main_loop is not MainLoop.dequantized or not 128 <= block_m <= work.m:
+        return block_m // 2, 3 * block_m // 4
+    # These tiles are expected to be nearly full. The scheduler shares rows out evenly, so each of
+    # two tiles is over half full, and each of three over two thirds.
+    if block_m == 128:
+        return (104,)
+    if tile.block_n == 64:  # it is bound by loading tokens, which come 64 rows at a time
+        return 192, 224
+    return (160, 208) if work.m <= 512 else (208,)

@@ -1,4 +1,4 @@
-"""Turns a kernel's source and one variant's constants into machine code, with NVRTC."""
+"""Turns a kernel's source and one variant's config into machine code, with NVRTC."""
 
 import functools
 from importlib import resources
@@ -8,31 +8,18 @@ from narrowgemm.errors import CompileError
 from narrowgemm.hardware.architectures import architecture
 from narrowgemm.kernels.cache import cached
 
-Constant = bool | int | str
-
 
 class Variant(NamedTuple):
     """One build of source/<kernel>.cu, whose entry point is narrowgemm_<kernel>."""
 
     kernel: str
     arch: str  # sm_90 for machine code, compute_90 for PTX
-    generated: tuple[tuple[str, str], ...]  # headers, by name
+    generated: tuple[tuple[str, str], ...] = ()  # the name and text of each generated header
 
 
 class Build(NamedTuple):
     image: bytes
     log: str
-
-
-def literal(value: Constant) -> str:
-    """Strings are C++ expressions."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def config_header(constants: dict[str, Constant], macros: dict[str, Constant]) -> tuple[str, str]:
-    lines = [f"#define {name} {literal(value)}" for name, value in macros.items()]
-    lines += [f"constexpr auto {name} = {literal(value)};" for name, value in constants.items()]
-    return "config.cuh", "\n".join(lines) + "\n"
 
 
 def image_of(variant: Variant) -> bytes:

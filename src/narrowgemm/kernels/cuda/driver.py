@@ -10,6 +10,7 @@ import torch
 
 from narrowgemm.errors import CompileError
 from narrowgemm.kernels.cuda.compiler import Variant, image_of
+from narrowgemm.kernels.cuda.dump import dump_variant
 from narrowgemm.torch_internals import current_raw_stream
 
 _TENSOR_MAP_BYTES = 128
@@ -21,17 +22,18 @@ class Geometry(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
-    # The kernel may start before the one ahead of it ends, and waits for it by itself.
-    overlaps: bool = False
+    # Programmatic dependent launch: the kernel may start before the previous one in its stream has
+    # ended, and waits for that one by itself.
+    dependent_launch: bool = False
 
 
-class Boxes(NamedTuple):
-    """A stack of matrices, which the copy engine reads in boxes of 128 bytes by `box_rows`."""
+class TensorMapShape(NamedTuple):
+    """A stack of matrices, of which each TMA load takes `tile_rows` rows of 128 bytes, swizzled."""
 
     item_bytes: int
     sizes: tuple[int, int, int]  # columns, rows, matrices
     strides: tuple[int, int]  # of rows and of matrices, in bytes
-    box_rows: int
+    tile_rows: int
 
 
 class Launcher:
@@ -65,7 +67,7 @@ class Launcher:
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             cluster = attribute.value.clusterDim
             cluster.x, cluster.y, cluster.z = geometry.cluster, 1, 1
-        if geometry.overlaps:
+        if geometry.dependent_launch:
             attributes.append(attribute := driver.CUlaunchAttribute())
             ids = driver.CUlaunchAttributeID
             attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -81,20 +83,20 @@ class Launcher:
         return config
 
 
-def tensor_map(boxes: Boxes, device: int, address: int) -> bytes:
+def tensor_map(shape: TensorMapShape, device: int, address: int) -> bytes:
     driver = _driver()
     types = driver.CUtensorMapDataType
     with _on(device):
         encoded = _checked(
             driver.cuTensorMapEncodeTiled(
                 {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}[
-                    boxes.item_bytes
+                    shape.item_bytes
                 ],
                 3,
                 address,
-                [driver.cuuint64_t(size) for size in boxes.sizes],
-                [driver.cuuint64_t(stride) for stride in boxes.strides],
-                [driver.cuuint32_t(size) for size in (128 // boxes.item_bytes, boxes.box_rows, 1)],
+                [driver.cuuint64_t(size) for size in shape.sizes],
+                [driver.cuuint64_t(stride) for stride in shape.strides],
+                [driver.cuuint32_t(size) for size in (128 // shape.item_bytes, shape.tile_rows, 1)],
                 [driver.cuuint32_t(1)] * 3,
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
@@ -132,6 +134,7 @@ def _on(device: int) -> Iterator[None]:
 def _load(variant: Variant, shared_bytes: int, device: int) -> Any:
     """Never unloaded: a CUDA graph may hold the function for as long as the process lives."""
     driver, image = _driver(), image_of(variant)
+    dump_variant(variant)
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     with _on(device):
         status, module = driver.cuModuleLoadData(image)

@@ -1,8 +1,9 @@
-"""What the two kernel families have in common, and how either is launched."""
+"""What every family of product kernels provides, and how any of them is launched."""
 
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from enum import StrEnum, auto
 
 import torch
 from torch import Tensor
@@ -11,21 +12,32 @@ from narrowgemm.formats.elements import ceil_div
 from narrowgemm.kernels.addresses import upload_table
 from narrowgemm.kernels.cuda.compiler import Variant
 from narrowgemm.kernels.cuda.driver import Geometry, Launcher
-from narrowgemm.kernels.cuda.routes import Route, planes_of
+from narrowgemm.kernels.cuda.main_loops import MainLoop
+from narrowgemm.kernels.cuda.tokens import rows_per_token
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem
 
-# Takes a call and its tokens, as `routes.token_view` describes them.
+# Returns a kernel's parameter, given a call and its tokens after their passes.
 Packer = Callable[[Call, Tensor], bytes]
 
 
-class Tile(ABC):
-    """How one family cuts a problem into blocks."""
+class TokenOrder(StrEnum):
+    """How the tokens are ordered along K when the tensor cores read them. As in config.cuh."""
 
-    prepermuted = False  # whether its tokens pass through prepermute.cu
+    natural = auto()
+    permuted_in_place = auto()  # by two producer warps, in shared memory
+    prepermuted = auto()  # by an earlier launch, of prepermute.cu
+
+    __repr__ = str.__repr__  # for `explain`
+
+
+class Tile(ABC):
+    """A kernel family's tile shape and schedule: all that a tile chooser decides."""
+
+    token_order = TokenOrder.natural
 
     @abstractmethod
-    def route(self, problem: Problem) -> Route: ...
+    def main_loop(self, problem: Problem) -> MainLoop: ...
 
     @abstractmethod
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
@@ -38,14 +50,16 @@ class Tile(ABC):
     def packer(self, problem: Problem, device: int) -> Packer: ...
 
 
-def tile_count(problem: Problem, columns: int, channels: int) -> int:
-    return problem.m_tiles(columns // planes_of(problem)) * ceil_div(problem.n, channels)
+def tile_count(problem: Problem, block_m: int, block_n: int) -> int:
+    """For an M-grouped product, whose groups' sizes stay on the GPU, this is an upper bound."""
+    return problem.m_tiles(block_m // rows_per_token(problem)) * ceil_div(problem.n, block_n)
 
 
 def prepare(
     tile: Tile, problem: Problem, arch: str, device: torch.device
 ) -> Callable[[Call, Tensor], None]:
-    launch = Launcher(tile.variant([problem], arch, False), tile.geometry(problem), device.index)
+    variant = tile.variant([problem], arch, is_list=False)
+    launch = Launcher(variant, tile.geometry(problem), device.index)
     pack = tile.packer(problem, device.index)
     return lambda call, tokens: launch(pack(call, tokens))
 
@@ -54,9 +68,9 @@ def prepare_list(
     tile: Tile, problems: Sequence[Problem], arch: str, device: torch.device
 ) -> Callable[[Sequence[Call], Sequence[Tensor]], None]:
     """One launch, in which each row of the grid reads its own arguments from a table."""
-    widest = max(tile.geometry(problem) for problem in problems)
-    geometry = widest._replace(grid=(widest.grid[0], len(problems)), overlaps=False)
-    launch = Launcher(tile.variant(problems, arch, True), geometry, device.index)
+    widest = max((tile.geometry(problem) for problem in problems), key=lambda each: each.grid)
+    geometry = widest._replace(grid=(widest.grid[0], len(problems)), dependent_launch=False)
+    launch = Launcher(tile.variant(problems, arch, is_list=True), geometry, device.index)
     packers = [tile.packer(problem, device.index) for problem in problems]
 
     def run(calls: Sequence[Call], tokens: Sequence[Tensor]) -> None:

@@ -1,48 +1,54 @@
 """The host's side of mma.cu."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
-from narrowgemm.kernels.cuda.arguments import Arguments, config_for, ptx_type
+from narrowgemm.kernels.cuda.arguments import ArgumentPacker
 from narrowgemm.kernels.cuda.compiler import Variant
+from narrowgemm.kernels.cuda.config import Constant, instance_header, problem_constants
 from narrowgemm.kernels.cuda.driver import Geometry
 from narrowgemm.kernels.cuda.family import Packer, Tile, tile_count
-from narrowgemm.kernels.cuda.routes import Route
+from narrowgemm.kernels.cuda.main_loops import MainLoop
 from narrowgemm.problem import Problem
 
 
 @dataclass(frozen=True)
 class MmaTile(Tile):
-    columns: int  # 8 or 16
-    channels: int  # 16, 32 or 64
-    warps: int
-    resident: int = 1  # blocks that must fit on a multiprocessor, which caps their registers
-    overlaps: bool = True  # with the launches before and after, from sm_90 on
+    """`TileConfig` and `MmaConfig`, in config.cuh, explain the fields."""
 
-    def route(self, problem: Problem) -> Route:
-        return Route.decoded
+    block_m: int  # 8 or 16
+    block_n: int  # 16, 32 or 64
+    _: KW_ONLY
+    warps: int
+    blocks_per_sm: int = 1
+    dependent_launch: bool = True
+
+    def main_loop(self, problem: Problem) -> MainLoop:
+        return MainLoop.dequantized
 
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
-        config = config_for(
-            problems,
-            Route.decoded,
-            {"IS_LIST": is_list, "MATH_NAME": f'"{ptx_type(problems[0])}"'},
-            COLUMNS=self.columns,
-            CHANNELS=self.channels,
-            WARPS=self.warps,
-            RESIDENT=self.resident,
-            OVERLAPS=self.overlaps,
-            MULTICAST=1,
-            GRAIN=self.columns,
+        tile = {
+            "block_m": self.block_m,
+            "block_n": self.block_n,
+            "m_granularity": self.block_m,
+            "multicast": 1,
+            "blocks_per_sm": self.blocks_per_sm,
+        }
+        mma = {"warps": self.warps, "dependent_launch": self.dependent_launch}
+        instance = instance_header(
+            *problem_constants(problems, MainLoop.dequantized),
+            Constant("TileConfig", "TILE", tile),
+            Constant("MmaConfig", "MMA", mma),
+            is_list=is_list,
         )
-        return Variant("mma", arch, (config,))
+        return Variant("mma", arch, (instance,))
 
     def geometry(self, problem: Problem) -> Geometry:
         return Geometry(
-            (tile_count(problem, self.columns, self.channels), 1),
-            32 * self.warps,
-            overlaps=self.overlaps,
+            grid=(tile_count(problem, self.block_m, self.block_n), 1),
+            threads=32 * self.warps,
+            dependent_launch=self.dependent_launch,
         )
 
     def packer(self, problem: Problem, device: int) -> Packer:
-        return Arguments(problem, Route.decoded).pack
+        return ArgumentPacker(problem, MainLoop.dequantized).pack

@@ -1,231 +1,289 @@
-"""The host's side of wgmma.cu: its shared memory, registers and tensor maps."""
+"""The host's side of wgmma.cu: its config, its registers, its grid and its tensor maps."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, asdict, dataclass
+from typing import NamedTuple, assert_never
 
 from torch import Tensor
 
 from narrowgemm.enums import GateLayout, Scaling
 from narrowgemm.formats.format import block_sides
-from narrowgemm.kernels.cuda import instructions, prepermute, routes
-from narrowgemm.kernels.cuda.arguments import (
-    ARGUMENT_BYTES,
-    Arguments,
-    byte_strides,
-    config_for,
-    ptx_type,
+from narrowgemm.kernels.cuda import prepermute, wgmma_asm
+from narrowgemm.kernels.cuda.arguments import ArgumentPacker, Arguments, byte_strides
+from narrowgemm.kernels.cuda.compiler import Variant
+from narrowgemm.kernels.cuda.config import (
+    Constant,
+    Type,
+    instance_header,
+    mma_type,
+    problem_constants,
+    scale_alignment,
 )
-from narrowgemm.kernels.cuda.compiler import Constant, Variant
-from narrowgemm.kernels.cuda.driver import Boxes, Geometry, tensor_map
-from narrowgemm.kernels.cuda.family import Packer, Tile, tile_count
-from narrowgemm.kernels.cuda.routes import Route
+from narrowgemm.kernels.cuda.driver import Geometry, TensorMapShape, tensor_map
+from narrowgemm.kernels.cuda.family import Packer, Tile, TokenOrder, tile_count
+from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop
+from narrowgemm.kernels.cuda.tokens import token_row_length, token_rows, token_view
+from narrowgemm.kernels.cuda.wgmma_shared_memory import ROW_BYTES, SharedLayout, SharedNeeds
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem, View
 
-# A Hopper multiprocessor has 228 KiB, of which each block's first is reserved.
-_SHARED_BYTES, _RESERVED_BYTES, _BARRIER_BYTES = 228 * 1024, 1024, 1024
-_REGISTERS = 65536
-_MOST_STAGES = 12
+WARPGROUP = 128  # threads
+_REGISTERS_PER_SM = 65536
+_MAX_CONSUMER_REGISTERS = 240
+_TENSOR_MAP_ALIGNMENT = 64  # and so that of WgmmaArguments, which starts with two
 
 
-class Memory(NamedTuple):
-    weight_stages: int
-    token_stages: int
-    shared_bytes: int
+class Registers(NamedTuple):
+    """For each thread. Both are 0 where an even share is enough, and setmaxnreg is left out."""
+
+    consumer: int = 0
+    producer: int = 0
 
 
 @dataclass(frozen=True)
 class WgmmaTile(Tile):
-    """The names are those of wgmma_pipeline.cuh."""
+    """`TileConfig` and `WgmmaConfig`, in config.cuh, explain the fields that have no comment."""
 
-    columns: int
-    channels: int
-    multiprocessors: int
-    split: int = 1
+    block_m: int
+    block_n: int
+    _: KW_ONLY
+    sms: int  # that the persistent grid should fill
+    split_k: int = 1
     multicast: int = 1
-    resident: int = 1
-    permutes: bool = False
-    prepermuted: bool = False
-    # What a tile with fewer tokens may narrow to, in even steps up to `columns`. Each width has a
-    # main loop of its own, and ptxas serialises them all past three, or past two for 128 x 192.
-    narrower: tuple[int, ...] = ()
-    teams: int = 1  # two take turns, in the ping-pong schedule
+    blocks_per_sm: int = 1
+    consumers: int = 1
+    token_order: TokenOrder = TokenOrder.natural
+    # The widths below block_m that a tile with fewer tokens may use, evenly spaced up to block_m.
+    # Each has a main loop of its own. With more than three loops in all, or two for 128 x 192,
+    # ptxas serialises every wgmma.
+    smaller_widths: tuple[int, ...] = ()
 
-    def route(self, problem: Problem) -> Route:
-        return routes.hopper_route(problem)
+    def main_loop(self, problem: Problem) -> MainLoop:
+        return main_loop_of(problem)
 
-    def team_threads(self, route: Route) -> int:
-        """A warpgroup for every 64 channels; or where tokens take that side, for 64 or 128."""
-        if route is not Route.stored:
-            return 2 * self.channels
-        return 256 if self.columns > 64 and self.teams == 1 else 128
+    def consumer_threads(self, main_loop: MainLoop) -> int:
+        match main_loop:
+            case MainLoop.dequantized | MainLoop.rebased:  # a warpgroup for 64 rows of weights
+                return WARPGROUP * self.block_n // 64
+            case MainLoop.stored:  # a warpgroup for 64 rows of tokens, or for twice 64
+                return WARPGROUP * (2 if self.block_m > 64 and self.consumers == 1 else 1)
+            case _:
+                assert_never(main_loop)
 
     @property
     def widths(self) -> tuple[int, ...]:
-        return *self.narrower, self.columns
+        return *self.smaller_widths, self.block_m
 
     @property
-    def token_box(self) -> int:
-        """Rows of tokens in one copy. A narrow tile takes fewer, if it can save a quarter."""
-        quarter = self.columns // 4
+    def token_tma_rows(self) -> int:
+        """One TMA load takes the whole tile, unless a smaller width could skip a quarter of it."""
+        quarter = self.block_m // 4
         if self.widths[0] > 3 * quarter:
-            return self.columns // self.multicast
+            return self.block_m // self.multicast
         return max(math.gcd(*self.widths), quarter) // self.multicast
 
     @property
-    def token_steps(self) -> int:
-        return 4 if self.permutes or (self.prepermuted and self.columns <= 64) else 1
+    def steps_per_token_stage(self) -> int:
+        match self.token_order:
+            case TokenOrder.natural:
+                return 1
+            case TokenOrder.permuted_in_place:  # the permutation mixes a whole K block
+                return 4
+            case TokenOrder.prepermuted:  # fewer barriers, where there is room for large stages
+                return 4 if self.block_m <= 64 else 1
+            case _:
+                assert_never(self.token_order)
 
     @property
-    def chunk_columns(self) -> int:
-        """Of the sums' buffer. A whole one would cost permuted tokens a stage, of their few."""
-        if self.split > 1:
-            return self.columns
-        return min(self.columns, 32 if self.teams > 1 or self.token_steps > 1 else 64)
+    def epilogue_m(self) -> int:
+        """The buffer is smaller where there are two, or where token stages are large and few."""
+        if self.split_k > 1:
+            return self.block_m
+        is_tight = self.consumers > 1 or self.steps_per_token_stage > 1
+        return min(self.block_m, 32 if is_tight else 64)
 
-    def memory(self, problem: Problem) -> Memory:
-        """As many stages as fit, reaching about equally far along K."""
-        sums = self.teams * self.chunk_columns * (self.channels + 8) * 4
-        room = _SHARED_BYTES // self.resident - _RESERVED_BYTES - _BARRIER_BYTES
-        room -= sums if self.split == 1 else 0
-        steps = (
-            stage_k(problem) * routes.token_view(problem, self.route(problem)).dtype.itemsize // 128
-        )
-        weights = self.channels * (128 + _scale_pitch(problem))
-        tokens = self.columns * 128 * self.token_steps
-        both = min(_MOST_STAGES, max(2, room // (weights + self.columns * 128 * steps)))
-        token_stages = min(
-            _MOST_STAGES,
-            both * steps // self.token_steps + 1,
-            (room - both * weights) // tokens,
-        )
-        weight_stages = min(_MOST_STAGES, (room - token_stages * tokens) // weights)
-        if self.route(problem) is Route.stored:
-            weight_stages = token_stages = both
-        rings = weight_stages * weights + token_stages * tokens
-        used = rings + sums if self.split == 1 else max(rings, sums)
-        return Memory(weight_stages, token_stages, used + _BARRIER_BYTES)
+    def shared_layout(self, problems: Sequence[Problem]) -> SharedLayout:
+        problem, main_loop = problems[0], main_loop_of(problems[0])
+        step_k = ROW_BYTES // token_view(problem, main_loop).dtype.itemsize
+        return SharedNeeds(
+            block_m=self.block_m,
+            block_n=self.block_n,
+            blocks_per_sm=self.blocks_per_sm,
+            consumers=self.consumers,
+            epilogue_m=self.epilogue_m,
+            steps_per_token_stage=self.steps_per_token_stage,
+            steps_per_k_block=block_k(problem) // step_k,
+            row_scales=_row_scales(problem),
+            skewed_scales=any(map(has_skewed_scales, problems)),
+            splits_k=self.split_k > 1,
+            joint_pipeline=main_loop is MainLoop.stored,
+        ).layout()
 
-    def registers(self, problem: Problem) -> tuple[int, int]:
-        """For each math and each loader thread; zeros where an even share is enough."""
-        route = self.route(problem)
-        groups = self.teams * self.team_threads(route) // 128
-        even = _REGISTERS // (self.resident * 128 * (groups + 1)) // 8 * 8
-        sums = self.columns * self.channels // self.team_threads(route)
-        decoding = 0 if stage_k(problem) == 256 else 16  # FP8 takes more than FP4
-        if (
-            even >= sums + (decoding if route is Route.decoded else min(sums, 64)) + 96
-            or even > 240
-        ):
-            return 0, 0
-        loader = 56 if self.channels > 128 and route is not Route.stored else 40
-        return min(240, (even * (groups + 1) - loader) // groups // 8 * 8), loader
+    def registers(self, problem: Problem) -> Registers:
+        """Moves registers from the producer to the consumers, if those would otherwise spill."""
+        main_loop = main_loop_of(problem)
+        warpgroups = self.consumers * self.consumer_threads(main_loop) // WARPGROUP
+        threads = self.blocks_per_sm * WARPGROUP * (warpgroups + 1)
+        even_share = _REGISTERS_PER_SM // threads // 8 * 8
+        accumulators = self.block_m * self.block_n // self.consumer_threads(main_loop)
+        if main_loop is MainLoop.dequantized:
+            extra = 0 if has_fp4_weights(problem) else 16  # FP8's decoder takes more
+        else:
+            extra = min(accumulators, 64)  # the partial product
+        if even_share >= accumulators + extra + 96 or even_share > _MAX_CONSUMER_REGISTERS:
+            return Registers()
+        # The producer keeps a pointer to a row of scales for every 32 of block_n.
+        producer = 56 if self.block_n > 128 and main_loop is not MainLoop.stored else 40
+        consumer = (even_share * (warpgroups + 1) - producer) // warpgroups // 8 * 8
+        return Registers(consumer=min(_MAX_CONSUMER_REGISTERS, consumer), producer=producer)
 
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
-        problem, route = problems[0], self.route(problems[0])
-        (math_registers, loader_registers), memory = self.registers(problem), self.memory(problem)
-        macros: dict[str, Constant] = {
-            "IS_LIST": is_list,
-            "MAIN_LOOP": f'"wgmma_{route}.cuh"',
-            "REBASES": route is Route.rebased,
-            "TOKENS_ARE_ROWS": route is Route.stored,
+        problem, main_loop = problems[0], main_loop_of(problems[0])
+        registers = self.registers(problem)
+        tile = {
+            "block_m": self.block_m,
+            "block_n": self.block_n,
+            "m_granularity": math.gcd(*self.widths),
+            "multicast": self.multicast,
+            "blocks_per_sm": self.blocks_per_sm,
         }
-        config = config_for(
-            problems,
-            route,
-            macros,
-            COLUMNS=self.columns,
-            NARROWEST=self.widths[0],
-            WIDTH_STEP=self.columns - max(self.narrower, default=0),
-            GRAIN=math.gcd(*self.widths),
-            TOKEN_BOX=self.token_box,
-            CHANNELS=self.channels,
-            TEAMS=self.teams,
-            TEAM_THREADS=self.team_threads(route),
-            SPLIT=self.split,
-            MULTICAST=self.multicast,
-            RESIDENT=self.resident,
-            PERMUTES=self.permutes,
-            PREPERMUTED=self.prepermuted,
-            TOKEN_STEPS=self.token_steps,
-            CHUNK=self.chunk_columns,
-            WEIGHT_STAGES=memory.weight_stages,
-            TOKEN_STAGES=memory.token_stages,
-            SHARED_BYTES=memory.shared_bytes,
-            MATH_REGISTERS=math_registers,
-            LOADER_REGISTERS=loader_registers,
+        wgmma = {
+            "min_width": self.widths[0],
+            "width_step": self.block_m - max(self.smaller_widths, default=0),
+            "consumers": self.consumers,
+            "consumer_threads": self.consumer_threads(main_loop),
+            "split_k": self.split_k,
+            "token_order": self.token_order,
+            "token_tma_rows": self.token_tma_rows,
+            "steps_per_token_stage": self.steps_per_token_stage,
+            "epilogue_m": self.epilogue_m,
+            "consumer_registers": registers.consumer,
+            "producer_registers": registers.producer,
+        }
+        instance = instance_header(
+            *problem_constants(problems, main_loop),
+            Constant("TileConfig", "TILE", tile),
+            Constant("WgmmaConfig", "WGMMA", wgmma),
+            Constant("SharedLayout", "SHARED", asdict(self.shared_layout(problems))),
+            is_list=is_list,
         )
-        widths = ("wgmma_widths.cuh", self._instructions(problem, route))
-        return Variant("wgmma", "sm_90a", (config, widths))
+        return Variant("wgmma", "sm_90a", (instance, ("wgmma_asm.cuh", self._assembly(problem))))
 
     def geometry(self, problem: Problem) -> Geometry:
-        clusters = tile_count(problem, self.columns, self.channels * self.multicast)
-        if self.split == 1:
-            clusters = min(clusters, max(1, self.multiprocessors * self.resident // self.multicast))
-        cluster = self.split * self.multicast
-        threads = self.teams * self.team_threads(self.route(problem)) + 128
-        shared_bytes = self.memory(problem).shared_bytes
-        return Geometry((clusters * cluster, 1), threads, shared_bytes, cluster, overlaps=True)
+        clusters = tile_count(problem, self.block_m, self.block_n * self.multicast)
+        if self.split_k == 1:  # blocks are persistent; under split-K each tile has its own cluster
+            clusters = min(clusters, max(1, self.sms * self.blocks_per_sm // self.multicast))
+        cluster = self.split_k * self.multicast
+        return Geometry(
+            grid=(clusters * cluster, 1),
+            threads=self.consumers * self.consumer_threads(main_loop_of(problem)) + WARPGROUP,
+            shared_bytes=self.shared_layout([problem]).bytes,
+            cluster=cluster,
+            dependent_launch=True,
+        )
 
     def packer(self, problem: Problem, device: int) -> Packer:
-        route, is_scaled = self.route(problem), problem.b.format is not None
-        pack_arguments = Arguments(problem, route, padding=-ARGUMENT_BYTES % 64).pack
-        halves = problem.gate is not None and problem.gate.layout == GateLayout.halves
-        sizes = (problem.k * 128 // stage_k(problem), problem.n, problem.matrices)
-        codes = _boxes(problem.b.data, sizes, self.channels // 2 if halves else self.channels)
-        view, depth = routes.token_view(problem, route), routes.token_depth(problem, route)
-        if self.prepermuted:
-            view = prepermute.result_view(problem)
-            depth = view.row_stride
-        sizes = (depth, routes.token_rows(problem), problem.matrices)
-        tokens = _boxes(view, sizes, self.token_box)
-        code_map, token_map = [_map_by_address(boxes, device) for boxes in (codes, tokens)]
+        """Packs `WgmmaArguments` of wgmma_pipeline.cuh."""
+        padding = -ctypes.sizeof(Arguments) % _TENSOR_MAP_ALIGNMENT
+        pack_arguments = ArgumentPacker(problem, main_loop_of(problem), padding).pack
+        code_map = _map_by_address(self._code_map_shape(problem), device)
+        token_map = _map_by_address(self._token_map_shape(problem), device)
+        is_scaled = problem.b.format is not None
 
         def pack(call: Call, tokens: Tensor) -> bytes:
-            weights = call.b.data if is_scaled else call.b
-            maps = code_map(weights.data_ptr()) + token_map(tokens.data_ptr())  # type: ignore[union-attr]
+            codes = call.b.data if is_scaled else call.b
+            maps = code_map(codes.data_ptr()) + token_map(tokens.data_ptr())  # type: ignore[union-attr]
             return maps + pack_arguments(call, tokens)
 
         return pack
 
-    def _instructions(self, problem: Problem, route: Route) -> str:
-        a, b = problem.a.element, problem.b.element
-        if route is Route.stored:
-            assert a is not None and b is not None
-            return instructions.from_shared_memory(min(self.channels, 128), f"{a.name}.{b.name}")
-        widths = {*self.widths}
-        types = f"{ptx_type(problem)}.{ptx_type(problem)}"
-        if route is Route.rebased:
-            widths, types = {each // 2 if each > 128 else each for each in widths}, "e4m3.e4m3"
-        return "".join(instructions.from_registers(width, types) for width in sorted(widths))
+    def _code_map_shape(self, problem: Problem) -> TensorMapShape:
+        """Gate and up halves lie apart in `b`, so a tile takes one TMA load from each."""
+        has_halves = problem.gate is not None and problem.gate.layout == GateLayout.halves
+        return _map_shape(
+            problem.b.data,
+            columns=problem.k * ROW_BYTES // block_k(problem),
+            rows=problem.n,
+            matrices=problem.matrices,
+            tile_rows=self.block_n // 2 if has_halves else self.block_n,
+        )
+
+    def _token_map_shape(self, problem: Problem) -> TensorMapShape:
+        main_loop = main_loop_of(problem)
+        view, columns = token_view(problem, main_loop), token_row_length(problem, main_loop)
+        if self.token_order is TokenOrder.prepermuted:
+            view = prepermute.result_view(problem)
+            columns = view.row_stride
+        return _map_shape(
+            view,
+            columns=columns,
+            rows=token_rows(problem),
+            matrices=problem.matrices,
+            tile_rows=self.token_tma_rows,
+        )
+
+    def _assembly(self, problem: Problem) -> str:
+        """A `wgmma_step` for each width that the main loop uses. The FP8 loops take subtiles."""
+        match main_loop := main_loop_of(problem):
+            case MainLoop.dequantized:
+                widths = set(self.widths)
+                types = {Type.bf16: "bf16.bf16", Type.fp16: "f16.f16"}[mma_type(problem, main_loop)]
+            case MainLoop.rebased:
+                widths = {width // 2 if width > 128 else width for width in self.widths}
+                types = "e4m3.e4m3"
+            case MainLoop.stored:
+                a, b = problem.a.element, problem.b.element
+                assert a is not None and b is not None
+                return wgmma_asm.from_shared_memory(min(self.block_n, 128), f"{a.name}.{b.name}")
+            case _:
+                assert_never(main_loop)
+        return "".join(wgmma_asm.from_registers(width, types) for width in sorted(widths))
 
 
-def stage_k(problem: Problem) -> int:
-    """How far along K 128 bytes of weights reach."""
+def main_loop_of(problem: Problem) -> MainLoop:
+    return fp8_main_loop(problem) or MainLoop.dequantized
+
+
+def block_k(problem: Problem) -> int:
+    """The K that one weight stage covers, with its 128 bytes of codes for each row."""
     assert problem.b.element is not None
-    return 1024 // problem.b.element.bits
+    return 8 * ROW_BYTES // problem.b.element.bits
 
 
-def _scale_pitch(problem: Problem) -> int:
-    """With room for the word before, whatever the alignment."""
+def has_fp4_weights(problem: Problem) -> bool:
+    return problem.b.element is not None and problem.b.element.bits == 4
+
+
+def has_skewed_scales(problem: Problem) -> bool:
+    """Whether rows of b's scales start or end inside a 4-byte word, which is copied whole."""
+    return scale_alignment(problem) < 4
+
+
+def _row_scales(problem: Problem) -> int:
+    """The bytes of block scales that go with one row of a weight stage."""
     if problem.b.format is None or problem.b.scaling != Scaling.folded:
         return 0
-    return stage_k(problem) // block_sides(problem.b.format)[1] + 4
+    return block_k(problem) // block_sides(problem.b.format)[1]
 
 
 @functools.lru_cache(maxsize=256)
-def _map_by_address(boxes: Boxes, device: int) -> Callable[[int], bytes]:
-    """A map holds an address and a shape, and nothing of what is stored there."""
-    return functools.lru_cache(maxsize=256)(functools.partial(tensor_map, boxes, device))
+def _map_by_address(shape: TensorMapShape, device: int) -> Callable[[int], bytes]:
+    """A tensor map holds only an address and a shape, so it stays right if the memory is reused."""
+    return functools.lru_cache(maxsize=256)(functools.partial(tensor_map, shape, device))
 
 
-def _boxes(view: View, sizes: tuple[int, int, int], box_rows: int) -> Boxes:
-    """A map's strides may not be zero, even along an axis of one element."""
-    columns, rows, matrices = sizes
+def _map_shape(
+    view: View, *, columns: int, rows: int, matrices: int, tile_rows: int
+) -> TensorMapShape:
+    """A tensor map's strides may not be zero, even along an axis of one element."""
     matrix_stride, row_stride, item_bytes = byte_strides(view)
     row_stride = row_stride or columns * item_bytes
-    sizes = (columns, rows, matrices if matrix_stride else 1)
-    return Boxes(item_bytes, sizes, (row_stride, matrix_stride or row_stride), box_rows)
+    return TensorMapShape(
+        item_bytes=item_bytes,
+        sizes=(columns, rows, matrices if matrix_stride else 1),
+        strides=(row_stride, matrix_stride or row_stride),
+        tile_rows=tile_rows,
+    )

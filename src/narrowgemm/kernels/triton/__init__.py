@@ -6,6 +6,7 @@ import tempfile
 import triton
 
 from narrowgemm.kernels.cache import process_folder
+from narrowgemm.kernels.triton.dump import listen_if_asked
 
 # Triton cannot compile at all without writing to its cache, which a read-only home forbids.
 try:
@@ -13,3 +14,5 @@ try:
     tempfile.TemporaryFile(dir=triton.knobs.cache.dir).close()
 except OSError:
     triton.knobs.cache.dir = str(process_folder() / "triton")
+
+listen_if_asked()

@@ -1,10 +1,9 @@
-// What a launch passes, field for field as arguments.py packs it, and where things are in it.
-// "Tokens" are the rows of a; "channels" are the rows of the weights, b.
+// What a product kernel is given at run time. arguments.py declares the same structs, by name.
 #pragma once
-#include "types.cuh"
+#include "config.cuh"
 
-// A stack of matrices. Strides are in bytes, and 0 where an axis is shared. Columns are adjacent,
-// but for those of `a` and of its scales.
+// A stack of matrices. Strides are in bytes, and 0 along an axis that is broadcast. Only `a` and
+// its scales may have columns that are not adjacent. A tensor that the call lacks is all zeros.
 struct View {
   u8* base;
   i64 matrix_stride, row_stride, column_stride;
@@ -12,75 +11,49 @@ struct View {
   DEVICE u8* at(int matrix, int row) const {
     return base + matrix * matrix_stride + row * row_stride;
   }
-  DEVICE float number(int matrix, int row) const { return *(const float*)at(matrix, row); }
+  DEVICE float float_at(int matrix, int row) const { return *(const float*)at(matrix, row); }
 };
 
 struct Operand {
-  View data, scales, global;
+  View data, scale, global_scale;
 };
 
 struct Arguments {
-  View tokens, token_scale;  // `a` as the route stages it, which may be `a` itself
-  Operand a, b, out;
-  View bias, c, alphas, betas;
-  View edges, total, gather;
-  float alpha, beta;
-  int total_number;
-  float gate_slope, gate_limit, up_offset;
-  int groups, m, n, k;
-  int token_rows;  // differs from m under a gather
+  // What the main loop reads for `a`: `a` itself, or the result of a pass over it.
+  View tokens;
+  View token_scales;  // one float for each row of rebased tokens
+  Operand a, b, out;  // as the caller stores them
+  View bias, c;
+  View alphas, betas;  // where they are tensors
+  View group_values;   // the groups' sizes, ends, starts or counts
+  View total;          // where the last group ends, under GroupKind::starts, if it is a tensor
+  View gather;         // for each row of the result, its row of `a`
+  float alpha, beta;   // where they are numbers
+  int total_number;    // likewise
+  float gate_slope, gate_limit, up_offset;  // `alpha`, `limit` and `up_offset` of ng.Gated
+  int groups;                               // or matrices in a batch
+  int m, n, k;                              // n counts the rows of b, before any gating
+  int a_rows;                               // which differs from m only under a gather
 };
-static_assert(sizeof(Arguments) == ARGUMENT_BYTES);
+static_assert(sizeof(Arguments) == PROBLEM.argument_bytes);
 
-constexpr bool GATED = GATING != Gating::none;
-constexpr bool GATHERS = GATHER_TYPE != Type::none;
-// A block's tile is COLUMNS x CHANNELS. An fp16 token that was split in two takes two columns.
-constexpr int TILE_TOKENS = COLUMNS / PLANES;
-constexpr int TILE_OUTPUTS = GATED ? CHANNELS / 2 : CHANNELS;
+// Always false, but the compilers cannot know that. It stops optimisations that cost registers.
+DEVICE bool opaque_false(const Arguments& args) { return args.k < 0; }
 
-// False, unknown to the assembler.
-DEVICE bool never(const Arguments& args) { return args.k < 0; }
+DEVICE int out_columns(const Arguments& args) { return GATED ? args.n / 2 : args.n; }
 
-DEVICE int output_width(const Arguments& args) { return GATED ? args.n / 2 : args.n; }
-
-// One tile of the result.
-struct Work {
-  int group;
-  int token, output;  // where the tile starts
-  int tokens;         // how many rows it writes,
-  int live;           // and how many of those are products; the rest are zeros
-  int k_begin, k_end;
-};
-
-// The weight row behind a tile's channel, which may lie past N. Gate and up must meet in one tile,
-// so with halves a tile takes half its channels from each.
-DEVICE int weight_row(const Arguments& args, const Work& work, int channel) {
-  if constexpr (GATING == Gating::halves)
-    return work.output + channel % TILE_OUTPUTS + channel / TILE_OUTPUTS * (args.n / 2);
-  else return work.output * (GATED ? 2 : 1) + channel;
+// A kernel's one parameter is a T. For a list of products it is a table of them instead, in global
+// memory, with an entry for each row of the grid. `own_entry` takes either.
+#if IS_LIST
+#define KERNEL_PARAMETER(T) const T* __restrict__
+template <class T>
+DEVICE const T& own_entry(const T* table) {
+  return table[blockIdx.y];
 }
-
-// The row of a behind a row of the result, or -1 where a gather points outside a.
-DEVICE int source_row(const Arguments& args, int token) {
-  if constexpr (!GATHERS) return token;
-  const i64 row = load_index<GATHER_TYPE>(args.gather.base, token);
-  return row >= 0 && row < args.token_rows ? row : -1;
+#else
+#define KERNEL_PARAMETER(T) const __grid_constant__ T
+template <class T>
+DEVICE const T& own_entry(const T& parameter) {
+  return parameter;
 }
-
-// A row of `args.tokens` that is safe to read for a tile's column. Columns never mix, so what a
-// spare one reads does not matter.
-DEVICE int column_row(const Arguments& args, const Work& work, int column) {
-  const int token = work.token + min(column / PLANES, work.live - 1);
-  return max(source_row(args, token), 0) * PLANES + column % PLANES;
-}
-
-// Where a row's scales start, and how far along them a column is. The row stride of swizzled
-// scales is that of a band of 128 rows.
-DEVICE u8* scale_row(bool swizzled, const View& scales, int matrix, int row) {
-  return swizzled ? scales.at(matrix, row / 128) + row % 32 * 16 + row % 128 / 32 * 4
-                  : scales.at(matrix, row);
-}
-
-DEVICE u32 scale_column(bool swizzled, u32 column) {
-  return swizzled ? column / 4 * 512 + column % 4 : column;
-}
+#endif

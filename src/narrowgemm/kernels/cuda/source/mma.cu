@@ -1,76 +1,96 @@
-// FP4 or FP8 weights times few tokens, with mma.sync, from sm_80 on. It is bound by reading them.
+// FP4 or FP8 weights times a few tokens, with mma.sync, from sm_80 on. Its speed is that of reading
+// the weights, so they go from global memory straight to registers, in checkpoint layout.
 //
-// Weights take the instruction's 16-row side and tokens its 8-wide side. A thread reads a "run" of
-// 16 bytes straight from global memory, in checkpoint layout. The four threads of a quad read
-// adjacent runs, and a block's warps split K and add up through shared memory, in a fixed order.
+// A block computes one tile. Its warps split K, and then add their accumulators up through shared
+// memory, in a fixed order. Weights are the 16-row operand of m16n8k16, and tokens the 8-column
+// one.
+//
+// A thread loads a "chunk" of 16 bytes from each of its rows. The four lanes of a quad load
+// adjacent chunks of the same rows, and those 64 bytes are a "K step". The warps take K steps in
+// turn:
+//
+//   a row of weights   | warp 0                      | warp 1                      | ...
+//                      | lane 0  lane 1  lane 2  ... | lane 0  lane 1  lane 2  ... |
+//
+// That is not the order along K that mma.sync assigns to lanes, but each lane loads its tokens in
+// the same order, and a dot product does not mind.
 #include "epilogue.cuh"
-#include "hopper.cuh"
-#include "permute.cuh"
+#include "ptx.cuh"
 #include "scheduler.cuh"
+#include "token_order.cuh"
 
-constexpr int RUN = 128 / B.element.bits, RUN_SCALES = ceil_div(RUN, BLOCK);
-// A scale in fp32 multiplies the sums of each turn, which lies within its block.
-constexpr bool STEPPED = B.scaling == Scaling::per_k_block;
-constexpr int SCALE_BYTES = !STEPPED ? 1 : B.scale == Type::fp32 ? 4 : 2;
-constexpr bool SHARE_SCALES = B.block_rows >= CHANNELS && GATING != Gating::halves;
-constexpr int ROWS = CHANNELS / 8;   // weight rows for each thread
-constexpr int OCTETS = COLUMNS / 8;  // tokens for each thread
-constexpr int STRIDE = 4 * WARPS;    // runs between a thread's turns
+static_assert(MATH.main_loop == MainLoop::dequantized);
 
-struct Run {
-  uint4 codes[ROWS];
-  u32 scales[ROWS];
+constexpr int CHUNK_K = 128 / B.element.bits;  // weights in a chunk
+constexpr int CHUNK_SCALES = ceil_div(CHUNK_K, SCALE_BLOCK_K);
+constexpr int CHUNK_STRIDE = 4 * MMA.warps;  // chunks from one of a warp's K steps to its next
+// Quad q reads rows q, q + 8, ... of the tile's weights and tokens: this many of each.
+constexpr int WEIGHT_ROWS = BLOCK_N / 8, TOKEN_ROWS = BLOCK_M / 8;
+
+// A wide block scale multiplies the partial product of each K step, which lies inside one block.
+constexpr bool SCALES_PER_STEP = B.scaling == Scaling::per_k_block;
+constexpr int SCALE_BYTES = !SCALES_PER_STEP ? 1 : B.scale == Type::fp32 ? 4 : 2;
+constexpr bool ROWS_SHARE_SCALE = B.block_rows >= BLOCK_N && EPILOGUE.gate != GateLayout::halves;
+
+// A thread's weights for one K step, as they are stored.
+struct Chunks {
+  uint4 codes[WEIGHT_ROWS];
+  u32 scales[WEIGHT_ROWS];
 };
 
-using Sums = float[ROWS / 2][OCTETS][4];
+// Four for each instruction's 16 weight rows by 8 tokens.
+using Accumulators = float[WEIGHT_ROWS / 2][TOKEN_ROWS][4];
 
-// A thread's sums, and the lifts of its rows.
-struct Tally {
-  Sums sums;
-  u32 lifts[ROWS];
-  float global_scale;  // where it joins the scale of each turn
+// What a thread keeps through the main loop.
+struct ThreadState {
+  Accumulators acc;
+  u32 lifts[WEIGHT_ROWS];
+  float global_scale;  // for SCALES_PER_STEP
 
-  DEVICE void take_scales(const Arguments& args, const Work& work, const Product& product) {
-    FOR_UNROLLED (int r = 0; r < ROWS; ++r)
-      lifts[r] = product.lift(args, work, weight_row(args, work, 8 * r + threadIdx.x % 32 / 4));
-    global_scale = STEPPED && B.has_global ? args.b.global.number(work.group, 0) : 1.f;
+  DEVICE void load_late_scales(const Arguments& args, const WorkTile& tile,
+                               const Rescaler& rescaler) {
+    FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r)
+      lifts[r] = rescaler.lift(args, tile, weight_row(args, tile, 8 * r + threadIdx.x % 32 / 4));
+    global_scale =
+        SCALES_PER_STEP && B.has_global ? args.b.global_scale.float_at(tile.group, 0) : 1.f;
   }
 };
 
-// Where a thread reads its rows and tokens, at one run.
-struct Sources {
-  const uint4* codes[ROWS];
-  const u8* scales[ROWS];
-  const uint4* tokens[OCTETS];
+// Where a thread's rows are, at one chunk along K.
+struct Pointers {
+  const uint4* codes[WEIGHT_ROWS];
+  const u8* scales[WEIGHT_ROWS];
+  const uint4* tokens[TOKEN_ROWS];
 
-  DEVICE Sources(const Arguments& args, const Work& work, u32 run) {
+  DEVICE Pointers(const Arguments& args, const WorkTile& tile, u32 chunk) {
     const int quad = threadIdx.x % 32 / 4;
-    FOR_UNROLLED (int r = 0; r < ROWS; ++r) {
-      const int row = min(weight_row(args, work, 8 * r + quad), args.n - 1);
-      codes[r] = (const uint4*)args.b.data.at(work.group, row) + run;
-      scales[r] = scale_row(B.swizzled, args.b.scales, work.group, row / max(B.block_rows, 1)) +
-                  scale_offset(run);
+    FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r) {
+      const int row = min(weight_row(args, tile, 8 * r + quad), args.n - 1);
+      codes[r] = (const uint4*)args.b.data.at(tile.group, row) + chunk;
+      scales[r] = scale_row(B.swizzled, args.b.scale, tile.group, row / max(B.block_rows, 1)) +
+                  scale_offset(chunk);
     }
-    FOR_UNROLLED (int o = 0; o < OCTETS; ++o)
-      tokens[o] = (const uint4*)args.tokens.at(work.group, column_row(args, work, 8 * o + quad)) +
-                  RUN / 8 * run;
+    FOR_UNROLLED (int t = 0; t < TOKEN_ROWS; ++t)
+      tokens[t] = (const uint4*)args.tokens.at(tile.group, token_row(args, tile, 8 * t + quad)) +
+                  CHUNK_K / 8 * chunk;
   }
 
-  DEVICE static u32 scale_offset(u32 runs) {
-    return SCALE_BYTES * scale_column(B.swizzled, runs * RUN / BLOCK);
+  DEVICE static u32 scale_offset(u32 chunks) {
+    return SCALE_BYTES * scale_column(B.swizzled, chunks * CHUNK_K / SCALE_BLOCK_K);
   }
 
-  // By a multiple of sixteen, which is a fixed distance in any scales.
-  DEVICE Sources after(u32 runs) const {
-    Sources later = *this;
-    FOR_UNROLLED (int r = 0; r < ROWS; ++r)
-      later.codes[r] += runs, later.scales[r] += scale_offset(runs);
-    FOR_UNROLLED (int o = 0; o < OCTETS; ++o) later.tokens[o] += RUN / 8 * runs;
+  // `chunks` must be a multiple of 16. That is a whole number of blocks, and of swizzled tiles, so
+  // the scales move by the same distance from any starting point.
+  DEVICE Pointers advanced(u32 chunks) const {
+    Pointers later = *this;
+    FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r)
+      later.codes[r] += chunks, later.scales[r] += scale_offset(chunks);
+    FOR_UNROLLED (int t = 0; t < TOKEN_ROWS; ++t) later.tokens[t] += CHUNK_K / 8 * chunks;
     return later;
   }
 };
 
-// Weights are read once, so they leave L1 to the tokens, which every block reads again.
+// Weights are read once, so they bypass L1 and leave it to the tokens, which every block reads.
 DEVICE uint4 load_codes(const uint4* from) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -86,186 +106,188 @@ DEVICE u32 load_scales(const u8* from) {
     asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(v) : "l"(from));
   else if constexpr (BYTES == 4)
     asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(v) : "l"(from));
-  else if constexpr (STEPPED || SCALE_ALIGNMENT >= 2)
+  else if constexpr (SCALES_PER_STEP || PROBLEM.scale_alignment >= 2)
     asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(v) : "l"(from));
   else v = load_scales<1>(from) | load_scales<1>(from + 1) << 8;
   return v;
 }
 
-DEVICE void load_run(Run& run, const Sources& from) {
-  FOR_UNROLLED (int r = 0; r < ROWS; ++r)
-    run.codes[r] = load_codes(from.codes[r]),
-    run.scales[r] = FOLDS_SCALES || (STEPPED && !(SHARE_SCALES && r))
-                        ? load_scales<RUN_SCALES * SCALE_BYTES>(from.scales[r])
-                        : 0;
+DEVICE void load_chunks(Chunks& chunks, const Pointers& from) {
+  FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r)
+    chunks.codes[r] = load_codes(from.codes[r]),
+    chunks.scales[r] = FOLDS_SCALES || (SCALES_PER_STEP && !(ROWS_SHARE_SCALE && r))
+                           ? load_scales<CHUNK_SCALES * SCALE_BYTES>(from.scales[r])
+                           : 0;
 }
 
-// Ones in the `width`-bit fields of a word, the first at `k`, that lie inside the work's K.
-DEVICE u32 inside_mask(const Work& work, int k, int width) {
+// For a word of `bits`-bit values, the first of which is at `k`: ones in those inside the tile's K.
+DEVICE u32 k_range_mask(const WorkTile& tile, int k, int bits) {
   const auto below = [=](int edge) {
-    return u32((1ull << width * clamp_to(edge - k, 0, 32 / width)) - 1);
+    return u32((1ull << bits * clamp_to(edge - k, 0, 32 / bits)) - 1);
   };
-  return below(work.k_end) & ~below(work.k_begin);
+  return below(tile.k_end) & ~below(tile.k_begin);
 }
 
-// Zeroes what lies outside a group along K: both sides, since the other might hold a NaN.
-DEVICE void trim_weights(Run& run, const Work& work, int k) {
-  FOR_UNROLLED (int r = 0; r < ROWS; ++r) {
+// Zeroes the codes and scales outside the tile's K. Tokens are zeroed there too: one zero would not
+// do, since the other operand might hold a NaN.
+DEVICE void mask_weights(Chunks& chunks, const WorkTile& tile, int k) {
+  FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r) {
     FOR_UNROLLED (int word = 0; word < 4; ++word)
-      (&run.codes[r].x)[word] &= inside_mask(work, k + RUN / 4 * word, B.element.bits);
-    FOR_UNROLLED (int block = 0; block < FOLDS_SCALES * RUN_SCALES; ++block)
-      if (k + block * BLOCK >= work.k_end || k + (block + 1) * BLOCK <= work.k_begin)
-        run.scales[r] &= ~(0xFF << 8 * block);
+      (&chunks.codes[r].x)[word] &= k_range_mask(tile, k + CHUNK_K / 4 * word, B.element.bits);
+    FOR_UNROLLED (int block = 0; block < FOLDS_SCALES * CHUNK_SCALES; ++block)
+      if (k + block * SCALE_BLOCK_K >= tile.k_end ||
+          k + (block + 1) * SCALE_BLOCK_K <= tile.k_begin)
+        chunks.scales[r] &= ~(0xFF << 8 * block);
   }
 }
 
-DEVICE void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." MATH_NAME "." MATH_NAME
-      ".f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-
-// Weights [8 * eighth, 8 * eighth + 8) of a run, scaled.
-template <bool CARRY>
-DEVICE void decode_eight(uint4 codes, int eighth, u32 scales, u32 (&pairs)[4]) {
+// Weights [8 * octet, 8 * octet + 8) of a chunk.
+template <bool SMALL_SCALES>
+DEVICE void dequantize_octet(uint4 codes, int octet, u32 scales, u32 (&pairs)[4]) {
   const u32* const words = &codes.x;
-  if constexpr (IS_FP4) decode_word(words[eighth], pairs);
+  if constexpr (FP4_WEIGHTS) decode_fp4_word(words[octet], pairs);
   else
     FOR_UNROLLED (int i = 0; i < 4; ++i)
-      pairs[i] =
-          move_fp8<B.element.mantissa_bits>(words[2 * eighth], words[2 * eighth + 1], pick_pair(i));
-  FOR_UNROLLED (u32& pair : pairs) pair = apply_scale<CARRY>(pair, scales, 8 * eighth / BLOCK);
+      pairs[i] = decode_fp8_pair<B.element.mantissa_bits>(words[2 * octet], words[2 * octet + 1],
+                                                          fp8_pair_selector(i));
+  FOR_UNROLLED (u32& pair : pairs)
+    pair = apply_scale<SMALL_SCALES>(pair, scales, 8 * octet / SCALE_BLOCK_K);
 }
 
-DEVICE void promote(Tally& tally, const Sums& turn, const Run& run) {
-  FOR_UNROLLED (int t = 0; t < ROWS / 2; ++t)
-    FOR_UNROLLED (int o = 0; o < OCTETS; ++o)
+// For SCALES_PER_STEP: adds a K step's partial product, times its block scale, to the accumulators.
+template <Type SCALE = B.scale>
+DEVICE void add_scaled_partial(ThreadState& state, const Accumulators& partial,
+                               const Chunks& chunks) {
+  FOR_UNROLLED (int w = 0; w < WEIGHT_ROWS / 2; ++w)
+    FOR_UNROLLED (int t = 0; t < TOKEN_ROWS; ++t)
       FOR_UNROLLED (int i = 0; i < 4; ++i)
-        tally.sums[t][o][i] +=
-            turn[t][o][i] *
-            (as_float(B.scale, run.scales[SHARE_SCALES ? 0 : 2 * t + i / 2]) * tally.global_scale);
+        state.acc[w][t][i] +=
+            partial[w][t][i] *
+            (as_float<SCALE>(chunks.scales[ROWS_SHARE_SCALE ? 0 : 2 * w + i / 2]) *
+             state.global_scale);
 }
 
-template <bool TRIM, bool CARRY>
-DEVICE void multiply_words(Sums& sums, const Run& run, const u32 (&scales)[ROWS],
-                           const Sources& from, const Work& work, int index) {
-  FOR_UNROLLED (int word = 0; word < RUN / 8; ++word) {
-    uint4 tokens[OCTETS];
-    FOR_UNROLLED (int o = 0; o < OCTETS; ++o) {
+// Loads the tokens of a K step, eight values at a time, and multiplies them with its weights.
+template <bool MASKED, bool SMALL_SCALES>
+DEVICE void multiply_chunks(Accumulators& acc, const Chunks& chunks,
+                            const u32 (&scales)[WEIGHT_ROWS], const Pointers& from,
+                            const WorkTile& tile, int chunk) {
+  FOR_UNROLLED (int octet = 0; octet < CHUNK_K / 8; ++octet) {
+    uint4 tokens[TOKEN_ROWS];
+    FOR_UNROLLED (int t = 0; t < TOKEN_ROWS; ++t) {
       uint4 v = {};
-      // Spare columns load nothing, which spares L1.
-      if (TRIM ? index * RUN < work.k_end : 8 * o + threadIdx.x % 32 / 4 < work.live * PLANES)
-        v = __ldg(from.tokens[o] + word);
-      if constexpr (TRIM && LAYOUT == Layout::k_grouped)
+      // Rows past the last token load nothing, which saves L1 bandwidth.
+      if (MASKED ? chunk * CHUNK_K < tile.k_end
+                 : 8 * t + threadIdx.x % 32 / 4 < tile.live_rows * MATH.rows_per_token)
+        v = __ldg(from.tokens[t] + octet);
+      if constexpr (MASKED && PROBLEM.layout == Layout::k_grouped)
         FOR_UNROLLED (int i = 0; i < 4; ++i)
-          (&v.x)[i] &= inside_mask(work, index * RUN + 8 * word + 2 * i, 16);
-      tokens[o] = IS_FP4 ? pair_like_weights(v) : v;
+          (&v.x)[i] &= k_range_mask(tile, chunk * CHUNK_K + 8 * octet + 2 * i, 16);
+      tokens[t] = FP4_WEIGHTS ? pair_like_weights(v) : v;
     }
-    FOR_UNROLLED (int t = 0; t < ROWS / 2; ++t) {
+    FOR_UNROLLED (int w = 0; w < WEIGHT_ROWS / 2; ++w) {
       u32 pairs[2][4];
-      FOR_UNROLLED (int lower = 0; lower < 2; ++lower)
-        decode_eight<CARRY>(run.codes[2 * t + lower], word, scales[2 * t + lower], pairs[lower]);
-      FOR_UNROLLED (int o = 0; o < OCTETS; ++o) {
-        mma(sums[t][o], pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1], tokens[o].x,
-            tokens[o].y);
-        mma(sums[t][o], pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3], tokens[o].z,
-            tokens[o].w);
+      FOR_UNROLLED (int r = 0; r < 2; ++r)
+        dequantize_octet<SMALL_SCALES>(chunks.codes[2 * w + r], octet, scales[2 * w + r], pairs[r]);
+      FOR_UNROLLED (int t = 0; t < TOKEN_ROWS; ++t) {
+        mma_m16n8k16<MATH.mma_type>(acc[w][t], pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1],
+                                    tokens[t].x, tokens[t].y);
+        mma_m16n8k16<MATH.mma_type>(acc[w][t], pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3],
+                                    tokens[t].z, tokens[t].w);
       }
     }
   }
 }
 
-// With TRIM, the run may lie partly or wholly outside the work's K.
-template <bool TRIM>
-DEVICE void multiply_run(Tally& tally, Run run, const Sources& from, const Work& work, int index) {
-  if constexpr (TRIM) trim_weights(run, work, index * RUN);
-  u32 scales[ROWS];
-  FOR_UNROLLED (int r = 0; r < ROWS; ++r)
-    scales[r] = widen_scales(run.scales[r], 0, tally.lifts[r]);
-  if constexpr (MAY_CARRY && CHANNELS >= 32 && !TRIM)
-    if (warp_has_room(scales))
-      return multiply_words<TRIM, true>(tally.sums, run, scales, from, work, index);
-  Sums turn = {};
-  multiply_words<TRIM, false>(STEPPED ? turn : tally.sums, run, scales, from, work, index);
-  if constexpr (STEPPED) promote(tally, turn, run);
+// One K step, whose weights are loaded. If MASKED, the thread's chunk, number `chunk` of its row,
+// may lie partly or wholly outside the tile's K.
+template <bool MASKED>
+DEVICE void multiply_step(ThreadState& state, Chunks chunks, const Pointers& from,
+                          const WorkTile& tile, int chunk) {
+  if constexpr (MASKED) mask_weights(chunks, tile, chunk * CHUNK_K);
+  u32 scales[WEIGHT_ROWS];
+  FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r)
+    scales[r] = decode_scale_pair(chunks.scales[r], 0, state.lifts[r]);
+  if constexpr (HAS_SMALL_SCALE_PATH && BLOCK_N >= 32 && !MASKED)
+    if (warp_has_small_scales(scales))
+      return multiply_chunks<MASKED, true>(state.acc, chunks, scales, from, tile, chunk);
+  Accumulators partial = {};
+  multiply_chunks<MASKED, false>(SCALES_PER_STEP ? partial : state.acc, chunks, scales, from, tile,
+                                 chunk);
+  if constexpr (SCALES_PER_STEP) add_scaled_partial(state, partial, chunks);
 }
 
-DEVICE void multiply_trimmed_turn(Tally& tally, const Arguments& args, const Work& work,
-                                  int first_run) {
-  const int index = first_run + threadIdx.x % 4;
-  const Sources from(args, work, min(index, (work.k_end - 1) / RUN));
-  Run run;
-  load_run(run, from);
-  multiply_run<true>(tally, run, from, work, index);
+// A lane whose chunk lies past K's end loads the last one instead, and masks all of it.
+DEVICE void load_and_multiply_masked_step(ThreadState& state, const Arguments& args,
+                                          const WorkTile& tile, int first_chunk) {
+  const int chunk = first_chunk + threadIdx.x % 4;
+  const Pointers from(args, tile, min(chunk, (tile.k_end - 1) / CHUNK_K));
+  Chunks chunks;
+  load_chunks(chunks, from);
+  multiply_step<true>(state, chunks, from, tile, chunk);
 }
 
-// A warp's turn is four runs of each row. It loads the next before it multiplies this one.
-DEVICE void multiply_tile(Tally& tally, const Arguments& args, const Work& work,
-                          const Product& product) {
-  const int warp = uniform(threadIdx.x / 32);
-  if constexpr (LAYOUT == Layout::k_grouped) {
-    if (work.k_begin >= work.k_end) return;
-    tally.take_scales(args, work, product);
-    for (int run = work.k_begin / RUN + 4 * warp; run * RUN < work.k_end; run += STRIDE)
-      multiply_trimmed_turn(tally, args, work, run);
+// Accumulates this warp's share of the tile's K.
+DEVICE void main_loop(ThreadState& state, const Arguments& args, const WorkTile& tile,
+                      const Rescaler& rescaler) {
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if constexpr (PROBLEM.layout == Layout::k_grouped) {  // a group may start and end anywhere
+    if (tile.k_begin >= tile.k_end) return;
+    state.load_late_scales(args, tile, rescaler);
+    for (int chunk = tile.k_begin / CHUNK_K + 4 * warp; chunk * CHUNK_K < tile.k_end;
+         chunk += CHUNK_STRIDE)
+      load_and_multiply_masked_step(state, args, tile, chunk);
     return;
   }
-  const u32 whole_turns = args.k / (4 * RUN);
-  int turns = (whole_turns + WARPS - 1 - warp) / WARPS;
-  Sources from(args, work, 4 * warp + threadIdx.x % 4);
-  Run runs[2];
-  if (turns > 0) load_run(runs[0], from);
-  tally.take_scales(args, work, product);  // not before, since it waits for a load of its own
-  // What is left of K goes to the warp with the fewest turns, while its first loads are under way.
-  if (args.k % (4 * RUN) && warp == WARPS - 1)
-    multiply_trimmed_turn(tally, args, work, 4 * whole_turns);
-  FOR_ROLLED (; turns > 0; turns -= 2, from = from.after(2 * STRIDE))
+  const u32 whole_steps = args.k / (4 * CHUNK_K);
+  int steps = (whole_steps + MMA.warps - 1 - warp) / MMA.warps;
+  Pointers from(args, tile, 4 * warp + threadIdx.x % 4);
+  Chunks buffers[2];  // the next step is loaded into one while the other is multiplied
+  if (steps > 0) load_chunks(buffers[0], from);
+  state.load_late_scales(args, tile, rescaler);  // this stalls, so it follows the first loads
+  // A last, partial step goes to the warp with the fewest, while its first loads are in flight.
+  if (args.k % (4 * CHUNK_K) && warp == MMA.warps - 1)
+    load_and_multiply_masked_step(state, args, tile, 4 * whole_steps);
+  FOR_ROLLED (; steps > 0; steps -= 2, from = from.advanced(2 * CHUNK_STRIDE))
     FOR_UNROLLED (int i = 0; i < 2; ++i) {
-      if (i >= turns) break;
-      if (i + 1 < turns) load_run(runs[1 - i], from.after((i + 1) * STRIDE));
-      multiply_run<false>(tally, runs[i], from.after(i * STRIDE), work, 0);
+      if (i >= steps) break;
+      if (i + 1 < steps) load_chunks(buffers[1 - i], from.advanced((i + 1) * CHUNK_STRIDE));
+      multiply_step<false>(state, buffers[i], from.advanced(i * CHUNK_STRIDE), tile, 0);
     }
 }
 
 DEVICE void run_block(const Arguments& args) {
-  __shared__ __align__(16) float partials[WARPS][COLUMNS][SUM_PITCH];
-  Work work;
-  // Finding a group's tile reads sizes that the kernel before may still be writing.
-  if constexpr (OVERLAPS && LAYOUT != Layout::dense) wait_for_previous_kernel();
-  if (!Scheduler().find(args, blockIdx.x, 0, work)) return;
-  if constexpr (OVERLAPS && LAYOUT == Layout::dense) wait_for_previous_kernel();
-  const Epilogue epilogue(args, work);
-  if (work.live) {
-    const int warp = threadIdx.x / 32, quad_index = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
-    Tally tally = {};
-    multiply_tile(tally, args, work, epilogue.product);
-    if constexpr (OVERLAPS) release_next_kernel();
-    FOR_UNROLLED (int t = 0; t < ROWS / 2; ++t)
-      FOR_UNROLLED (int o = 0; o < OCTETS; ++o)
+  __shared__ __align__(16) float partials[MMA.warps][BLOCK_M][ACCUMULATOR_PITCH];
+  WorkTile tile;
+  // The scheduler reads the groups' sizes, which the previous kernel may still be writing. A dense
+  // product has none, so it can wait later.
+  constexpr bool HAS_GROUPS = PROBLEM.layout != Layout::dense;
+  if constexpr (MMA.dependent_launch && HAS_GROUPS) wait_for_previous_kernel();
+  if (!Scheduler().find(args, blockIdx.x, 0, tile)) return;
+  if constexpr (MMA.dependent_launch && !HAS_GROUPS) wait_for_previous_kernel();
+  const Epilogue epilogue(args, tile);
+  if (tile.live_rows) {
+    const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
+    ThreadState state = {};
+    main_loop(state, args, tile, epilogue.rescaler);
+    if constexpr (MMA.dependent_launch) release_next_kernel();
+    FOR_UNROLLED (int w = 0; w < WEIGHT_ROWS / 2; ++w)
+      FOR_UNROLLED (int t = 0; t < TOKEN_ROWS; ++t)
         FOR_UNROLLED (int i = 0; i < 4; ++i)
-          partials[warp][8 * o + 2 * in_quad + i % 2][16 * t + 8 * (i / 2) + quad_index] =
-              tally.sums[t][o][i];
+          partials[warp][8 * t + 2 * in_quad + i % 2][16 * w + 8 * (i / 2) + quad] =
+              state.acc[w][t][i];
     __syncthreads();
   }
-  epilogue.finish<TILE_TOKENS, 32 * WARPS>(
-      args, work, 0, work.tokens, threadIdx.x, [&](int column, int channel) {
-        float4 total = *(const float4*)&partials[0][column][channel];
-        FOR_UNROLLED (int warp = 1; warp < WARPS; ++warp)
-          total = total + *(const float4*)&partials[warp][column][channel];
+  epilogue.run<TILE_TOKENS, 32 * MMA.warps>(
+      args, tile, 0, tile.rows, threadIdx.x, [&](int m, int n) {
+        float4 total = *(const float4*)&partials[0][m][n];
+        FOR_UNROLLED (int warp = 1; warp < MMA.warps; ++warp)
+          total = total + *(const float4*)&partials[warp][m][n];
         return total;
       });
 }
 
-#if IS_LIST
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
-    narrowgemm_mma(const Arguments* __restrict__ table) {
-  run_block(table[blockIdx.y]);
+extern "C" __global__ void __launch_bounds__(32 * MMA.warps, TILE.blocks_per_sm)
+    narrowgemm_mma(KERNEL_PARAMETER(Arguments) parameter) {
+  run_block(own_entry(parameter));
 }
-#else
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
-    narrowgemm_mma(const __grid_constant__ Arguments args) {
-  run_block(args);
-}
-#endif

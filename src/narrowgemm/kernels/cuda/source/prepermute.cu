@@ -1,30 +1,33 @@
-// Permutes tokens once, ahead of a wgmma launch whose blocks would each do it again or decode the
-// dearer way. Rows grow to a multiple of 256, with zeros.
-#include "hopper.cuh"
-#include "permute.cuh"
+// Writes a copy of the tokens in TokenOrder::prepermuted, ahead of a wgmma launch. Without it,
+// every block would permute the same tokens again, or use the slower decoder for the natural order.
+// Rows are padded with zeros to a multiple of 256 values.
+#include "ptx.cuh"
+#include "token_order.cuh"
 
-// Counted in chunks of eight values. A row of the grid takes a matrix, and `to` is contiguous.
-struct Rows {
+// Sizes and strides count chunks of 16 bytes. `to` is contiguous, and blockIdx.y is the matrix.
+struct PrepermuteArguments {
   const uint4* from;
   uint4* to;
   i64 matrix_stride, row_stride;
   int rows, row_chunks;
 };
 
-extern "C" __global__ void narrowgemm_prepermute(const Rows job) {
+// Eight threads take each K block of 256 values: a thread has the same chunk of all four quarters.
+extern "C" __global__ void narrowgemm_prepermute(const PrepermuteArguments args) {
   release_next_kernel();
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  const u32 stages = ceil_div(job.row_chunks, 32), own = threadIdx.x % 8;
-  const u32 row = u32(thread / 8) / stages, stage = u32(thread / 8) % stages;
+  const u32 k_blocks = ceil_div(args.row_chunks, 32), chunk = threadIdx.x % 8;
+  const u32 row = u32(thread / 8) / k_blocks, k_block = u32(thread / 8) % k_blocks;
   wait_for_previous_kernel();
-  if (row >= job.rows) return;
+  if (row >= args.rows) return;
 
-  const uint4* const from = job.from + blockIdx.y * job.matrix_stride + row * job.row_stride;
+  const uint4* const from = args.from + blockIdx.y * args.matrix_stride + row * args.row_stride;
   uint4 chunks[4] = {};
   FOR_UNROLLED (int q = 0; q < 4; ++q)
-    if (const int at = 32 * stage + 8 * q + own; at < job.row_chunks) chunks[q] = from[at];
+    if (const int at = 32 * k_block + 8 * q + chunk; at < args.row_chunks) chunks[q] = from[at];
   transpose_pairs(chunks);
-  // Chunks 2s and 2s + 1 of the quarters make step s, in which instruction p reads two chunks.
-  uint4* const to = job.to + 32 * (i64(blockIdx.y) * job.rows * stages + thread / 8);
-  FOR_UNROLLED (int p = 0; p < 4; ++p) to[own / 2 * 8 + 2 * p + own % 2] = chunks[p];
+  // Threads 2s and 2s + 1 hold K step s, of which instruction p reads chunks[p] of both. Each step
+  // is written as 128 adjacent bytes, in the order of its instructions.
+  uint4* const to = args.to + 32 * (i64(blockIdx.y) * args.rows * k_blocks + thread / 8);
+  FOR_UNROLLED (int p = 0; p < 4; ++p) to[chunk / 2 * 8 + 2 * p + chunk % 2] = chunks[p];
 }

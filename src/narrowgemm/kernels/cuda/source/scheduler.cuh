@@ -1,12 +1,14 @@
-// Turns a tile's number into its work. This is all that differs between dense and grouped products.
+// The tile scheduler: turns a tile's index into a `WorkTile`. It is the only part of a kernel that
+// knows how dense, batched, M-grouped, K-grouped and masked products divide into tiles.
 #pragma once
-#include "arguments.cuh"
+#include "tile.cuh"
 
-// Tiles that run together share a few token tiles and sweep the channels, so that both stay in L2.
-// Masked groups are mostly dead rows, and a band would deal all the live ones to the same blocks.
-constexpr int BAND = LAYOUT == Layout::masked ? 1 : 4;
-// Whether a tile with fewer tokens takes less time. Its widths are all multiples of GRAIN.
-constexpr bool ADAPTS = GRAIN < COLUMNS;
+// Tiles are numbered down a band of this many along M, then across N, then on to the next band. So
+// blocks that run at the same time share tokens and weights in L2. Masked groups are mostly dead
+// rows, and with bands the same few persistent blocks would get all the live tiles.
+constexpr int BAND_TILES = PROBLEM.layout == Layout::masked ? 1 : 4;
+// Whether a tile with fewer tokens takes less time.
+constexpr bool VARIABLE_WIDTH = TILE.m_granularity < BLOCK_M;
 
 DEVICE int clamp_to(i64 value, int low, int high) {
   return value < low ? low : value > high ? high : value;
@@ -22,117 +24,137 @@ DEVICE u32 warp_scan(u32 value, Combine combine) {
   return value;
 }
 
-// The ragged axis is cut into segments: what precedes the first group, each group, and what
-// follows the last. Lane i finds the end of segment `first + i`, clamped into range and order.
+// Where the last group ends, under GroupKind::starts.
+DEVICE i64 group_total(const Arguments& args) {
+  if constexpr (PROBLEM.total_type == Type::none) return args.total_number;
+  else return load_index<PROBLEM.total_type>(args.total.base, 0);
+}
+
+// The grouped axis, `extent` long, is cut into groups + 2 segments: what precedes the first group,
+// each group, and what follows the last. Lane i returns the end of segment `first + i`.
+// `previous_end` is that of segment `first - 1`. The host never reads the groups' values, so they
+// may be anything: ends are clamped into range and into order.
+template <GroupKind KIND = PROBLEM.group_kind>
 DEVICE int segment_end(const Arguments& args, int first, int previous_end, int extent) {
   const int segment = first + threadIdx.x % 32;
-  const int entry = EDGES == Edges::starts ? segment : segment - 1;
+  const int entry = KIND == GroupKind::starts ? segment : segment - 1;
   i64 given = 0;
   if (segment > args.groups) given = extent;
-  else if (entry >= 0 && entry < args.groups) given = load_index<EDGE_TYPE>(args.edges.base, entry);
-  else if (entry == args.groups)
-    given =
-        TOTAL_TYPE == Type::none ? args.total_number : load_index<TOTAL_TYPE>(args.total.base, 0);
-  if constexpr (EDGES == Edges::sizes) {
+  else if (entry >= 0 && entry < args.groups)
+    given = load_index<PROBLEM.group_type>(args.group_values.base, entry);
+  else if (entry == args.groups) given = group_total(args);
+  if constexpr (KIND == GroupKind::sizes) {
     const auto add = [extent](u32 a, u32 b) { return min(a + b, u32(extent)); };
     return add(previous_end, warp_scan(clamp_to(given, 0, extent), add));
-  } else {
+  } else if constexpr (KIND == GroupKind::ends || KIND == GroupKind::starts) {
     return warp_scan(clamp_to(given, previous_end, extent), [](u32 a, u32 b) { return max(a, b); });
+  } else {
+    static_assert(UNHANDLED<KIND>);
   }
 }
 
-// Every lane of a warp must call `find` together, with tile numbers that never decrease.
-// The blocks of a multicast cluster take one tile number, and neighbouring channels.
+template <Layout LAYOUT = PROBLEM.layout>
 class Scheduler {
  public:
-  DEVICE bool find(const Arguments& args, int tile, int neighbour, Work& work) {
-    const int across = ceil_div(output_width(args), TILE_OUTPUTS * MULTICAST);
+  // Returns false when `index` is past the last tile. All lanes of a warp must call it together,
+  // with indices that never decrease. The blocks of a multicast cluster share an index, and
+  // `multicast_rank` gives them adjacent tiles along N.
+  DEVICE bool find(const Arguments& args, int index, int multicast_rank, WorkTile& tile) {
+    const int n_tiles = ceil_div(out_columns(args), TILE_OUT_COLUMNS * TILE.multicast);
     Span span{0, 0, args.m, args.m};
-    work.k_begin = 0, work.k_end = args.k;
+    tile.k_begin = 0, tile.k_end = args.k;
     if constexpr (LAYOUT == Layout::m_grouped) {
-      if (!find_segment(args, across, tile, span)) return false;
+      if (!find_segment(args, n_tiles, index, span)) return false;
     } else {
-      const int per_matrix = ceil_div(args.m, TILE_TOKENS) * across;
-      if (tile >= per_matrix * args.groups) return false;
-      if (tile >= per_matrix) span.group = tile / per_matrix, tile %= per_matrix;
+      const int per_matrix = ceil_div(args.m, TILE_TOKENS) * n_tiles;
+      if (index >= per_matrix * args.groups) return false;
+      if (index >= per_matrix) span.group = index / per_matrix, index %= per_matrix;
       if constexpr (LAYOUT == Layout::masked)
-        span.live_end = clamp_to(load_index<EDGE_TYPE>(args.edges.base, span.group), 0, args.m);
-      if constexpr (LAYOUT == Layout::k_grouped) find_depth(args, span.group, work);
+        span.live_end =
+            clamp_to(load_index<PROBLEM.group_type>(args.group_values.base, span.group), 0, args.m);
+      else if constexpr (LAYOUT == Layout::k_grouped) find_k_range(args, span.group, tile);
+      else if constexpr (LAYOUT != Layout::dense) static_assert(UNHANDLED<LAYOUT>);
     }
 
-    const int down = ceil_div(span.end - span.start, TILE_TOKENS);
+    // From here on, `index` counts the tiles of the span.
+    const int m_tiles = ceil_div(span.end - span.start, TILE_TOKENS);
     int top = 0, bottom = TILE_TOKENS;
-    if (down > 1) {
-      const int band = tile / (BAND * across) * BAND, in_band = min(BAND, down - band);
-      tile -= band * across;
-      // Tiles differ in height, and without the rotation the same blocks would get every tall one.
-      const int token_tile = band + (tile + span.group) % in_band;
-      tile /= in_band;
-      top = tile_top(token_tile, down, span.end - span.start),
-      bottom = tile_top(token_tile + 1, down, span.end - span.start);
+    if (m_tiles > 1) {
+      const int band_top = index / (BAND_TILES * n_tiles) * BAND_TILES,
+                band_height = min(BAND_TILES, m_tiles - band_top);
+      index -= band_top * n_tiles;
+      // Tiles differ in size. Rotating by the group keeps the largest from the same few blocks.
+      const int m_tile = band_top + (index + span.group) % band_height;
+      index /= band_height;
+      top = first_row_of(m_tile, m_tiles, span.end - span.start),
+      bottom = first_row_of(m_tile + 1, m_tiles, span.end - span.start);
     }
-    work.group = span.group;
-    work.token = span.start + top;
-    work.output = (tile * MULTICAST + neighbour) * TILE_OUTPUTS;
-    work.tokens = min(bottom - top, span.end - work.token);
-    work.live = max(0, min(bottom - top, span.live_end - work.token));
+    tile.group = span.group;
+    tile.out_row = span.start + top;
+    tile.out_column = (index * TILE.multicast + multicast_rank) * TILE_OUT_COLUMNS;
+    tile.rows = min(bottom - top, span.end - tile.out_row);
+    tile.live_rows = max(0, min(bottom - top, span.live_end - tile.out_row));
     return true;
   }
 
  private:
+  // Rows [start, end) of the result, which share a matrix of `b`. From `live_end` on they are zero.
   struct Span {
     int group, start, end, live_end;
   };
 
-  // Where a width can adapt, rows are shared out evenly: a sliver at the end would cost nearly as
-  // much as a full tile, in decoding.
-  DEVICE static int tile_top(int tile, int tiles, int rows) {
-    if constexpr (!ADAPTS) return tile * TILE_TOKENS;
-    const u32 grains = ceil_div(rows, GRAIN / PLANES);
-    return (tile * (grains / tiles) + min(u32(tile), grains % tiles)) * (GRAIN / PLANES);
+  // With variable widths, rows are shared evenly among the tiles. Every tile dequantises all of its
+  // weights, so a last tile of a few rows would cost nearly as much as a full one.
+  DEVICE static int first_row_of(int m_tile, int m_tiles, int rows) {
+    if constexpr (!VARIABLE_WIDTH) return m_tile * TILE_TOKENS;
+    constexpr int UNIT = TILE.m_granularity / MATH.rows_per_token;
+    const u32 units = ceil_div(rows, UNIT);
+    return (m_tile * (units / m_tiles) + min(u32(m_tile), units % m_tiles)) * UNIT;
   }
 
-  // The window of 32 segments where the last search ended, and the rows and tiles before it.
+  // The search for an M-grouped tile looks at 32 segments at a time, one in each lane, and resumes
+  // where it last stopped: at segment `window`, with this many rows and tiles before it.
   int window = 0, rows_before = 0, tiles_before = 0;
-  // Groups with narrow, quick tiles come after all the others, so that blocks end together.
-  bool in_narrow_pass = false;
+  // With variable widths it goes over the segments twice, and leaves those whose tiles are at most
+  // three quarters full for the second pass. With the quick tiles last, blocks end closer together.
+  bool in_second_pass = false;
 
-  // Also makes `tile` count from the span's first.
-  DEVICE bool find_segment(const Arguments& args, int across, int& tile, Span& span) {
+  // Finds the segment that holds tile `index`, and makes `index` count from that segment's first.
+  DEVICE bool find_segment(const Arguments& args, int n_tiles, int& index, Span& span) {
     while (true) {
       if (window > args.groups + 1) {
-        if (!ADAPTS || in_narrow_pass) return false;
-        in_narrow_pass = true, window = rows_before = 0;
+        if (!VARIABLE_WIDTH || in_second_pass) return false;
+        in_second_pass = true, window = rows_before = 0;
       }
       const int end = segment_end(args, window, rows_before, args.m);
-      const int neighbours_end = __shfl_up_sync(WHOLE_WARP, end, 1);
-      const int start = threadIdx.x % 32 ? neighbours_end : rows_before,
-                down = ceil_div(end - start, TILE_TOKENS);
-      const bool is_narrow = ADAPTS && end - start <= down * (TILE_TOKENS * 3 / 4);
-      const int own = is_narrow == in_narrow_pass ? down * across : 0;
-      const int through = tiles_before + warp_scan(own, [](u32 a, u32 b) { return a + b; });
-      if (const u32 holders = __ballot_sync(WHOLE_WARP, tile < through)) {
-        const int lane = __ffs(holders) - 1, group = window + lane - 1;
+      const int previous_end = __shfl_up_sync(WHOLE_WARP, end, 1);
+      const int start = threadIdx.x % 32 ? previous_end : rows_before,
+                m_tiles = ceil_div(end - start, TILE_TOKENS);
+      const bool is_quick = VARIABLE_WIDTH && end - start <= m_tiles * (TILE_TOKENS * 3 / 4);
+      const int tiles = is_quick == in_second_pass ? m_tiles * n_tiles : 0;
+      const int tiles_end = tiles_before + warp_scan(tiles, [](u32 a, u32 b) { return a + b; });
+      if (const u32 lanes_past_index = __ballot_sync(WHOLE_WARP, index < tiles_end)) {
+        const int lane = __ffs(lanes_past_index) - 1, group = window + lane - 1;
         const bool is_group = group >= 0 && group < args.groups;
         span.group = is_group ? group : 0;
         span.start = __shfl_sync(WHOLE_WARP, start, lane);
         span.end = __shfl_sync(WHOLE_WARP, end, lane);
         span.live_end = is_group ? span.end : span.start;
-        tile -= __shfl_sync(WHOLE_WARP, through - own, lane);
+        index -= __shfl_sync(WHOLE_WARP, tiles_end - tiles, lane);
         return true;
       }
       window += 32;
       rows_before = __shfl_sync(WHOLE_WARP, end, 31);
-      tiles_before = __shfl_sync(WHOLE_WARP, through, 31);
+      tiles_before = __shfl_sync(WHOLE_WARP, tiles_end, 31);
     }
   }
 
-  // Group g runs from the end of segment g to the end of segment g + 1.
-  DEVICE static void find_depth(const Arguments& args, int group, Work& work) {
+  // Group g runs along K from the end of segment g to the end of segment g + 1.
+  DEVICE static void find_k_range(const Arguments& args, int group, WorkTile& tile) {
     for (int first = 0, previous_end = 0; first <= group + 1; first += 32) {
       const int end = segment_end(args, first, previous_end, args.k);
-      if (first <= group) work.k_begin = __shfl_sync(WHOLE_WARP, end, group % 32);
-      work.k_end = __shfl_sync(WHOLE_WARP, end, (group + 1) % 32);
+      if (first <= group) tile.k_begin = __shfl_sync(WHOLE_WARP, end, group % 32);
+      tile.k_end = __shfl_sync(WHOLE_WARP, end, (group + 1) % 32);
       previous_end = __shfl_sync(WHOLE_WARP, end, 31);
     }
   }

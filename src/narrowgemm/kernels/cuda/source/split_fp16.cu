@@ -1,16 +1,17 @@
-// Writes each row of fp16 as two rows of bf16 that add up to it exactly: its top 8 bits, and its
-// last 3. MXFP4 weights need bf16's range, and this lets fp16 tokens meet them without rounding.
+// Writes each row of fp16 as two rows of bf16 that add up to it exactly: one with the top 8 bits of
+// each significand, and one with the last 3. MX weights need bf16's range, and this lets fp16
+// tokens be multiplied with them without rounding. The epilogue adds the two rows' accumulators.
 #include "types.cuh"
 
-// Both sides are contiguous, and counted in chunks of eight values.
-struct Rows {
+// Both sides are contiguous, and counted in chunks of 16 bytes.
+struct SplitArguments {
   const uint4* from;
   uint4* to;
   i64 chunks, row_chunks;
 };
 
-extern "C" __global__ void narrowgemm_split_fp16(const Rows rows) {
-  const auto [from, to, chunks, row_chunks] = rows;
+extern "C" __global__ void narrowgemm_split_fp16(const SplitArguments args) {
+  const auto [from, to, chunks, row_chunks] = args;
   const i64 chunk = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (chunk >= chunks) return;
   const uint4 halves = from[chunk];

@@ -1,10 +1,13 @@
-// Rounds a thread's eight adjacent results to the output type, with block scales if it has them.
-// The arithmetic repeats formats/codec.py and formats/rules.py step for step.
+// The end of the epilogue: rounds a thread's results to the output type and stores them. A narrow
+// output is quantised here. That arithmetic repeats formats/codec.py and formats/rules.py step for
+// step, so that the bytes are the same as theirs.
 #pragma once
-#include "arguments.cuh"
+#include "operand.cuh"
 
-constexpr int PIECE = 8;
+// A thread handles a "vector" of this many adjacent results of one row at a time.
+constexpr int VECTOR = 8;
 
+// The nearest code, saturating.
 DEVICE u32 encode(float value, Element element) {
   const float magnitude = fminf(fabsf(value), element.max);
   const int lowest = 128 - element.bias, exponent = max(__float_as_int(magnitude) >> 23, lowest);
@@ -20,94 +23,108 @@ DEVICE float finite_quotient(float numerator, float denominator) {
   return fminf(__fdiv_rn(numerator, denominator), FLOAT_MAX);
 }
 
-// Stores the block's scale, and returns the multiplier that takes its values to elements: NaN for
-// a block that is not finite. The OUT.block_columns / PIECE lanes of a block call this together.
-DEVICE float store_scale(const Arguments& args, int group, int token, int output,
-                         const float (&values)[PIECE]) {
-  constexpr int LANES = OUT.block_columns ? OUT.block_columns / PIECE : 1;
-  u32 amax_bits = 0;  // as integers, NaN compares largest
+// Chooses and stores the scale of a block of the result. Returns what its values must be multiplied
+// by before they are encoded, which is NaN if any of them is not finite. Adjacent lanes hold the
+// block's vectors, and must call this together.
+template <Type SCALE = OUT.scale>
+DEVICE float store_block_scale(const Arguments& args, int group, int row, int column,
+                               const float (&values)[VECTOR]) {
+  constexpr int LANES = OUT.block_columns ? OUT.block_columns / VECTOR : 1;
+  u32 amax_bits = 0;  // compared as integers, so that a NaN wins
   FOR_UNROLLED (const float value : values)
     amax_bits = max(amax_bits, __float_as_uint(value) & 0x7FFFFFFF);
   const u32 lanes = WHOLE_WARP >> (32 - LANES) << (threadIdx.x % 32 / LANES * LANES);
   FOR_UNROLLED (int distance = 1; distance < LANES; distance *= 2)
     amax_bits = max(amax_bits, __shfl_xor_sync(lanes, amax_bits, distance));
 
-  const float global = OUT.has_global ? args.out.global.number(group, token) : 1.f;
+  // `wanted` is the scale before it is rounded to its type; for fp32, the amax itself.
+  const float global = OUT.has_global ? args.out.global_scale.float_at(group, row) : 1.f;
   const float inverse = global != global ? global : finite_quotient(1.f, global);
-  const float per_element =
-      OUT.scale == Type::fp32 ? inverse : __fmul_rn(inverse, float(1. / OUT.element.max));
-  const float demand = __fmul_rn(__uint_as_float(amax_bits), per_element);
-  const u32 demand_bits = __float_as_uint(demand) & 0x7FFFFFFF;
-  const bool broken = demand_bits >= INFINITY_BITS;
+  const float per_amax =
+      SCALE == Type::fp32 ? inverse : __fmul_rn(inverse, float(1. / OUT.element.max));
+  const float wanted = __fmul_rn(__uint_as_float(amax_bits), per_amax);
+  const u32 wanted_bits = __float_as_uint(wanted) & 0x7FFFFFFF;
+  const bool not_finite = wanted_bits >= INFINITY_BITS;
 
   u32 stored;
   float multiplier;
-  if constexpr (OUT.scale == Type::fp32) {
-    const float stretch = demand_bits ? finite_quotient(OUT.element.max, demand) : 1.f;
-    stored = broken ? NAN_BITS : __float_as_uint(finite_quotient(1.f, stretch));
+  if constexpr (SCALE == Type::fp32) {
+    const float stretch = wanted_bits ? finite_quotient(OUT.element.max, wanted) : 1.f;
+    stored = not_finite ? NAN_BITS : __float_as_uint(finite_quotient(1.f, stretch));
     multiplier = fminf(__fmul_rn(stretch, inverse), FLOAT_MAX);
-  } else if constexpr (OUT.scale == Type::e4m3) {
-    stored = broken ? 0x7F : encode(fabsf(demand), Element{8, 3, 7, 0x7F, true, 448.f});
+  } else if constexpr (SCALE == Type::e4m3) {
+    stored = not_finite ? E4M3.nan_code : encode(fabsf(wanted), E4M3);
     multiplier = finite_quotient(1.f, __fmul_rn(from_fp16(stored << 7) * 256.f, global));
-  } else {
-    stored = broken ? 255 : demand_bits <= 1 << 22 ? 0 : min((demand_bits + 0x7FFFFF) >> 23, 254u);
+  } else if constexpr (SCALE == Type::e8m0) {  // rounded up to a power of two
+    stored = not_finite               ? 255
+             : wanted_bits <= 1 << 22 ? 0
+                                      : min((wanted_bits + 0x7FFFFF) >> 23, 254u);
     multiplier =
         finite_quotient(1.f, __fmul_rn(__uint_as_float(max(stored << 23, 1u << 22)), global));
+  } else {
+    static_assert(UNHANDLED<SCALE>);
   }
 
-  if (output % (LANES * PIECE) == 0 && output < output_width(args)) {
-    u8* const row = scale_row(OUT.swizzled, args.out.scales, group, token);
-    const u32 column = scale_column(OUT.swizzled, output / (LANES * PIECE));
-    if constexpr (OUT.scale == Type::fp32) ((u32*)row)[column] = stored;
-    else row[column] = stored;
+  if (column % (LANES * VECTOR) == 0 && column < out_columns(args)) {
+    u8* const scales = scale_row(OUT.swizzled, args.out.scale, group, row);
+    const u32 at = scale_column(OUT.swizzled, column / (LANES * VECTOR));
+    if constexpr (SCALE == Type::fp32) ((u32*)scales)[at] = stored;
+    else scales[at] = stored;
   }
-  return broken ? __uint_as_float(NAN_BITS) : multiplier;
+  return not_finite ? __uint_as_float(NAN_BITS) : multiplier;
 }
 
-// Stores the first `count` units: at once where they are all there and aligned, else one by one.
-// WHOLE_PIECES promises that rows are aligned, and end with a piece.
-template <class Vector, class Unit, int UNITS>
-DEVICE void store_units(u8* to, const Unit (&units)[UNITS], int count) {
-  if (WHOLE_PIECES ? count > 0 : count >= UNITS && u64(to) % sizeof(Vector) == 0) {
-    FOR_UNROLLED (int i = 0; i < sizeof(units) / sizeof(Vector); ++i)
-      ((Vector*)to)[i] = ((const Vector*)units)[i];
-  } else if constexpr (!WHOLE_PIECES) {
-    FOR_UNROLLED (int i = 0; i < UNITS; ++i)
-      if (i < count) ((Unit*)to)[i] = units[i];
+// Stores the first `count` items: by stores of type Wide if all are wanted and `to` is aligned, and
+// otherwise one by one.
+template <class Wide, class Item, int ITEMS>
+DEVICE void store_items(u8* to, const Item (&items)[ITEMS], int count) {
+  if (EPILOGUE.aligned_out ? count > 0 : count >= ITEMS && u64(to) % sizeof(Wide) == 0) {
+    FOR_UNROLLED (int i = 0; i < ITEMS * sizeof(Item) / sizeof(Wide); ++i)
+      ((Wide*)to)[i] = ((const Wide*)items)[i];
+  } else if constexpr (!EPILOGUE.aligned_out) {
+    FOR_UNROLLED (int i = 0; i < ITEMS; ++i)
+      if (i < count) ((Item*)to)[i] = items[i];
   }
 }
 
-DEVICE void store_codes(u8* row, int output, int count, const u32 (&codes)[PIECE]) {
-  constexpr int BITS = OUT.element.bits;  // also the bytes of a piece
+// Packs the first `count` codes. Eight codes of BITS bits take BITS bytes.
+template <int BITS = OUT.element.bits>
+DEVICE void store_codes(u8* row, int column, int count, const u32 (&codes)[VECTOR]) {
   u64 packed = 0;
-  FOR_UNROLLED (int i = 0; i < PIECE; ++i) packed |= u64(codes[i]) << BITS * i;
+  FOR_UNROLLED (int i = 0; i < VECTOR; ++i) packed |= u64(codes[i]) << BITS * i;
   alignas(8) u8 bytes[BITS];
   FOR_UNROLLED (int i = 0; i < BITS; ++i) bytes[i] = packed >> 8 * i;
-  u8* const to = row + output / PIECE * BITS;
-  if constexpr (BITS == 8) store_units<u64>(to, bytes, count);
-  else if constexpr (BITS == 6) store_units<u16>(to, bytes, ceil_div(count, 4) * 3);
-  else store_units<u32>(to, bytes, ceil_div(count, 2));
+  u8* const to = row + column / VECTOR * BITS;
+  if constexpr (BITS == 8) store_items<u64>(to, bytes, count);
+  else if constexpr (BITS == 6) store_items<u16>(to, bytes, ceil_div(count, 4) * 3);
+  else if constexpr (BITS == 4) store_items<u32>(to, bytes, ceil_div(count, 2));
+  else static_assert(UNHANDLED<BITS>);
 }
 
-// `values` must be zero past the row's end, where they would count towards a block's amax.
-DEVICE void store_piece(const Arguments& args, int group, int token, int output,
-                        const float (&values)[PIECE]) {
-  u8* const row = args.out.data.at(group, token);
-  const int count = max(0, output_width(args) - output);
-  if constexpr (OUT.data == Type::fp32) {
-    store_units<float4>(row + 4 * i64(output), values, count);
-  } else if constexpr (OUT.data != Type::narrow) {
-    alignas(16) u16 halves[PIECE];
-    FOR_UNROLLED (int i = 0; i < PIECE; i += 2)
-      *(u32*)&halves[i] = round_pair<OUT.data>(values[i], values[i + 1]);
-    store_units<uint4>(row + 2 * i64(output), halves, count);
-  } else {
-    const float multiplier =
-        OUT.block_columns ? store_scale(args, group, token, output, values) : 1.f;
-    u32 codes[PIECE];
-    FOR_UNROLLED (int i = 0; i < PIECE; ++i)
+// Nothing is stored past the row's end. For a narrow output, `values` must be zero there, or they
+// would count towards the block's amax.
+template <Type TYPE = OUT.data>
+DEVICE void store_vector(const Arguments& args, int group, int row, int column,
+                         const float (&values)[VECTOR]) {
+  u8* const to = args.out.data.at(group, row);
+  const int count = max(0, out_columns(args) - column);
+  if constexpr (TYPE == Type::fp32) {
+    store_items<float4>(to + 4 * i64(column), values, count);
+  } else if constexpr (TYPE == Type::bf16 || TYPE == Type::fp16) {
+    alignas(16) u16 halves[VECTOR];
+    FOR_UNROLLED (int i = 0; i < VECTOR; i += 2)
+      *(u32*)&halves[i] = round_pair<TYPE>(values[i], values[i + 1]);
+    store_items<uint4>(to + 2 * i64(column), halves, count);
+  } else if constexpr (TYPE == Type::narrow) {
+    float multiplier = 1.f;
+    if constexpr (OUT.block_columns > 0)
+      multiplier = store_block_scale(args, group, row, column, values);
+    u32 codes[VECTOR];
+    FOR_UNROLLED (int i = 0; i < VECTOR; ++i)
       codes[i] =
           multiplier != multiplier ? 0 : encode(__fmul_rn(values[i], multiplier), OUT.element);
-    store_codes(row, output, count, codes);
+    store_codes(to, column, count, codes);
+  } else {
+    static_assert(UNHANDLED<TYPE>);
   }
 }

@@ -1,4 +1,4 @@
-// The vocabulary of every kernel. "config.cuh" is generated for each variant, from these types.
+// Scalar types and small helpers, for every kernel. NVRTC has no standard library.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -11,36 +11,14 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum class Type { none, bf16, fp16, fp32, int32, int64, narrow, e4m3, e8m0 };
-enum class Layout { dense, m_grouped, masked, k_grouped };
-enum class Edges { none, sizes, ends, starts, counts };
-enum class Gating { none, halves, interleaved };
-enum class Scaling { none, folded, per_k_block, epilogue };  // as in problem.py
-enum class Route { decoded, rebased, stored };               // as in routes.py
-
-// A narrow floating-point type, as in formats/elements.py.
-struct Element {
-  int bits, mantissa_bits, bias, nan_code;
-  bool has_negative_zero;
-  float max;
-};
-
-// How an operand is stored. A side of its block is 0 where it spans the axis.
-struct Encoding {
-  Type data;
-  Element element;
-  Type scale;
-  Scaling scaling;
-  int block_rows, block_columns;
-  bool swizzled, has_global, global_per_row;
-  int least_lift;
-};
-
+// End each `if constexpr` chain over an enum with `else static_assert(UNHANDLED<MEMBER>)`, so that
+// a member without a branch fails to compile.
 template <auto>
 constexpr bool UNHANDLED = false;
 
-#include "activation.cuh"
-#include "config.cuh"
+// What a tensor holds. `none` is for a tensor that the call lacks, `narrow` for the codes of an
+// `Element` (FP4, FP6 or FP8), and the last two are for block scales.
+enum class Type { none, bf16, fp16, fp32, int32, int64, narrow, e4m3, e8m0 };
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
 constexpr float FLOAT_MAX = 3.402823466e38f;
@@ -48,8 +26,13 @@ constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Tells the compiler that every lane of the warp has the same value.
-DEVICE int uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+// For a value that all lanes of the warp already share. The shuffle proves that to ptxas, which
+// can then keep it in a uniform register, and branch on it without handling divergence.
+DEVICE int warp_uniform(int value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+
+DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
+
+DEVICE bool is_finite(float value) { return fabsf(value) <= FLOAT_MAX; }
 
 DEVICE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 
@@ -59,31 +42,34 @@ DEVICE float from_fp16(u16 bits) {
   return value;
 }
 
+// Rounds two floats to a 16-bit type, and packs them into one register.
 template <Type TYPE>
 DEVICE u32 round_pair(float low, float high) {
   u32 pair;
   if constexpr (TYPE == Type::bf16)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else if constexpr (TYPE == Type::fp16)
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else static_assert(UNHANDLED<TYPE>);
   return pair;
 }
 
-DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
-
-DEVICE bool is_finite(float value) { return fabsf(value) <= FLOAT_MAX; }
-
-DEVICE float as_float(Type type, u32 bits) {
-  return type == Type::bf16   ? from_bf16(bits)
-         : type == Type::fp16 ? from_fp16(bits)
-                              : __uint_as_float(bits);
+template <Type TYPE>
+DEVICE float as_float(u32 bits) {
+  if constexpr (TYPE == Type::bf16) return from_bf16(bits);
+  else if constexpr (TYPE == Type::fp16) return from_fp16(bits);
+  else if constexpr (TYPE == Type::fp32) return __uint_as_float(bits);
+  else static_assert(UNHANDLED<TYPE>);
 }
 
-DEVICE float load_float(Type type, const u8* base, int index = 0) {
-  return as_float(type, type == Type::fp32 ? ((const u32*)base)[index] : ((const u16*)base)[index]);
+template <Type TYPE>
+DEVICE float load_float(const u8* base, int index = 0) {
+  return as_float<TYPE>(TYPE == Type::fp32 ? ((const u32*)base)[index] : ((const u16*)base)[index]);
 }
 
 template <Type TYPE>
 DEVICE i64 load_index(const u8* base, int index) {
   if constexpr (TYPE == Type::int64) return ((const i64*)base)[index];
-  else return ((const int*)base)[index];
+  else if constexpr (TYPE == Type::int32) return ((const int*)base)[index];
+  else static_assert(UNHANDLED<TYPE>);
 }

@@ -1,53 +1,74 @@
-// Narrow weights times any number of tokens, with wgmma, on Hopper.
+// FP4 or FP8 weights times any number of tokens, with TMA and wgmma, on Hopper. Start reading here.
 //
-// Only wgmma's 64-row operand may come from registers, so weights that need decoding take that
-// side, from checkpoint layout. Tokens take the side that runs from 8 to 256, in shared memory.
-// Blocks are persistent: math warpgroups share each tile or take turns, and one more warpgroup
-// loads.
-#include "wgmma_loaders.cuh"
-#include "wgmma_math.cuh"
+// Blocks are persistent and warp-specialised: one producer warpgroup loads, and the consumer
+// warpgroups multiply and run the epilogue. The roles meet only at the mbarriers of three
+// pipelines, each a ring of stages in shared memory (wgmma_pipeline.cuh):
+//
+//   producer warpgroup                  shared memory                         consumers
+//
+//   warp 0  runs the scheduler --full--> [ task stages   ] --full--> every other warp
+//              |              <--empty--                  <--empty--
+//              v
+//           loads the weights: --full--> [ weight stages ] --full--> read into registers, and
+//           codes by TMA, and <--empty--                  <--empty-- dequantise or rebase
+//           scales by cp.async                                              |
+//                                                                           v
+//   warp 1  loads the tokens,  --full--> [ token stages  ] --full-------> wgmma
+//           by TMA            <--empty--     |       |    <--empty------    |
+//                                           full     +--processed-->        v
+//                                            v       |  (replaces full)  epilogue, through a
+//   warps   permute the tokens in place,  ---+-------+                   buffer of its own
+//   2, 3    if the token order says so
+//
+// TMA cannot gather rows. With a gather, warp 1 loads tokens by cp.async instead, and so do warps 2
+// and 3 unless they permute.
+//
+// A "consumer" is the warpgroups that share a tile. The cooperative schedule has one. Ping-pong has
+// two, which take tasks in turn, so that one's epilogue overlaps the other's main loop.
+//
+// Only wgmma's 64-row operand can come from registers. So where weights must be decoded, they are
+// that operand, with a warpgroup for each 64 of BLOCK_N, and the kernel computes b @ a.T. Tokens
+// are the other operand, in shared memory, which has 8 to 256 rows. That number is the "width": a
+// tile with few tokens uses a width below BLOCK_M, and takes less time.
+//
+// A cluster's blocks either split K or share their tokens by TMA multicast, never both.
+#include "wgmma_consumer.cuh"
+#include "wgmma_producer.cuh"
 
-DEVICE void run_loader(const Launch& launch, int warp) {
-  const int thread = threadIdx.x - MATH_THREADS;
+// `warp` counts from the producer warpgroup's first.
+DEVICE void run_producer(const WgmmaArguments& launch, int warp) {
+  const int thread = threadIdx.x - ALL_CONSUMER_THREADS;
   if (warp <= 1 && threadIdx.x % 32 == 0) {
-    const TensorMap& map = warp == 0 ? launch.codes : launch.tokens;
-    if constexpr (IS_LIST) acquire_map(map);
-    else if (warp == 0 || !GATHERS) prefetch_map(map);
+    const TensorMap& map = warp == 0 ? launch.code_map : launch.token_map;
+    if constexpr (IS_LIST) acquire_tensor_map(map);
+    else if (warp == 0 || !GATHERS) prefetch_tensor_map(map);
   }
-  if (warp == 0) return load_weights(launch);
+  if (warp == 0) return schedule_and_load_weights(launch);
   wait_for_previous_kernel();
   if (GATHERS && thread - 32 < GATHER_THREADS) gather_tokens(launch.args, thread - 32);
   else if (warp == 1) load_tokens(launch);
-  else if (PERMUTES) permute_tokens(thread - 64);
+  else if (PERMUTES_IN_PLACE) permute_tokens(thread - 64);
 }
 
-DEVICE void run_block(const Launch& launch) {
-  const int warp = uniform(threadIdx.x / 32);
+DEVICE void run_block(const WgmmaArguments& launch) {
+  const int warp = warp_uniform(threadIdx.x / 32);
   init_barriers(warp);
-#if REBASES
-  fill_tables();
-#endif
-  if constexpr (MULTICAST > 1) sync_cluster();
+  if constexpr (MATH.main_loop == MainLoop::rebased) rebased::fill_tables();
+  // Under multicast, other blocks arrive at this one's barriers, so they too must see them ready.
+  if constexpr (TILE.multicast > 1) cluster_sync();
   else __syncthreads();
   release_next_kernel();
-  if (warp >= MATH_THREADS / 32) {
-    if constexpr (MATH_REGISTERS > 0) shrink_registers<LOADER_REGISTERS>();
-    run_loader(launch, warp - MATH_THREADS / 32);
+  if (warp >= ALL_CONSUMER_THREADS / 32) {
+    if constexpr (WGMMA.producer_registers > 0) shrink_registers<WGMMA.producer_registers>();
+    run_producer(launch, warp - ALL_CONSUMER_THREADS / 32);
   } else {
-    if constexpr (MATH_REGISTERS > 0) grow_registers<MATH_REGISTERS>();
+    if constexpr (WGMMA.consumer_registers > 0) grow_registers<WGMMA.consumer_registers>();
     wait_for_previous_kernel();
-    multiply_tiles(launch.args);
+    run_consumer(launch.args);
   }
 }
 
-#if IS_LIST
-extern "C" __global__ void __launch_bounds__(MATH_THREADS + 128, RESIDENT)
-    narrowgemm_wgmma(const Launch* __restrict__ table) {
-  run_block(table[blockIdx.y]);
+extern "C" __global__ void __launch_bounds__(ALL_CONSUMER_THREADS + 128, TILE.blocks_per_sm)
+    narrowgemm_wgmma(KERNEL_PARAMETER(WgmmaArguments) parameter) {
+  run_block(own_entry(parameter));
 }
-#else
-extern "C" __global__ void __launch_bounds__(MATH_THREADS + 128, RESIDENT)
-    narrowgemm_wgmma(const __grid_constant__ Launch launch) {
-  run_block(launch);
-}
-#endif

@@ -1,4 +1,4 @@
-"""FP8 and MX weights on the CUDA kernels: every route to the tensor cores, on both schedules."""
+"""FP8 and MX weights on the CUDA kernels: every main loop, on both schedules."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ import narrowgemm as ng
 
 BLOCKS = ("fp8_1x128", "fp8_128x128", "high")
 MIXED = ("mxfp8_e5m2", "mxfp4", "fast")
-DECODED = [
+DEQUANTIZED = [
     (BF16, "fp8_row", "high"),
     (FP16, E4M3, "high"),
     (FP16, E5M2, "high"),
@@ -61,20 +61,20 @@ def check_exact(site, first, second, precision, rows):
 
 @pytest.mark.sanitized
 @on([MMA])
-@pairs([*DECODED, (BF16, "fp8_128x128", "high"), (FP16, "fp8_1x128", "high")])
+@pairs([*DEQUANTIZED, (BF16, "fp8_128x128", "high"), (FP16, "fp8_1x128", "high")])
 def test_few_tokens(site, first, second, precision):
     check_exact(site, first, second, precision, (1, 21))
 
 
 @on(HOPPER)
-@pairs(DECODED + ON_FP8_CORES)
+@pairs(DEQUANTIZED + ON_FP8_CORES)
 def test_dense(site, first, second, precision):
     check_exact(site, first, second, precision, (5, 300))
 
 
 @on(HOPPER)
 @pairs([BLOCKS, MIXED, ("mxfp8", "mxfp8", "fast")])
-def test_fp8_sums_are_promoted(site, first, second, precision):
+def test_fp8_partial_products_are_promoted(site, first, second, precision):
     a, b = gaussian(first, 70, 8192), gaussian(second, 256, 8192)
     result = site.gemm(a, b, out_dtype=FP32, precision=precision)
     assert_within_contract(result, a, b, fp8_cores=True)
@@ -124,7 +124,7 @@ def test_rebasing_loses_only_what_underflows(site, format):
 @on(HOPPER)
 @pairs([BLOCKS, MIXED, ("mxfp8", "mxfp8", "high")])
 @pytest.mark.parametrize("size", [2.0**-55, 2.0**59])
-def test_sums_that_overflow_their_boost_are_done_again(site, first, second, precision, size):
+def test_results_that_overflow_their_boost_are_recomputed(site, first, second, precision, size):
     x, w = torch.randn(200, 128), torch.randn(256, 128) * size
     x[150] *= size
     a, b = ng.quantize(x, first), ng.quantize(w, second)

@@ -1,0 +1,67 @@
+"""The main loops, which are the kernels' ways to the tensor cores, and which one a problem gets."""
+
+from enum import StrEnum, auto
+from typing import NamedTuple, assert_never
+
+from narrowgemm.enums import Precision, Scaling
+from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, block_sides
+from narrowgemm.problem import OperandSpec, Problem
+
+# FP8 tensor cores accumulate with fewer bits than fp32. After this much of K, their partial product
+# is promoted: scaled, and added to the fp32 accumulators.
+PROMOTION_K = 128
+
+
+class MainLoop(StrEnum):
+    """As in config.cuh."""
+
+    dequantized = auto()  # both operands become bf16 or fp16, exactly
+    rebased = auto()  # MX operands become E4M3, with fewer scales, for FP8 tensor cores
+    stored = auto()  # FP8 operands go to FP8 tensor cores as they are
+
+
+def fp8_main_loop(problem: Problem) -> MainLoop | None:
+    """The main loop on FP8 tensor cores, if the formats and the precision allow one."""
+    a, b = problem.a, problem.b
+    if problem.precision == Precision.exact:
+        return None
+    if is_stored_fp8(a) and is_stored_fp8(b):
+        # All the weight rows of one instruction must share a scale.
+        shares_scale = b.scaling != Scaling.per_k_block or (
+            b.format is not None and block_sides(b.format)[0] >= 128
+        )
+        return MainLoop.stored if shares_scale else None
+    is_mx = problem.mma_scale_type == "e8m0" and b.format in (MXFP4, NAMED_FORMATS["mxfp8"])
+    # With more than two consumer warpgroups, no registers are left for a partial product.
+    fits = problem.min_block_n <= 128
+    return MainLoop.rebased if problem.precision == Precision.fast and is_mx and fits else None
+
+
+def is_stored_fp8(spec: OperandSpec) -> bool:
+    """Whether it is E4M3 or E5M2, with scales that change at most once for each promotion."""
+    is_ocp = spec.is_plain_fp8 and spec.element is not None and spec.element.specials != "fnuz"
+    return is_ocp and (spec.format is None or block_sides(spec.format)[1] in (0, PROMOTION_K))
+
+
+class Boosts(NamedTuple):
+    """The powers of two by which each operand is made too large, so that nothing underflows.
+
+    rescale.cuh divides them out again.
+    """
+
+    tokens: int
+    weights: int
+
+
+def boosts(problem: Problem, main_loop: MainLoop) -> Boosts:
+    match main_loop:
+        case MainLoop.dequantized:
+            return Boosts(problem.a.least_exact_scale, problem.b.least_exact_scale)
+        case MainLoop.rebased:
+            # FP4's largest value, 6, moves to the top of E4M3's range.
+            return Boosts(0, 6 if problem.b.format == MXFP4 else 0)
+        case MainLoop.stored:
+            # Keeps the product of two scales a normal number for any result from 2^-149 up.
+            return Boosts(0, 48)
+        case _:
+            assert_never(main_loop)

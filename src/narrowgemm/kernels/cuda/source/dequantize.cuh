@@ -1,0 +1,185 @@
+// Dequantises FP4 and FP8 weights to pairs of 16-bit floats, exactly, in registers. Every kernel
+// that multiplies on 16-bit tensor cores is built from these functions.
+//
+// No conversion instruction is used. A code's bits are shifted to where a 16-bit float reads them
+// as the same number times a fixed power of two, subnormals included. For E2M1, `s ee m`:
+//
+//   bf16   s000000e em000000   value x 2^-126
+//   fp16   s000eem0 00000000   value x 2^-14
+//
+// That power is the difference of the two types' exponent biases. `apply_scale` then multiplies by
+// the block scale, and cancels the power in the same multiply where it can.
+//
+// A "pair" is two 16-bit floats in one register, as tensor cores take them.
+#pragma once
+#include "config.cuh"
+
+constexpr bool MMA_IN_BF16 = MATH.mma_type != Type::fp16;
+constexpr bool FP4_WEIGHTS = B.element.bits == 4;
+static_assert(FP4_WEIGHTS || B.element.bits == 8, "weights of this width need a decoder");
+static_assert(MMA_IN_BF16 || B.scale != Type::e8m0, "fp16 cannot hold the range of E8M0");
+
+// Whether the weights have one-byte block scales, which are multiplied into them.
+constexpr bool FOLDS_SCALES = B.scaling == Scaling::folded;
+// Weights along K that share a block scale. Where a whole row does, any length will serve.
+constexpr int SCALE_BLOCK_K = B.block_columns ? B.block_columns : 32;
+
+DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+  if constexpr (MMA_IN_BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+DEVICE u32 multiply_pair(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (MMA_IN_BF16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return fma_pair(a, b, 0x80008000);  // there is no bf16 multiply; adding -0 changes nothing
+#endif
+}
+
+// Bits of `set` where `mask` is set, and of `clear` elsewhere.
+DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(set) : "r"(clear), "r"(mask));
+  return set;
+}
+
+// Like __byte_perm, but a selector nibble with its top bit set gives its byte's sign, eight times.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+// One half of a pair, in both halves. ptxas folds this form into the multiply that follows.
+DEVICE u32 broadcast_half(u32 pair, int half) {
+  u32 both;
+  if (half)
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(both) : "r"(pair));
+  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(both) : "r"(pair));
+  return both;
+}
+
+// Pairs with 2^exponent in both halves.
+__host__ __device__ constexpr u32 bf16_powers_of_two(int exponent) {
+  return (127 + exponent) * 0x00800080u;
+}
+__host__ __device__ constexpr u32 fp16_powers_of_two(int exponent) {
+  return (15 + exponent) * 0x04000400u;
+}
+
+// Eight FP4 codes to four unscaled pairs. Pair i is codes i and i + 4, since those already lie 16
+// bits apart. Each select places the sign and the magnitude of four codes.
+DEVICE void decode_fp4_word(u32 word, u32 (&pairs)[4]) {
+  if constexpr (MMA_IN_BF16) {
+    const u32 low = select_bits(0x88008800, word << 8, word << 2);
+    const u32 high = select_bits(0x88008800, word, word >> 6);
+    pairs[0] = low << 4, pairs[1] = low, pairs[2] = high << 4, pairs[3] = high;
+  } else {
+    const u32 even = select_bits(0x80808080, word << 4, word << 1);
+    const u32 odd = select_bits(0x80808080, word, word >> 3);
+    pairs[0] = even << 8, pairs[1] = odd << 8, pairs[2] = even, pairs[3] = odd;
+  }
+  FOR_UNROLLED (u32& pair : pairs) pair &= MMA_IN_BF16 ? 0x81C081C0 : 0x8E008E00;
+}
+
+// For tokens in their natural order, where a pair must be two adjacent codes. Takes byte `byte` of
+// each of four words, and arranges them so that `decode_fp4_word` gives word i's byte as pair i.
+DEVICE u32 collect_fp4_bytes(uint4 words, int byte) {
+  const u32 selector = 0x40 + 0x11 * byte;
+  const u32 bytes = __byte_perm(__byte_perm(words.x, words.z, selector),
+                                __byte_perm(words.y, words.w, selector), 0x5410);
+  // Swap nibble 1 with nibble 4, and 3 with 6.
+  const u32 swapped = (bytes ^ bytes >> 12) & 0x0000F0F0;
+  return bytes ^ swapped ^ swapped << 12;
+}
+
+// The selector that gives `decode_fp8_pair` bytes 2i and 2i + 1, each extended by its sign.
+DEVICE u32 fp8_pair_selector(int i) { return 0x9180 + 0x2222 * i; }
+
+// Two FP8 codes among eight bytes to an unscaled pair: their values times 2^(bias - 127) in bf16,
+// or 2^(bias - 15) in fp16. Codes for Inf and NaN get an exponent of all ones.
+template <int MANTISSA_BITS>
+DEVICE u32 decode_fp8_pair(u32 low, u32 high, u32 selector) {
+  constexpr int SHIFT = (MMA_IN_BF16 ? 7 : 10) - MANTISSA_BITS;
+  constexpr u32 LEAST_SPECIAL = (MANTISSA_BITS == 3 ? 0x007F007Fu : 0x007C007Cu) << SHIFT;
+  const u32 pair =
+      permute_bytes(low, high, selector) << SHIFT & (0x007F007Fu << SHIFT | 0x80008000);
+  if constexpr (SHIFT == 8) return pair;  // E5M2 is the top byte of fp16, Inf and NaN included
+  u32 is_special;
+  asm("{.reg .b32 a; abs.f16x2 a, %1; set.ge.u32.f16x2 %0, a, %2;}"
+      : "=r"(is_special)
+      : "r"(pair), "r"(LEAST_SPECIAL));
+  return pair | is_special & (MMA_IN_BF16 ? 0x7F807F80 : 0x7C007C00);
+}
+
+// The exponent of `scale`, clamped: see formats/lifting.py.
+DEVICE int lift_exponent(float scale, int least, int most) {
+  return min(max((__float_as_int(scale) >> 23 & 255) - 127, least), most);
+}
+
+// FP4 weights are dequantised times 2^exponent, as near to their global scale as the 16-bit type
+// allows. Accumulators then have about the size of the true result, and leave fp32's range only
+// where it does. rescale.cuh applies the rest of the global scale.
+struct Lift {
+  // An E4M3 block scale also cancels the codes' 2^-126, and 448 x 2^(126 - 7) is all that fits.
+  static constexpr int MOST = B.scale == Type::e4m3 ? -7 : 126;
+  int exponent;
+
+  DEVICE explicit Lift(float global_scale)
+      : exponent(MMA_IN_BF16 ? lift_exponent(global_scale, B.least_lift, MOST) : MOST) {}
+
+  // What `decode_scale_pair` multiplies block scales by.
+  DEVICE u32 scale_factor() const {
+    return bf16_powers_of_two(exponent + (B.scale == Type::e4m3 ? 126 : 0));
+  }
+};
+
+// The two block scales in half `half` of `bytes`, as a pair for `apply_scale`. `lift` is from
+// `Lift::scale_factor`. Weights without folded scales get a pair that `apply_scale` ignores.
+template <Type SCALE = B.scale>
+DEVICE u32 decode_scale_pair(u32 bytes, int half, u32 lift) {
+  if constexpr (!FOLDS_SCALES) {
+    return 0;
+  } else if constexpr (SCALE == Type::e8m0) {
+    u32 pair = __byte_perm(bytes, 0, half ? 0x4342 : 0x4140) << 7;
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x00400040));  // code 0 is a subnormal, 2^-127
+    pair = fma_pair(pair, 0, pair);                                // code 255: Inf x 0 is NaN
+    return B.has_global ? multiply_pair(pair, lift) : pair;
+  } else if constexpr (SCALE == Type::e4m3) {
+    const u32 pair = decode_fp8_pair<3>(bytes, 0, fp8_pair_selector(half));
+    if constexpr (MMA_IN_BF16)
+      return multiply_pair(multiply_pair(pair, bf16_powers_of_two(120)), lift);
+    // 2^8 for the scale's own bias, 2^14 for the codes', and the fixed lift of 2^-7.
+    else return multiply_pair(pair, fp16_powers_of_two(15));
+  } else {
+    static_assert(UNHANDLED<SCALE>);
+  }
+}
+
+// A decoded code must be multiplied by 2^BIAS_GAP. E4M3 scales always include that factor. An E8M0
+// scale can include it only if the scale is at most 2, as nearly all are, or it would overflow;
+// otherwise the factor costs every pair a second multiply. A kernel may test for the cheap case at
+// run time, but that doubles its loop's code, which pays only with a large BLOCK_N.
+constexpr int BIAS_GAP = (MMA_IN_BF16 ? 127 : 15) - B.element.bias + MATH.weight_boost;
+constexpr bool HAS_SMALL_SCALE_PATH = FP4_WEIGHTS && B.scale == Type::e8m0;
+
+// Whether every scale of every lane is at most 2.
+template <int COUNT>
+DEVICE bool warp_has_small_scales(const u32 (&scales)[COUNT]) {
+  u32 above_two = 0;  // 2 is 0x4000, so anything larger carries into the sign bit
+  FOR_UNROLLED (const u32 pair : scales) above_two |= pair + 0x3FFF3FFF;
+  return !__ballot_sync(WHOLE_WARP, above_two & 0x80008000);
+}
+
+// An unscaled pair times the scale in half `half` of `scales`. SMALL_SCALES is the cheap case, for
+// when `warp_has_small_scales`: its extra multiply is shared by all the pairs of a block.
+template <bool SMALL_SCALES = false>
+DEVICE u32 apply_scale(u32 pair, u32 scales, int half) {
+  if constexpr (SMALL_SCALES) scales = multiply_pair(scales, bf16_powers_of_two(BIAS_GAP));
+  else if constexpr (B.scale != Type::e4m3 && BIAS_GAP)
+    pair = multiply_pair(pair,
+                         MMA_IN_BF16 ? bf16_powers_of_two(BIAS_GAP) : fp16_powers_of_two(BIAS_GAP));
+  return FOLDS_SCALES ? multiply_pair(pair, broadcast_half(scales, half)) : pair;
+}

@@ -1,0 +1,58 @@
+// The role of the wgmma kernel's consumers: for each task, a main loop and then the epilogue.
+#pragma once
+#include "ptx.cuh"
+// The definitions of `wgmma_step` that this build needs.
+#ifdef __CUDACC_RTC__
+#include "wgmma_asm.cuh"
+#else
+#include "sample_wgmma_asm.cuh"
+#endif
+#include "wgmma_epilogue.cuh"
+#include "wgmma_loop_dequantized.cuh"
+#include "wgmma_loop_rebased.cuh"
+#include "wgmma_loop_stored.cuh"
+
+// Runs the main loop that was compiled for the task's width. The width is part of the instruction,
+// and a branch on it inside the loop costs a tenth of the speed, so each has a whole loop.
+template <int WIDTH = BLOCK_M, MainLoop LOOP = MATH.main_loop>
+DEVICE void run_main_loop(Accumulators& acc, OperandPipelines& pipelines, const Arguments& args,
+                          const Task& task, const Rescaler& rescaler) {
+  if constexpr (LOOP == MainLoop::stored) {  // whose instructions do not depend on the width
+    stored::main_loop(acc, pipelines, args, task);
+  } else {
+    if constexpr (WIDTH > WGMMA.min_width)
+      if (warp_uniform(task.width) < WIDTH)
+        return run_main_loop<WIDTH - WGMMA.width_step>(acc, pipelines, args, task, rescaler);
+    if constexpr (LOOP == MainLoop::dequantized)
+      dequantized::main_loop<WIDTH>(acc, pipelines, args, task, rescaler);
+    else if constexpr (LOOP == MainLoop::rebased)
+      rebased::main_loop<WIDTH>(acc, pipelines, args, task);
+    else static_assert(UNHANDLED<LOOP>);
+  }
+}
+
+// In ping-pong, the two consumers take alternate tasks from the same pipelines. Each starts its
+// main loop only when the other has left its own. It has skipped the other's stages without waiting
+// for them, so any earlier it could mistake their barriers' phases for its own.
+DEVICE void run_consumer(const Arguments& args) {
+  static_assert(SHARED.tasks.count % WGMMA.consumers == 0);
+  OperandPipelines pipelines;
+  for_each_task([&](const Task& task, TaskPipeline position) {
+    if (position.stage % WGMMA.consumers != consumer_index()) {
+      pipelines.weights.skip(task.k_blocks());
+      pipelines.tokens.skip(task.k_blocks() * (STEPS / WGMMA.steps_per_token_stage));
+      return;
+    }
+    const Epilogue epilogue(args, task.tile);
+    Accumulators acc = {};
+    if constexpr (WGMMA.consumers > 1) position.previous().wait_until_processed();
+    run_main_loop(acc, pipelines, args, task, epilogue.rescaler);
+    if (WGMMA.consumers > 1 && threadIdx.x % 32 == 0) mbarrier_arrive(position.processed());
+    // The epilogue reads the tile from registers, unless it is too long to spare them.
+    const WorkTile in_registers = task.tile;
+    const WorkTile& tile = MAY_OVERFLOW && !LIGHT_EPILOGUE ? task.tile : in_registers;
+    if constexpr (SPLITS_K) run_split_k_epilogue(args, tile, epilogue, acc);
+    else run_epilogue(args, tile, epilogue, acc);
+  });
+  if constexpr (CLUSTER_SIZE > 1) cluster_sync_before_exit();
+}
