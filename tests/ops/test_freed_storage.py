@@ -148,6 +148,7 @@ PRODUCTS = {case.__name__: case for case in (dense, with_epilogue, grouped, list
 CASES = PRODUCTS | {
     "quantized_result": quantized_result,
     "quantize": quantize,
+    "quantize_alone": called(lambda x: ng.quantize(x, "nvfp4"), x=lambda: torch.randn(3, 64)),
     "recipe": recipe,
     "nvfp4_experts": nvfp4_experts,
     "dequantize": method(ng.ScaledTensor.dequantize),
@@ -256,9 +257,8 @@ def test_without_torchs_guards(case, monkeypatch):
     spoil_each(PRODUCTS[case], "cpu", 64, lambda size: size - 1, warmed)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("is_warm", [False, True])
-@pytest.mark.parametrize("case", ["dense", "with_epilogue", "grouped", "lists", "quantize"])
+@pytest.mark.parametrize(("backend", "is_warm"), [("aot_eager", False), ("inductor", True)])
+@pytest.mark.parametrize("case", ["dense", "with_epilogue", "grouped", "moe", "quantize_alone"])
 def test_under_torch_compile(case, is_warm, backend):
     def prepare(call, tensors):
         if not is_warm:

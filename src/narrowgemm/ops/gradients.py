@@ -1,4 +1,8 @@
-"""The gradients of a product. Each sum over rows or columns is a product too, so none is atomic."""
+"""The backward pass of narrowgemm::gemm.
+
+Each sum over rows or columns is itself a product or a plain reduction. None uses atomics, so the
+same call gives the same bits.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -8,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgemm.enums import Layout
+from narrowgemm.enums import GroupAxis, Layout
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.operands.call import Call, c_of, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE
@@ -19,29 +23,34 @@ from narrowgemm.ops.operand_gradients import gradient_of_a, gradient_of_b, multi
 from narrowgemm.ops.operator import Operator
 from narrowgemm.passes.activations import activation_gradient
 
-_INPUTS = ("a", "b", "bias", "c", "alpha", "beta")
-
 
 def sum_by_matrix(values: Tensor, call: Call) -> Tensor:
-    """[matrices or groups, columns] in fp32: the sum over the live rows of a result's like."""
+    """Sums the live rows of a tensor shaped like the result: [matrices or groups, N] in fp32."""
     groups, layout = call.groups, layout_of(call)
     if groups is not None and layout == Layout.m_grouped:
         ones = values.new_ones((1, len(values)))
-        return multiply(call, ones, values.T, torch.float32, along(groups, "k"))[:, 0]
+        return multiply(call, ones, values.T, torch.float32, along(groups, GroupAxis.k.value))[:, 0]
     if layout == Layout.dense and call.b.ndim == 2:
         values = values.reshape(1, math.prod(values.shape[:-1]), values.shape[-1])
     return _in_live_rows(values, call).sum(1, dtype=torch.float32)
 
 
-def _calls_and_source(arguments: Any) -> tuple[Any, Any]:
-    return arguments[0], arguments[2] if len(arguments) > 2 else None
+def _parameters(calls: Any, form: Any, source: Any = None, *out: Any) -> tuple[Any, Any, Any]:
+    """Names the operator's arguments, or their indices."""
+    return calls, source, out
 
 
 def _inputs(call: Any, source: Any) -> dict[str, Any]:
-    """Of a call, or of its indices. `source` stands for an `a` that was quantised from it."""
-    epilogue, a = call.epilogue, call.a if source is None else source
-    values = a, call.b, call.bias, epilogue.c, epilogue.alpha, epilogue.beta
-    return dict(zip(_INPUTS, values, strict=True))
+    """What can take a gradient, from a call or its indices. `source` takes that of `a`."""
+    epilogue = call.epilogue
+    return {
+        "a": call.a if source is None else source,
+        "b": call.b,
+        "bias": call.bias,
+        "c": epilogue.c,
+        "alpha": epilogue.alpha,
+        "beta": epilogue.beta,
+    }
 
 
 def _wanted(indices: dict[str, Any], request: GradientRequest) -> list[str]:
@@ -49,9 +58,12 @@ def _wanted(indices: dict[str, Any], request: GradientRequest) -> list[str]:
 
 
 def _unread(request: GradientRequest) -> Collection[int]:
-    """A frozen layer, for one, does not keep its input."""
-    calls, source = _calls_and_source(request.indices)
-    unread = [source]
+    """An input is saved only if a wanted gradient reads it, so a frozen layer drops its input.
+
+    An activation's gradient recomputes the whole product, and so reads every input.
+    """
+    calls, source, outs = _parameters(*request.indices)
+    unread = [source, *outs]
     for call in calls:
         if call.epilogue.activation is None:
             wanted = set(_wanted(_inputs(call, source), request))
@@ -67,8 +79,8 @@ def _unread(request: GradientRequest) -> Collection[int]:
 def _gradients(
     request: GradientRequest, arguments: Any, incoming: Sequence[Tensor], results: Sequence[Tensor]
 ) -> dict[int, Tensor | None]:
-    calls, source = _calls_and_source(arguments)
-    calls_indices, source_index = _calls_and_source(request.indices)
+    calls, source, _ = _parameters(*arguments)
+    calls_indices, source_index, _ = _parameters(*request.indices)
     found: dict[int, Tensor | None] = {}
     for call, call_indices, gradient in zip(calls, calls_indices, incoming, strict=False):
         indices, inputs = _inputs(call_indices, source_index), _inputs(call, source)
@@ -83,37 +95,58 @@ def _gradients(
 
 
 def _run(call: Call, source: Tensor | None, incoming: Tensor, names: Sequence[str]) -> list[Tensor]:
+    """The gradient of each input in `names`, from `incoming`, which is that of the result."""
     inputs, epilogue = _inputs(call, source), call.epilogue
-    # A quantised `a` leaves the result in fp32, where the layer itself works in 16 bits.
+    # `moe` keeps a result that it will quantise in fp32, though the layer works in 16 bits.
     is_16_bit = source is not None and source.element_size() < incoming.element_size()
-    working, of_sums = inputs["a"].dtype if is_16_bit else incoming.dtype, incoming.contiguous()
+    working = inputs["a"].dtype if is_16_bit else incoming.dtype
+    # The gradient of alpha * (a @ b.T) + beta * c + bias.
+    of_preactivation = incoming.contiguous()
     if epilogue.activation is not None:
         # The activation's input was never stored, so it takes one more product.
-        bare = call._replace(epilogue=replace(epilogue, activation=None), out_dtype=torch.float32)
+        linear = call._replace(epilogue=replace(epilogue, activation=None), out_dtype=torch.float32)
         dtype = working if {*names} <= {"a", "b"} else torch.float32
-        of_sums = activation_gradient(run_plain(bare), of_sums, epilogue.activation, dtype)
-    rounded = of_sums.to(working)
+        of_preactivation = activation_gradient(
+            run_plain(linear), of_preactivation, epilogue.activation, dtype
+        )
+    rounded = _cast(of_preactivation, working)
     if layout_of(call) == Layout.masked:
         rounded = _in_live_rows(rounded, call)
 
-    def gradient(name: str) -> Tensor:
-        like = inputs[name]
-        if name in ("a", "b"):
-            return (gradient_of_a if name == "a" else gradient_of_b)(call, rounded, like.dtype)
-        if name == "c":
-            return _in_live_rows(of_sums.float() * _by_row(epilogue.beta, call, of_sums), call)
-        if name == "bias":
-            sums = sum_by_matrix(of_sums, call)
-            return sums if like.ndim == 2 else sums.sum(0)
-        product = call._replace(bias=None, epilogue=NO_EPILOGUE, out_dtype=torch.float32)
-        factor = run_plain(product) if name == "alpha" else inputs["c"].float()
-        sums = sum_by_matrix((factor * of_sums).sum(-1, keepdim=True), call)
-        return sums.sum() if like.numel() == 1 else sums
+    def gradient(name: str, like: Tensor) -> Tensor:
+        match name:
+            case "a":
+                return gradient_of_a(call, rounded, like.dtype)
+            case "b":
+                return gradient_of_b(call, rounded, like.dtype)
+            case "c":
+                beta = _by_row(epilogue.beta, call, of_preactivation)
+                return _in_live_rows(of_preactivation.float() * beta, call)
+            case "bias":
+                by_matrix = sum_by_matrix(of_preactivation, call)
+                return by_matrix if like.ndim == 2 else by_matrix.sum(0)
+            case "alpha":
+                bare = call._replace(bias=None, epilogue=NO_EPILOGUE, out_dtype=torch.float32)
+                return of_coefficient(run_plain(bare), like)
+            case "beta":
+                return of_coefficient(inputs["c"].float(), like)
+        raise ValueError(f"a product has no input named {name!r}")
 
-    return [
-        gradient(name).to(inputs[name].dtype).reshape(inputs[name].shape).contiguous()
-        for name in names
-    ]
+    def of_coefficient(term: Tensor, like: Tensor) -> Tensor:
+        by_matrix = sum_by_matrix((term * of_preactivation).sum(-1, keepdim=True), call)
+        return by_matrix.sum() if like.numel() == 1 else by_matrix
+
+    return [_shaped_as(gradient(name, inputs[name]), inputs[name]) for name in names]
+
+
+def _cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a `to` or a `reshape` that changes nothing takes a microsecond or two."""
+    return values if values.dtype == dtype else values.to(dtype)
+
+
+def _shaped_as(values: Tensor, like: Tensor) -> Tensor:
+    values = _cast(values, like.dtype)
+    return (values if values.shape == like.shape else values.reshape(like.shape)).contiguous()
 
 
 def _allocate(

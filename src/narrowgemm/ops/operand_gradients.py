@@ -1,7 +1,7 @@
-"""The gradient of each operand: a product that sums over the rows of the other.
+"""The gradients of `a` and `b`: each is a product that sums over the rows of the other operand.
 
-Blocks of scales run the wrong way for that, and requantising would add its own error. So a packed
-operand comes as exact plain values, a bounded piece of its columns at a time.
+A packed operand's blocks of scales run along K, not along that sum, and quantising its transpose
+would add an error. So it is dequantised exactly, a bounded piece of its columns at a time.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from narrowgemm.enums import Layout
+from narrowgemm.enums import GroupAxis, Layout
 from narrowgemm.operands.call import Call, layout_of, new_call
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
 from narrowgemm.operands.groups import Groups, along, group_of_rows, spans
@@ -19,9 +19,11 @@ from narrowgemm.ops.execution import run_plain
 from narrowgemm.passes.pieces import plain_pieces
 from narrowgemm.passes.route import sum_into_rows, take_rows
 
-# Those that take plain operands with any strides. Other forced backends bind the forward pass only.
+# The backends that take plain operands with any strides. Forcing any other affects only the forward
+# pass.
 _GENERAL_BACKENDS = ("triton", "cpu", "eager")
-# From some columns of the other operand, and the first of them: a, b and groups of their product.
+# Takes some columns of the other operand, and the index of the first. Returns the a, b and groups
+# of the product that gives the same columns of the gradient.
 Arrange = Callable[[Tensor, int], tuple[Tensor, Tensor, Groups | None]]
 
 
@@ -51,9 +53,9 @@ def multiply(
 
 
 def gradient_of_a(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
-    """`incoming` is the gradient of the sums. Here and below, leading axes may come back merged."""
+    """`incoming` is the gradient before any activation. Leading axes may come back merged."""
     if layout_of(call) == Layout.k_grouped:
-        return _along_depth(call, call.b, incoming, dtype)
+        return _k_grouped_gradient(call, call.b, incoming, dtype)
     incoming = _as_rows(incoming) if call.b.ndim == 2 else incoming
     out = incoming.new_empty((*incoming.shape[:-1], call.b.shape[-1]), dtype=dtype)
     _fill(call, out, call.b, incoming, lambda b, _: (incoming, b.mT, call.groups))
@@ -64,11 +66,11 @@ def gradient_of_b(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
     """For masked groups, the spare rows of `incoming` must be zeros."""
     groups, layout = call.groups, layout_of(call)
     if layout == Layout.k_grouped:
-        return _along_depth(call, call.a, incoming.mT, dtype)
+        return _k_grouped_gradient(call, call.a, incoming.mT, dtype)
 
     def arrange(a: Tensor, first: int) -> tuple[Tensor, Tensor, Groups | None]:
         if groups is not None and layout == Layout.m_grouped:
-            return incoming.T, take_rows(a, call.gather).T, along(groups, "k")
+            return incoming.T, take_rows(a, call.gather).T, along(groups, GroupAxis.k.value)
         if groups is not None:
             a = a.masked_fill((group_of_rows(groups, a.shape[1]) == len(groups))[..., None], 0)
         if call.b.ndim == 2:
@@ -80,12 +82,12 @@ def gradient_of_b(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def _along_depth(call: Call, other: Operand, incoming: Tensor, dtype: torch.dtype) -> Tensor:
+def _k_grouped_gradient(call: Call, other: Operand, incoming: Tensor, dtype: torch.dtype) -> Tensor:
     """Groups along K divide the columns of the gradient, and so the rows of its transpose."""
     assert call.groups is not None
-    depth = other.shape[1]
-    out = incoming.new_zeros((incoming.shape[1], depth), dtype=dtype)
-    starts, ends = spans(call.groups, depth)
+    k = other.shape[1]
+    out = incoming.new_zeros((incoming.shape[1], k), dtype=dtype)
+    starts, ends = spans(call.groups, k)
 
     def arrange(values: Tensor, first: int) -> tuple[Tensor, Tensor, Groups]:
         return values.T, incoming, Groups.from_starts(starts - first, ends[-1] - first)
@@ -103,18 +105,24 @@ def _fill(
     arrange: Arrange,
     transposed: bool = False,
 ) -> None:
+    """Writes `out`, or its transpose, with one product for each piece of `other`."""
     for piece in plain_pieces(other, incoming.dtype, keeps_matrices=call.b.ndim == 3):
         alpha = call.epilogue.alpha
         if piece.scale is not None:
             alpha = piece.scale * (alpha.float() if isinstance(alpha, Tensor) else alpha)
-        columns = out.narrow(-1, piece.first, piece.values.shape[-1])
-        epilogue = Epilogue(alpha)
+        width = piece.values.shape[-1]
+        columns = out if width == out.shape[-1] else out.narrow(-1, piece.first, width)
+        is_unscaled = call.epilogue is NO_EPILOGUE and piece.scale is None
+        epilogue = NO_EPILOGUE if is_unscaled else Epilogue(alpha)
         for remainder in piece.remainders:
             a, b, groups = arrange(remainder, piece.first)
-            epilogue = Epilogue(alpha, 1.0, multiply(call, a, b, torch.float32, groups, epilogue))
+            partial = multiply(call, a, b, torch.float32, groups, epilogue)
+            epilogue = Epilogue(alpha, beta=1.0, c=partial)
         a, b, groups = arrange(piece.values, piece.first)
-        multiply(call, a, b, out.dtype, groups, epilogue, columns.T if transposed else columns)
+        multiply(call, a, b, out.dtype, groups, epilogue, out=columns.T if transposed else columns)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
+    if tensor.ndim == 2:
+        return tensor
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])

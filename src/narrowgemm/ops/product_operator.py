@@ -29,7 +29,12 @@ def through_operator(
         call if call.out is None else _without_out(call, result.dtype)
         for call, result in zip(calls, results, strict=True)
     ]
-    tensors = list(_GEMM(*_arguments(functional, is_list, source)))
+    arguments = _arguments(functional, is_list, source)
+    outs = [call.out.detach() for call in calls if isinstance(call.out, Tensor)]
+    if outs and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        # The compiled copy would not notice freed storage, so the operator is shown `out` too.
+        arguments = (functional, "list" if is_list else "one", source, *outs)
+    tensors = list(_GEMM(*arguments))
     delivered: list[Operand] = []
     for call, result in zip(calls, results, strict=True):
         format = planning.out_format_of(call)
@@ -102,11 +107,15 @@ def _refuse_lost_gradient(call: Call, source: Tensor | None) -> None:
         )
 
 
-def _run(calls: Sequence[Call], form: str, source: Tensor | None = None) -> list[Operand]:
+def _run(
+    calls: Sequence[Call], form: str, source: Tensor | None = None, *out: Tensor
+) -> list[Operand]:
     return execution.run_list(calls) if form == "list" else [execution.run(calls[0])]
 
 
-def _allocate(calls: Sequence[Call], form: str, source: Tensor | None = None) -> list[Operand]:
+def _allocate(
+    calls: Sequence[Call], form: str, source: Tensor | None = None, *out: Tensor
+) -> list[Operand]:
     return [_unfilled(call, check(call)) for call in calls]
 
 
