@@ -98,10 +98,12 @@ def require_memory(argument: str, tensor: torch.Tensor) -> None:
             "expected an ordinary tensor, such as its clone()"
         )
     needed = tensor.storage_offset() * tensor.element_size() + bytes_spanned(tensor)
+    is_operand = argument.partition(".")[0] in ("a", "b")
+    roles = ". In a layer or in moe, a is the input and b the weight" if is_operand else ""
     raise ValueError(
         f"{argument} has a storage of {tensor.untyped_storage().nbytes()} bytes; expected at least "
         f"{needed}, for shape {tuple(tensor.shape)}. Its storage was freed or shrunk, as FSDP does "
-        "to the parameters of a module that is not running"
+        f"to the parameters of a module that is not running{roles}"
     )
 
 

@@ -89,6 +89,15 @@ def moe():
     return tensors | options, bind
 
 
+def compiled_moe():
+    """Compiled, it is several operators, and each names its own arguments."""
+    others, bind = moe()
+    names = {"a": "x", "b.scale": "down.scale", "bias": "gate_up_bias"}
+    names |= {"ids": "topk_ids", "weights": "topk_weights", "expert_map": "expert_map"}
+    tensors = {name: others[own] for name, own in names.items()}
+    return tensors, lambda t: bind(others | {own: t[name] for name, own in names.items()})
+
+
 def quantize():
     def bind(t):
         groups = ng.Groups.from_sizes(t["groups.values"])
@@ -258,7 +267,9 @@ def test_without_torchs_guards(case, monkeypatch):
 
 
 @pytest.mark.parametrize(("backend", "is_warm"), [("aot_eager", False), ("inductor", True)])
-@pytest.mark.parametrize("case", ["dense", "with_epilogue", "grouped", "moe", "quantize_alone"])
+@pytest.mark.parametrize(
+    "case", ["dense", "with_epilogue", "grouped", "compiled_moe", "quantize_alone"]
+)
 def test_under_torch_compile(case, is_warm, backend):
     def prepare(call, tensors):
         if not is_warm:
@@ -267,7 +278,7 @@ def test_under_torch_compile(case, is_warm, backend):
         return warmed(compiled, tensors) if is_warm else compiled
 
     torch.compiler.reset()
-    spoil_each(CASES[case], "cpu", 0, lambda size: 0, prepare)
+    spoil_each((CASES | {"compiled_moe": compiled_moe})[case], "cpu", 0, lambda size: 0, prepare)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -35,10 +35,11 @@ def use(x: Tensor, w: ng.ScaledTensor, groups: ng.Groups, epilogue: ng.Epilogue)
 """
 
 
-def test_mypy_infers_each_result():
+def test_mypy_infers_each_result(tmp_path):
     pytest.importorskip("mypy")
+    (tmp_path / "uses.py").write_text(PROGRAM)
     checked = subprocess.run(
-        [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", PROGRAM],
+        [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "uses.py"],
         cwd=ROOT,
         env=os.environ | {"MYPYPATH": str(ROOT / "src")},
         capture_output=True,

@@ -1,4 +1,4 @@
-"""The scaled products of `torch.nn.functional`, whose callers declare the recipes."""
+"""The scaled products of `torch.nn.functional`, whose callers declare the scaling types."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def scaled_mm(
     contraction_dim: Sequence[int] = (),
     use_fast_accum: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.scaled_mm`, on any device. Any two recipes may meet.
+    """`torch.nn.functional.scaled_mm`, on any device. The two scaling types may differ.
 
     Args:
         mat_a: [M, K] of float8, or [M, K / 2] of `float4_e2m1fn_x2`.
@@ -37,10 +37,27 @@ def scaled_mm(
         output_dtype: None is the dtype of `mat_a`.
         contraction_dim: empty, or the last axis of `mat_a` and the first of `mat_b`.
         use_fast_accum: changes nothing.
+
+    Example:
+        >>> a = torch.ones(2, 32).to(torch.float8_e4m3fn)
+        >>> b = torch.ones(8, 32).to(torch.float8_e4m3fn).T
+        >>> half, by_tensor = torch.tensor(0.5), torch.nn.functional.ScalingType.TensorWise
+        >>> ng.compat.functional.scaled_mm(a, b, half, by_tensor, half, by_tensor)[0, 0]
+        tensor(8., dtype=torch.bfloat16)
     """
-    a, b = (scale_a, scale_recipe_a, swizzle_a), (scale_b, scale_recipe_b, swizzle_b)
     return v2.scaled_mm_v2(
-        mat_a, mat_b, *a, *b, bias, output_dtype, contraction_dim, use_fast_accum
+        mat_a,
+        mat_b,
+        scale_a=scale_a,
+        recipe_a=scale_recipe_a,
+        swizzle_a=swizzle_a,
+        scale_b=scale_b,
+        recipe_b=scale_recipe_b,
+        swizzle_b=swizzle_b,
+        bias=bias,
+        out_dtype=output_dtype,
+        contraction_dim=contraction_dim,
+        use_fast_accum=use_fast_accum,
     )
 
 
@@ -61,10 +78,31 @@ def scaled_grouped_mm(
 ) -> Tensor:
     """`torch.nn.functional.scaled_grouped_mm`, on any device.
 
-    Operands, `offs` and `bias` are as in `compat.scaled_grouped_mm`, and recipes as in `scaled_mm`.
-    A tensor or global scale is one number, or one for each group.
+    Operands, `offs` and `bias` are as in `compat.scaled_grouped_mm`, and scaling types as in
+    `scaled_mm`. A tensor or global scale is one number, or one for each group.
+
+    Example:
+        >>> a = torch.ones(3, 32).to(torch.float8_e4m3fn)
+        >>> b = torch.ones(2, 8, 32).to(torch.float8_e4m3fn).mT
+        >>> scale_a, scale_b = torch.ones(3), torch.tensor([[1.0] * 8, [2.0] * 8])
+        >>> offs = torch.tensor([1, 3], dtype=torch.int32)
+        >>> by_row = torch.nn.functional.ScalingType.RowWise
+        >>> product = ng.compat.functional.scaled_grouped_mm
+        >>> product(a, b, scale_a, by_row, scale_b, by_row, offs=offs)[:, 0]
+        tensor([32., 64., 64.], dtype=torch.bfloat16)
     """
-    a, b = (scale_a, scale_recipe_a, swizzle_a), (scale_b, scale_recipe_b, swizzle_b)
     return v2.scaled_grouped_mm_v2(
-        mat_a, mat_b, *a, *b, offs, bias, output_dtype, contraction_dim, use_fast_accum
+        mat_a,
+        mat_b,
+        scale_a=scale_a,
+        recipe_a=scale_recipe_a,
+        swizzle_a=swizzle_a,
+        scale_b=scale_b,
+        recipe_b=scale_recipe_b,
+        swizzle_b=swizzle_b,
+        offs=offs,
+        bias=bias,
+        out_dtype=output_dtype,
+        contraction_dim=contraction_dim,
+        use_fast_accum=use_fast_accum,
     )

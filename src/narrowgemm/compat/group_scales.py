@@ -1,7 +1,8 @@
 """Block scales that were padded and swizzled one group at a time, and then laid end to end.
 
-Group sizes are never read, so each scale's place in the buffer is worked out on the device. Two
-places lie just outside it: -1, for what is in no group, and its size, for what it cannot hold.
+The host never reads group sizes, so each scale's index in the buffer is worked out on the device.
+Indices are clamped to two values just outside the buffer. -1 is for a row in no group, and reads as
+zero. The buffer's size is for a scale that the buffer is too short to hold, and reads as NaN.
 """
 
 from typing import NamedTuple
@@ -37,7 +38,7 @@ def end_to_end(starts: Tensor, ends: Tensor) -> RowSpans:
 
 def read_row_groups(buffer: Tensor, spans: RowSpans, rows: int, columns: int) -> Tensor:
     """Linear scales [rows, columns], where the groups divide the rows."""
-    return _read(buffer, _row_places(spans, rows, columns))
+    return _read(buffer, _row_indices(spans, rows, columns))
 
 
 def write_row_groups(scale: Tensor, spans: RowSpans, height: int) -> Tensor:
@@ -46,11 +47,11 @@ def write_row_groups(scale: Tensor, spans: RowSpans, height: int) -> Tensor:
     wide = padded_grid(rows, columns)[1]
     size = height * wide
     buffer = scale.new_zeros(size + 2)
-    buffer[_row_places(spans, rows, columns).clamp(-1, size)] = scale
+    buffer[_row_indices(spans, rows, columns).clamp(-1, size)] = scale
     return buffer[:size].view(height, wide)
 
 
-def read_depth_groups(
+def read_k_groups(
     buffer: Tensor, starts: Tensor, ends: Tensor, rows: int, columns: int, block: int
 ) -> Tensor:
     """Linear scales [rows, columns], where the groups divide K between blocks."""
@@ -63,7 +64,7 @@ def read_depth_groups(
     return _read(buffer, _row_offset(row, wide) + across)
 
 
-def _row_places(spans: RowSpans, rows: int, columns: int) -> Tensor:
+def _row_indices(spans: RowSpans, rows: int, columns: int) -> Tensor:
     row, wide = torch.arange(rows, device=spans.ends.device), padded_grid(rows, columns)[1]
     start, end, origin = _of_own_group(row, *spans)
     down = torch.where(origin < 0, _FAR, origin * wide + _row_offset(row - start, wide))
@@ -78,6 +79,7 @@ def _of_own_group(position: Tensor, starts: Tensor, ends: Tensor, *facts: Tensor
 
 
 def _row_offset(row: Tensor, wide: Tensor | int) -> Tensor:
+    """A swizzled scale's index is this plus `_column_offset`. `wide` is the padded columns."""
     return row // 128 * 128 * wide + (row % 32 * 16 + row % 128 // 32 * 4)
 
 
@@ -85,8 +87,8 @@ def _column_offset(column: Tensor) -> Tensor:
     return column // 4 * 512 + column % 4
 
 
-def _read(buffer: Tensor, places: Tensor) -> Tensor:
+def _read(buffer: Tensor, indices: Tensor) -> Tensor:
     """A buffer that is too short for its offsets gives NaN, and never another group's scales."""
     held = buffer.view(torch.uint8).flatten()
     beyond = [held.new_full((1,), _NAN_BYTE), held.new_zeros(1)]
-    return torch.cat([held, *beyond])[places.clamp(-1, held.shape[0])]
+    return torch.cat([held, *beyond])[indices.clamp(-1, held.shape[0])]

@@ -1,10 +1,11 @@
-"""NVFP4 experts as nvFuser and SGLang hold them: starts for offsets, and scales for each group."""
+"""NVFP4 experts as nvFuser and SGLang hold them: offsets are starts, and scales are by group."""
 
 import torch
 from torch import Tensor
 
 from narrowgemm.compat import group_scales, products, scales
-from narrowgemm.compat.recipes import FP4, Side, has_shape
+from narrowgemm.compat.scaling_types import FP4, TorchOperand, has_shape
+from narrowgemm.enums import ScaleLayout
 from narrowgemm.errors import require_tensor
 from narrowgemm.formats.elements import WIDE_DTYPES, ceil_div
 from narrowgemm.formats.format import NVFP4
@@ -42,8 +43,18 @@ def nvfp4_grouped_mm(
         problem_sizes: [E, 3], holding (m, N, K). Only m is used.
         expert_offsets: each expert's first row of `a`: E of them, or E + 1.
         blockscale_offsets: each expert's first row of `a_scale`: E of them, or E + 1.
+
+    Example:
+        >>> starts, scale_starts = torch.tensor([0, 1]), torch.tensor([0, 128])
+        >>> a, a_scale = ng.compat.nvfp4_quantize(torch.full((3, 64), 6.0), 1.0, starts)
+        >>> b, b_scale = ng.compat.nvfp4_quantize(torch.full((2, 8, 64), 6.0), 1.0)
+        >>> sizes, alpha = torch.tensor([[1, 8, 64], [2, 8, 64]]), torch.tensor([1.0, 0.5])
+        >>> ng.compat.nvfp4_grouped_mm(
+        ...     a, b.mT, a_scale, b_scale, alpha, sizes, starts, scale_starts, torch.float32
+        ... )[:, 0]
+        tensor([2304., 1152., 1152.])
     """
-    left, right = _side("a", a, a_scale, 2), _side("b", b, b_scale, 3)
+    left, right = _operand("a", a, a_scale, 2), _operand("b", b, b_scale, 3)
     count, rows = b.shape[0], a.shape[0]
     require_tensor("alpha", alpha, WIDE_DTYPES)
     check_indices("problem_sizes", problem_sizes, 2)
@@ -54,7 +65,7 @@ def nvfp4_grouped_mm(
         )
     first_rows = _offsets("expert_offsets", expert_offsets, count, a.device)
     origins = _offsets("blockscale_offsets", blockscale_offsets, count, a.device).long()
-    products.check_sides(left, right, alpha=alpha, problem_sizes=problem_sizes)
+    products.check_operands(left, right, alpha=alpha, problem_sizes=problem_sizes)
     dtype = products.result_dtype("out_dtype", out_dtype, torch.bfloat16)
 
     sizes = problem_sizes[:, 0].long().clamp(0, rows)
@@ -87,30 +98,38 @@ def nvfp4_quantize(
         `float4_e2m1fn_x2` data [..., K / 2], and `float8_e4m3fn` scales [..., pad128(rows),
         pad4(K / 16)]. With offsets the scales have the sum of pad128(m) rows. That sum is read
         only in eager calls on a CPU; elsewhere, rows of zeros follow, up to the most it could be.
+
+    Example:
+        >>> x = torch.randn(3, 64)
+        >>> data, scale = ng.compat.nvfp4_quantize(x, 6 * 448 / x.abs().max())
+        >>> data.shape, scale.shape
+        (torch.Size([3, 32]), torch.Size([128, 4]))
     """
     check_wide("x", x)
     if x.ndim not in ((2, 3) if expert_offsets is None else (2,)) or x.shape[-1] % 2:
         expected = "[M, K] or [E, N, K]" if expert_offsets is None else "[M, K] with offsets"
         raise ValueError(f"x has shape {tuple(x.shape)}; expected {expected}, and an even K")
-    decode = _inverse(encode_scale, x.device)
+    global_scale = _inverse(encode_scale, x.device)
     if expert_offsets is not None:
-        data, scale = _quantize_experts(x, decode, expert_offsets, blockscale_offsets)
+        data, scale = _quantize_experts(x, global_scale, expert_offsets, blockscale_offsets)
     elif blockscale_offsets is not None:
         raise ValueError("blockscale_offsets is given; expected expert_offsets too")
     else:
-        decode = scales.one_or_each("encode_scale", decode, tuple(x.shape[:-2]))
-        packed = quantize(x, NVFP4, global_scale=decode, scale_layout="swizzled")
+        global_scale = scales.one_or_each("encode_scale", global_scale, tuple(x.shape[:-2]))
+        packed = quantize(
+            x, NVFP4, global_scale=global_scale, scale_layout=ScaleLayout.swizzled.value
+        )
         grid = padded_grid(x.shape[-2], ceil_div(x.shape[-1], 16))
         data, scale = packed.data, packed.scale.view(*x.shape[:-2], *grid)
     return data.view(FP4), scale.view(torch.float8_e4m3fn)
 
 
 def _quantize_experts(
-    x: Tensor, decode: Tensor, expert_offsets: Tensor, blockscale_offsets: Tensor | None
+    x: Tensor, global_scale: Tensor, expert_offsets: Tensor, blockscale_offsets: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     check_indices("expert_offsets", expert_offsets)
     rows, count = x.shape[0], expert_offsets.shape[0]
-    has_total = decode.numel() > 1 and decode.shape[0] == count - 1
+    has_total = global_scale.numel() > 1 and global_scale.shape[0] == count - 1
     count = count - 1 if has_total else count
     first_rows = _offsets("expert_offsets", expert_offsets, count, x.device)
     groups = Groups.from_starts(first_rows, expert_offsets[-1] if has_total else rows)
@@ -118,8 +137,8 @@ def _quantize_experts(
     if blockscale_offsets is not None:
         origins = _offsets("blockscale_offsets", blockscale_offsets, count, x.device)
         live = live._replace(origins=origins.long())
-    decode = scales.one_or_each("encode_scale", decode, (count,))
-    packed = quantize(x, NVFP4, global_scale=decode, groups=groups)
+    global_scale = scales.one_or_each("encode_scale", global_scale, (count,))
+    packed = quantize(x, NVFP4, global_scale=global_scale, groups=groups)
     if x.device.type == "cpu" and count and not is_traced():
         last_rows = live.origins + group_scales.padded_rows(live.starts, live.ends)
         height = max(int(last_rows.max()), 0)
@@ -128,7 +147,7 @@ def _quantize_experts(
     return packed.data, group_scales.write_row_groups(packed.scale, live, height)
 
 
-def _side(name: str, matrix: Tensor, scale: Tensor, ndim: int) -> Side:
+def _operand(name: str, matrix: Tensor, scale: Tensor, ndim: int) -> TorchOperand:
     require_tensor(name, matrix, (FP4, torch.uint8))
     require_tensor(f"{name}_scale", scale, (torch.float8_e4m3fn, torch.uint8))
     if matrix.ndim != ndim:
@@ -139,7 +158,9 @@ def _side(name: str, matrix: Tensor, scale: Tensor, ndim: int) -> Side:
             f"{name} has strides {matrix.stride()}, and its shape would also fit [E, N, K / 2]; "
             "expected the transposed view of that, with stride 1 along K"
         )
-    return Side(name, f"{name}_scale", matrix if ndim == 2 else matrix.mT, NVFP4, scale, True)
+    return TorchOperand(
+        name, f"{name}_scale", matrix if ndim == 2 else matrix.mT, NVFP4, scale, True
+    )
 
 
 def _offsets(argument: str, offsets: Tensor, count: int, device: torch.device) -> Tensor:

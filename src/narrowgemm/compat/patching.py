@@ -32,6 +32,14 @@ def patch_torch() -> Iterator[None]:
 
     It replaces `torch._scaled_mm`, `torch._scaled_grouped_mm`, and `scaled_mm` and
     `scaled_grouped_mm` in `torch.nn.functional`. It nests, and also serves as a decorator.
+
+    Example:
+        >>> a = torch.ones(2, 32).to(torch.float8_e4m3fn)
+        >>> b = torch.ones(8, 32).to(torch.float8_e4m3fn).T
+        >>> half = torch.tensor(0.5)
+        >>> with ng.compat.patch_torch():
+        ...     torch._scaled_mm(a, b, half, half, out_dtype=torch.float32)[0, 0]
+        tensor(8.)
     """
     with _lock:
         # Otherwise they would find ours first, and keep them after the patch has ended.

@@ -1,4 +1,4 @@
-"""torch's dense and grouped scaled products, once their recipes are known."""
+"""torch's dense and grouped scaled products, once their scaling types are known."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from narrowgemm.compat import scales
-from narrowgemm.compat.recipes import FP4, Side, has_shape, shape_of
+from narrowgemm.compat.scaling_types import FP4, TorchOperand, has_shape, shape_of
+from narrowgemm.enums import GroupAxis
 from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats.codec import saturating_cast
 from narrowgemm.formats.elements import FLOAT8_ELEMENTS, PLAIN_DTYPES, WIDE_DTYPES
@@ -17,14 +18,14 @@ from narrowgemm.ops.products import gemm, grouped_gemm
 
 
 def dense(
-    a: Side,
-    b: Side,
+    a: TorchOperand,
+    b: TorchOperand,
     dtype: torch.dtype,
     bias: Tensor | None,
     scale_result: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    check_sides(a, b, bias=bias, scale_result=scale_result, out=out)
+    check_operands(a, b, bias=bias, scale_result=scale_result, out=out)
     shape = (a.data.shape[0], b.data.shape[0])
     if bias is not None:
         bias = bias.flatten() if bias.numel() == shape[1] else bias
@@ -37,14 +38,14 @@ def dense(
 
 
 def grouped(
-    a: Side,
-    b: Side,
+    a: TorchOperand,
+    b: TorchOperand,
     offs: Tensor | None,
     dtype: torch.dtype,
     bias: Tensor | None,
     scale_result: Tensor | None = None,
 ) -> Tensor:
-    check_sides(a, b, offs=offs, bias=bias, scale_result=scale_result)
+    check_operands(a, b, offs=offs, bias=bias, scale_result=scale_result)
     count, columns = _group_count(a, b, offs), b.data.shape[-2]
     divides_columns = (a.data.ndim, b.data.ndim) == (3, 2)
     if bias is not None:
@@ -54,11 +55,11 @@ def grouped(
         left, right = scales.whole(a), scales.whole(b)
         return gemm(left, right, bias=bias, epilogue=_times(factors), out_dtype=dtype)
     if a.data.ndim == b.data.ndim:
-        return _along_depth(a, b, Groups.from_ends(offs, "k"), factors, bias, dtype)
+        return _along_k(a, b, Groups.from_ends(offs, GroupAxis.k.value), factors, bias, dtype)
     if divides_columns:
-        return _along_columns(a, b, Groups.from_ends(offs), factors, bias, dtype)
+        return _along_n(a, b, Groups.from_ends(offs), factors, bias, dtype)
     groups = Groups.from_ends(offs)
-    rows = scales.along_rows(a, groups)
+    rows = scales.along_m(a, groups)
     epilogue = _times([*factors, *rows.by_group])
     return grouped_gemm(
         rows.operand, scales.whole(b), groups, bias=bias, epilogue=epilogue, out_dtype=dtype
@@ -81,7 +82,7 @@ def result_dtype(
     return default if given is None else given
 
 
-def check_sides(a: Side, b: Side, **others: Tensor | None) -> None:
+def check_operands(a: TorchOperand, b: TorchOperand, **others: Tensor | None) -> None:
     """The two agree on K, and every tensor is on one device."""
     if shape_of(a)[-1] != shape_of(b)[-1]:
         raise ValueError(
@@ -93,17 +94,17 @@ def check_sides(a: Side, b: Side, **others: Tensor | None) -> None:
         if tensor is not None:
             require_tensor(name, tensor)
     named, device = [(b.name, b.data), *others.items()], a.data.device
-    for side in (a, b):
-        named += [(side.scale_name, side.scale), (side.scale_name, side.global_scale)]
+    for operand in (a, b):
+        named += [(operand.scale_name, operand.scale), (operand.scale_name, operand.global_scale)]
     for name, tensor in named:
         if tensor is not None and tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}; expected {device}, like {a.name}")
 
 
 def check_options(
-    a: Side, b: Side, use_fast_accum: bool, contraction_dim: Sequence[int] = ()
+    a: TorchOperand, b: TorchOperand, use_fast_accum: bool, contraction_dim: Sequence[int] = ()
 ) -> None:
-    """Neither changes anything: no kernel here keeps FP8 sums unpromoted."""
+    """Neither changes anything. Every kernel here promotes its FP8 accumulator to fp32."""
     if not isinstance(use_fast_accum, bool):
         raise wrong_type("use_fast_accum", use_fast_accum, "a bool")
     if not isinstance(contraction_dim, list | tuple):
@@ -118,8 +119,8 @@ def check_options(
         )
 
 
-def _group_count(a: Side, b: Side, offs: Tensor | None) -> int:
-    stacks = [side for side in (a, b) if side.data.ndim == 3]
+def _group_count(a: TorchOperand, b: TorchOperand, offs: Tensor | None) -> int:
+    stacks = [operand for operand in (a, b) if operand.data.ndim == 3]
     if offs is None and len(stacks) < 2:
         raise ValueError("offs is None; expected each group's end, since an operand is 2-D")
     if offs is not None and len(stacks) == 2:
@@ -127,10 +128,11 @@ def _group_count(a: Side, b: Side, offs: Tensor | None) -> int:
     if offs is not None:
         check_indices("offs", offs)
     source, count = (a.name, a.data.shape[0]) if offs is None else ("offs", offs.shape[0])
-    for side in stacks:
-        if side.data.shape[0] != count:
+    for operand in stacks:
+        if operand.data.shape[0] != count:
             raise ValueError(
-                f"{side.name} has {side.data.shape[0]} matrices; expected {count}, like {source}"
+                f"{operand.name} has {operand.data.shape[0]} matrices; "
+                f"expected {count}, like {source}"
             )
     return count
 
@@ -157,32 +159,42 @@ def _times(factors: list[Tensor], c: Tensor | None = None) -> Epilogue | None:
     return Epilogue(alpha=alpha, beta=0.0 if c is None else 1.0, c=c)
 
 
-def _along_columns(
-    a: Side, b: Side, groups: Groups, factors: list[Tensor], bias: Tensor | None, dtype: torch.dtype
+def _along_n(
+    a: TorchOperand,
+    b: TorchOperand,
+    groups: Groups,
+    factors: list[Tensor],
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """The transpose of a product whose groups divide the rows."""
-    rows = scales.along_rows(b, groups)
+    """Groups along N: the transpose of an M-grouped product."""
+    rows = scales.along_m(b, groups)
     c = None if bias is None else bias[:, None].expand(-1, a.data.shape[1])
     epilogue = _times([*factors, *rows.by_group], c)
     result = grouped_gemm(rows.operand, scales.whole(a), groups, epilogue=epilogue, out_dtype=dtype)
     return result.mT.contiguous()
 
 
-def _along_depth(
-    a: Side, b: Side, groups: Groups, factors: list[Tensor], bias: Tensor | None, dtype: torch.dtype
+def _along_k(
+    a: TorchOperand,
+    b: TorchOperand,
+    groups: Groups,
+    factors: list[Tensor],
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     starts, ends = spans(groups, shape_of(a)[-1])
-    left, right = [scales.along_depth(side, starts, ends, groups) for side in (a, b)]
+    left, right = [scales.along_k(operand, starts, ends, groups) for operand in (a, b)]
     # An empty group had no amax to take its scales from, so they may be anything.
     is_live = starts < ends
     own = [torch.where(is_live, scale, 0.0) for scale in (*left.by_group, *right.by_group)]
     operands, epilogue = (left.operand, right.operand, groups), _times([*factors, *own])
     if left.by_group_and_row is None and right.by_group_and_row is None:
         return grouped_gemm(*operands, bias=bias, epilogue=epilogue, out_dtype=dtype)
-    sums = grouped_gemm(*operands, epilogue=epilogue, out_dtype=torch.float32)
+    unscaled = grouped_gemm(*operands, epilogue=epilogue, out_dtype=torch.float32)
     for scale, axis in ((left.by_group_and_row, 2), (right.by_group_and_row, 1)):
         if scale is not None:
-            sums *= torch.where(is_live[:, None], scale, 0.0).unsqueeze(axis)
+            unscaled *= torch.where(is_live[:, None], scale, 0.0).unsqueeze(axis)
     if bias is not None:
-        sums += bias.unsqueeze(-2)
-    return saturating_cast(sums, dtype)
+        unscaled += bias.unsqueeze(-2)
+    return saturating_cast(unscaled, dtype)

@@ -1,10 +1,10 @@
-"""`torch._scaled_mm` and `torch._scaled_grouped_mm`, which guess the recipe from the scales."""
+"""`torch._scaled_mm` and `torch._scaled_grouped_mm`, which guess each operand's scaling type."""
 
 import torch
 from torch import Tensor
 
 from narrowgemm.compat import products
-from narrowgemm.compat.recipes import guessed
+from narrowgemm.compat.scaling_types import guessed
 
 
 def scaled_mm(
@@ -31,8 +31,16 @@ def scaled_mm(
         out_dtype: by default that of `out`, or else of `input`.
         use_fast_accum: changes nothing.
         out: is overwritten and returned. An empty one is resized.
+
+    Example:
+        >>> a = torch.ones(2, 32).to(torch.float8_e4m3fn)
+        >>> b = torch.ones(8, 32).to(torch.float8_e4m3fn).T
+        >>> half = torch.tensor(0.5)
+        >>> ng.compat.scaled_mm(a, b, half, half, out_dtype=torch.float32)[0, 0]
+        tensor(8.)
     """
-    a, b = guessed("input", "a", input, scale_a, False), guessed("mat2", "b", mat2, scale_b, False)
+    a = guessed("input", "a", input, scale_a, grouped=False)
+    b = guessed("mat2", "b", mat2, scale_b, grouped=False)
     products.check_options(a, b, use_fast_accum)
     dtype = products.result_dtype("out_dtype", out_dtype, input.dtype, out)
     return products.dense(a, b, dtype, bias, scale_result, out)
@@ -51,22 +59,29 @@ def scaled_grouped_mm(
 ) -> Tensor:
     """`torch._scaled_grouped_mm`, on any device. What lies past the last offset is zero.
 
-    =========  =========  ============  =========  ====================
-    input      mat2       offs divides  result     row scales
-    =========  =========  ============  =========  ====================
-    [M, K]     [E, K, N]  M             [M, N]     [M] and [E, N]
-    [M, K]     [K, N]     K             [E, M, N]  [E * M] and [E * N]
-    [E, M, K]  [K, N]     N             [M, N]     [E, M] and [N]
-    [E, M, K]  [E, K, N]  nothing       [E, M, N]  [E, M] and [E, N]
-    =========  =========  ============  =========  ====================
+    | input | mat2 | `offs` divides | result | row scales |
+    |---|---|---|---|---|
+    | [M, K] | [E, K, N] | M | [M, N] | [M] and [E, N] |
+    | [M, K] | [K, N] | K | [E, M, N] | [E * M] and [E * N] |
+    | [E, M, K] | [K, N] | N | [M, N] | [E, M] and [N] |
+    | [E, M, K] | [E, K, N] | nothing | [E, M, N] | [E, M] and [E, N] |
 
     Args:
         scale_a, scale_b: fp32 row scales, or block scales padded and swizzled for each group.
         offs: each group's end, in elements. It stays on the device.
         bias: [N], or [E, N] unless offs divides N.
         out_dtype: by default bf16.
+
+    Example:
+        >>> a = torch.ones(3, 32).to(torch.float8_e4m3fn)
+        >>> b = torch.ones(2, 8, 32).to(torch.float8_e4m3fn).mT
+        >>> scale_a, scale_b = torch.ones(3), torch.tensor([[1.0] * 8, [2.0] * 8])
+        >>> offs = torch.tensor([1, 3], dtype=torch.int32)
+        >>> ng.compat.scaled_grouped_mm(a, b, scale_a, scale_b, offs)[:, 0]
+        tensor([32., 64., 64.], dtype=torch.bfloat16)
     """
-    a, b = guessed("input", "a", input, scale_a, True), guessed("mat2", "b", mat2, scale_b, True)
+    a = guessed("input", "a", input, scale_a, grouped=True)
+    b = guessed("mat2", "b", mat2, scale_b, grouped=True)
     products.check_options(a, b, use_fast_accum)
     dtype = products.result_dtype("out_dtype", out_dtype, torch.bfloat16)
     return products.grouped(a, b, offs, dtype, bias, scale_result)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from narrowgemm.errors import bytes_spanned
 from narrowgemm.operands.call import Call, named_tensors
 
 Argument = tuple[Call, str, Tensor]
@@ -18,12 +19,15 @@ def check_aliasing(calls: Sequence[Call]) -> None:
 
 
 def apartness_test(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """For tensors laid out like these: a quick proof that the last one shares no memory."""
+    """A fast test, for tensors laid out like these, that the last one overlaps no other.
+
+    It compares whole ranges of addresses, so False means only that `check_aliasing` must decide.
+    """
     *others, out = tensors
     if _overlaps_itself(out):
         return lambda tensors: False
-    length = _reach(out, _axes(out))
-    reaches = [(i, _reach(tensor, _axes(tensor))) for i, tensor in enumerate(others)]
+    length = bytes_spanned(out)
+    reaches = [(i, bytes_spanned(tensor)) for i, tensor in enumerate(others)]
 
     def is_apart(tensors: Sequence[Tensor]) -> bool:
         start = tensors[-1].data_ptr()
@@ -36,9 +40,9 @@ def apartness_test(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bo
 
 
 def _sharing_memory(calls: Sequence[Call]) -> list[list[Argument]]:
-    """Tensors whose spans of addresses touch, whatever storages they belong to."""
+    """Clusters of tensors whose address ranges overlap, whatever storages they belong to."""
     spans = [
-        (tensor.data_ptr(), _reach(tensor, _axes(tensor)), (call, name, tensor))
+        (tensor.data_ptr(), bytes_spanned(tensor), (call, name, tensor))
         for call in calls
         for name, tensor in named_tensors(call)
         if tensor.numel()
@@ -75,6 +79,7 @@ def _axes(tensor: Tensor) -> list[tuple[int, int]]:
 
 
 def _reach(tensor: Tensor, axes: list[tuple[int, int]]) -> int:
+    """The bytes that these axes of the tensor span."""
     return tensor.element_size() + sum(stride * (size - 1) for stride, size in axes)
 
 
@@ -94,7 +99,8 @@ def _may_overlap(first: Tensor, second: Tensor) -> bool:
     first_axes, second_axes = _axes(first), _axes(second)
     if not -_reach(second, second_axes) < distance < _reach(first, first_axes):
         return False
-    # Columns of one buffer interleave without touching: compare them within one pitch.
+    # Two blocks of columns from one buffer have overlapping ranges and no element in common. That
+    # shows in their positions within a row, whose length in bytes is one of the strides.
     for pitch in {stride for stride, _ in first_axes + second_axes if stride}:
         first_width = _reach(first, [axis for axis in first_axes if axis[0] % pitch])
         second_width = _reach(second, [axis for axis in second_axes if axis[0] % pitch])

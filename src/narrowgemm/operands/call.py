@@ -26,7 +26,10 @@ LONGEST_AXIS = 2**30
 
 
 class Call(NamedTuple):
-    """One product. Lists of operands make a list of these."""
+    """The arguments of one product. Lists of operands make a list of these.
+
+    Give every field but `a` and `b` by keyword: nothing may depend on their order.
+    """
 
     a: Operand
     b: Operand
@@ -56,6 +59,8 @@ def with_out(call: Call, out: Operand) -> Call:
 
 
 class Result(NamedTuple):
+    """What a call returns, before any `out_format`."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import ScaleLayout
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.codec import scale_values, unit_scale
 from narrowgemm.formats.format import block_sides, element_of
@@ -20,8 +21,15 @@ from narrowgemm.operands.scaled_tensor import (
 def cat(operands: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
     """Joins operands of one format along an axis, at whole blocks.
 
-    Each keeps its own global scale, so joined rows get one per row. So do tensor scales, which move
-    into the global scale. Along K, the operands must agree on every scale that spans a row.
+    No value changes. Operands joined along their rows keep their own global scales, so the result
+    has one per row; a scale for the whole tensor is folded into that. Along K, the operands must
+    agree on every scale that spans a row.
+
+    Example:
+        >>> gate, up = (ng.quantize(torch.randn(8, 64), "nvfp4") for _ in range(2))
+        >>> both = ng.cat([gate, up])
+        >>> both.shape, torch.equal(both[8:].dequantize(), up.dequantize())
+        (torch.Size([16, 64]), True)
     """
     first = _check_alike(operands)
     if not -first.ndim <= dim < first.ndim:
@@ -42,12 +50,18 @@ def cat(operands: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
     global_scale = _joined_global_scale(operands, axis)
     padding = -sum(operand.shape[-1] for operand in operands) if axis == -1 else -first.shape[-1]
     padding %= element_of(first.format).pack_codes
-    joined = assemble(data, scale, first.format, global_scale, "linear", padding)
+    joined = assemble(data, scale, first.format, global_scale, ScaleLayout.linear.value, padding)
     return joined.with_scale_layout(first.scale_layout)
 
 
 def stack(operands: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
-    """Stacks operands of one format and shape on a new leading axis, global scales and all."""
+    """Stacks operands of one format and shape on a new leading axis, global scales and all.
+
+    Example:
+        >>> experts = [ng.quantize(torch.randn(8, 64), "nvfp4") for _ in range(3)]
+        >>> ng.stack(experts).shape
+        torch.Size([3, 8, 64])
+    """
     first = _check_alike(operands)
     _check_shapes(operands, except_axis=None)
     axis = dim + first.ndim + 1 if dim < 0 else dim
@@ -115,7 +129,7 @@ def _shared(name: str, tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def _global_scale(operand: ScaledTensor, ndim: int) -> Tensor:
-    """The global scale, spelled out over the first `ndim` axes."""
+    """The global scale, expanded over the first `ndim` axes."""
     given = operand.global_scale
     if given is None:
         given = torch.ones((), dtype=torch.float32, device=operand.device)
@@ -143,7 +157,7 @@ def _scale_moved_to_global(operand: ScaledTensor) -> ScaledTensor:
         unit_scale(operand.format.scale, scale),
         operand.format,
         by_row,
-        "linear",
+        ScaleLayout.linear.value,
         operand._padding,
     )
 
@@ -155,5 +169,7 @@ def _with_unit_axis(operand: ScaledTensor, axis: int) -> ScaledTensor:
     if global_scale is not None and global_scale.ndim:
         global_scale = global_scale.unsqueeze(axis)
     data = operand.data.unsqueeze(axis)
-    wider = assemble(data, scale, operand.format, global_scale, "linear", operand._padding)
+    wider = assemble(
+        data, scale, operand.format, global_scale, ScaleLayout.linear.value, operand._padding
+    )
     return wider.with_scale_layout(operand.scale_layout)

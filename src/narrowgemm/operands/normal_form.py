@@ -1,8 +1,8 @@
 """Brings a checked call to the few forms that backends know.
 
 In normal form, operands and the result are matrices or stacks of them; the result, `c`, `bias`,
-indices and swizzled scales have adjacent columns; and tensors of numbers are fp32. All of it is
-views, but for small tensors with unusual strides.
+indices and swizzled scales have stride 1 on their last axis; and an `alpha` or `beta` that is a
+tensor is fp32. Normalising makes views, and copies only small tensors that have unusual strides.
 """
 
 import math
@@ -88,6 +88,7 @@ def empty_scaled(
 
 
 def _rows_merge(operand: Operand) -> bool:
+    """Whether the rows of all its matrices can be taken as the rows of one."""
     if isinstance(operand, Tensor):
         return True
     return block_sides(operand.format)[0] == 1 and operand.scale_layout == ScaleLayout.linear
@@ -115,8 +116,8 @@ def _merge_leading(operand: Operand, kept: int) -> Operand:
         scale = merged(linear_scale(operand), kept)
     if global_scale is not None and global_scale.ndim:
         axes = max(global_scale.ndim, operand.ndim - kept)
-        spelled_out = broadcastable(global_scale, axes).expand(operand.shape[:axes])
-        global_scale = merged(spelled_out, axes - (operand.ndim - kept))
+        expanded = broadcastable(global_scale, axes).expand(operand.shape[:axes])
+        global_scale = merged(expanded, axes - (operand.ndim - kept))
     data = merged(operand.data.view(torch.uint8), kept)
     return assemble(
         data, scale, operand.format, global_scale, operand.scale_layout, operand._padding
@@ -132,7 +133,12 @@ def _flat_scales(operand: Operand) -> Operand:
         return operand
     scale = operand.scale.contiguous()
     return assemble(
-        operand.data, scale, operand.format, operand.global_scale, "swizzled", operand._padding
+        operand.data,
+        scale,
+        operand.format,
+        operand.global_scale,
+        operand.scale_layout,
+        operand._padding,
     )
 
 

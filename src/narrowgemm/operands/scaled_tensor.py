@@ -1,4 +1,4 @@
-"""`ScaledTensor`: codes, scales and their format, travelling together."""
+"""`ScaledTensor`: codes, their scales and their format, in one object."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -38,6 +38,13 @@ class ScaledTensor:
         global_scale: multiplies every scale. A scalar, one per matrix, or one per row.
         scale_layout: "linear" or "swizzled".
         shape: the logical shape, needed only where rows end in padding.
+
+    Example:
+        >>> codes = ng.encode(torch.full((2, 32), 1.5), "e2m1")
+        >>> scale = torch.full((2, 1), 128, dtype=torch.uint8)  # 2.0 in E8M0
+        >>> weight = ng.ScaledTensor(codes, scale, "mxfp4")
+        >>> weight.shape, weight.dequantize()[0, 0].item()
+        (torch.Size([2, 32]), 3.0)
     """
 
     data: Tensor
@@ -69,6 +76,7 @@ class ScaledTensor:
 
     @property
     def shape(self) -> torch.Size:
+        """In elements, not bytes."""
         *leading, row_bytes = self.data.shape
         length = row_bytes * 8 // element_of(self.format).bits - self._padding
         return torch.Size((*leading, length))
@@ -83,6 +91,7 @@ class ScaledTensor:
 
     @property
     def nbytes(self) -> int:
+        """Of the codes, the scales and the global scale together."""
         return sum(part.numel() * part.element_size() for part in tensors_of(self))
 
     def __len__(self) -> int:
@@ -95,7 +104,10 @@ class ScaledTensor:
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """element x (scale x global_scale), in fp32 and rounded once, or else in float64."""
+        """The values, element x (scale x global_scale).
+
+        They are computed in fp32 and then rounded to `dtype`, or in float64 if that is the `dtype`.
+        """
         if dtype not in (*PLAIN_DTYPES, torch.float64):
             raise wrong_dtype("dequantize's result", dtype, (*PLAIN_DTYPES, torch.float64))
         require_parts("ScaledTensor", self)
@@ -113,6 +125,7 @@ class ScaledTensor:
         return codec.saturating_cast(values[..., :length] * scales, dtype).reshape(self.shape)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "ScaledTensor":
+        """The same values on another device."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"device is {device}; expected a device. Use dequantize({device})")
         require_parts("ScaledTensor", self)
@@ -121,6 +134,7 @@ class ScaledTensor:
         return from_tensors(moved, context_of(self))
 
     def with_scale_layout(self, scale_layout: str) -> "ScaledTensor":
+        """The same codes, with the scales laid out as "linear" or "swizzled"."""
         layouts.check_layout("scale_layout", scale_layout, self.format)
         if scale_layout == self.scale_layout:
             return self
@@ -171,7 +185,7 @@ class ScaledTensor:
             size = math.prod(layouts.padded_grid(*linear_scale_shape(self.format, self.shape)[-2:]))
             matrices = self.scale.view(torch.uint8).reshape(*self.shape[:-2], size)
             flat = matrices[indices[:-1]].flatten().view(self.scale.dtype)
-            return assemble(data, flat, self.format, global_scale, "swizzled", self._padding)
+            return assemble(data, flat, self.format, global_scale, self.scale_layout, self._padding)
         scale = linear_scale(self)
         bits = scale if self.format.scale == "fp32" else scale.view(torch.uint8)
         picked = bits[
@@ -231,7 +245,8 @@ def context_of(operand: ScaledTensor) -> Context:
 
 def from_tensors(tensors: Iterable[Tensor], context: Context) -> ScaledTensor:
     data, scale, *rest = tensors
-    return assemble(data, scale, context[0], rest[0] if rest else None, context[1], context[2])
+    format, scale_layout, padding = context
+    return assemble(data, scale, format, rest[0] if rest else None, scale_layout, padding)
 
 
 def linear_scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
@@ -248,7 +263,7 @@ def linear_scale(operand: ScaledTensor) -> Tensor:
 
 
 def broadcastable(global_scale: Tensor, ndim: int) -> Tensor:
-    """A global scale's axes are the leading ones, where broadcasting aligns the trailing ones."""
+    """Appends unit axes: a global scale has the leading axes, and broadcasting aligns the last."""
     return global_scale.reshape((*global_scale.shape, *[1] * (ndim - global_scale.ndim)))
 
 
@@ -299,7 +314,7 @@ def _like(
     """New data and linear scales, in the format and scale layout of `source`."""
     if data.ndim == 1:
         scale = scale.flatten()
-    linear = assemble(data, scale, source.format, global_scale, "linear", padding)
+    linear = assemble(data, scale, source.format, global_scale, ScaleLayout.linear.value, padding)
     return linear.with_scale_layout(source.scale_layout)
 
 

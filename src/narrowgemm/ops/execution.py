@@ -46,10 +46,10 @@ class Output:
 
     result: Result
     device: torch.device
-    in_place: bool
-    fused: bool
-    is_empty: bool
-    fresh: Callable[[], Tensor]
+    in_place: bool  # the kernel writes the caller's `out`
+    fused: bool  # the kernel's epilogue quantises the result
+    is_empty: bool  # there is nothing to launch
+    fresh: Callable[[], Tensor]  # allocates a plain result
 
     def allocate(self, call: Call) -> Operand:
         if self.in_place and call.out is not None:
@@ -76,11 +76,11 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """Runs any call with one signature."""
+    """A cached plan, ready to launch. It serves every call that has one signature."""
 
     output: Output
     launch: Launch
-    out_is_apart: Callable[[Sequence[Tensor]], bool] | None  # None without `out`
+    out_is_apart: Callable[[Sequence[Tensor]], bool] | None  # see `apartness_test`
 
     def run(self, call: Call, tensors: Sequence[Tensor]) -> Operand:
         output, out = self.output, call.out
@@ -305,7 +305,8 @@ def _prepare_launch(call: Call) -> tuple[Output, Launch]:
     if output.is_empty:
         return output, lambda call: None
     launch = kernel.prepare(problem, target, device)
-    sample = call._replace(out=output.allocate(call))
+    # Normalising takes longer than a small launch, so skip it if the kernel would not notice.
+    sample = with_out(call, output.allocate(call))
     normal = normalize(sample)
     unchanged = all(after is before for after, before in zip(normal, sample, strict=True))
     if unchanged or (
@@ -355,7 +356,8 @@ def _output(call: Call, result: Result, forms: Forms, kernel: Kernel) -> Output:
     device = call.a.device
     zeros = functools.partial(torch.zeros, result.shape, dtype=result.dtype, device=device)
     fresh = zeros if is_empty else allocator(result.shape, result.dtype, device)
-    return Output(result, device, in_place, problem.out.format is not None, is_empty, fresh)
+    fused = problem.out.format is not None
+    return Output(result, device, in_place=in_place, fused=fused, is_empty=is_empty, fresh=fresh)
 
 
 def _kind(value: object) -> Hashable:

@@ -38,7 +38,7 @@ def moe(
     precision: str = "high",
     backend: str | None = None,
 ) -> Tensor:
-    """Routes each token to its experts, runs them, and sums their results. Nothing is read back.
+    """Routes each token to its experts, runs them, and sums their results. The host never waits.
 
     Args:
         x: [..., H] in bf16, fp16 or fp32, which is also the dtype of each expert's result.
@@ -50,9 +50,16 @@ def moe(
         input_format: quantises the input of both products. Gradients pass straight through that.
         expert_map: for each id, the local expert or -1.
         precision, backend: as in `gemm`.
+
+    Example:
+        >>> gate_up = ng.quantize(torch.randn(4, 2 * 32, 64), "nvfp4")  # 4 experts
+        >>> down = ng.quantize(torch.randn(4, 64, 32), "nvfp4")
+        >>> weights, ids = torch.randn(5, 4).softmax(-1).topk(2)
+        >>> ng.moe(torch.randn(5, 64), gate_up, down, ids, weights).shape
+        torch.Size([5, 64])
     """
     format = None if input_format is None else as_format(input_format, "input_format")
-    layer = Layer(
+    layer = ExpertLayer(
         gate_up=gate_up,
         down=down,
         gate_up_bias=gate_up_bias,
@@ -72,8 +79,8 @@ def moe(
     return combine(rows, routing.places, weights, backend).reshape(*x.shape[:-1], down.shape[1])
 
 
-class Layer(NamedTuple):
-    """What `moe` does between routing and summing."""
+class ExpertLayer(NamedTuple):
+    """The two grouped products that `moe` runs between routing and summing."""
 
     gate_up: Operand
     down: Operand
@@ -92,7 +99,11 @@ class Layer(NamedTuple):
         _check_routing(x, ids, weights, expert_map)
 
     def quantized(self, tokens: Tensor, places: Tensor) -> Operand:
-        """Tokens that reach no expert may be padding, and must stay out of shared scales."""
+        """The first product's `a`.
+
+        A token that reaches no expert may be padding that holds anything, so it is zeroed before
+        it can affect a scale that other tokens share.
+        """
         format = self.input_format
         if format is None:
             return tokens
@@ -101,7 +112,7 @@ class Layer(NamedTuple):
         return quantize(tokens, format)
 
     def multiply(self, tokens: Tensor, a: Operand, routing: Routing) -> Tensor:
-        """Each row's result. `a` is `tokens`, or their quantised form, which gradients pass."""
+        """Each routed row's result. `a` is `tokens`, quantised or not; its gradient is theirs."""
         format, groups = self.input_format, Groups.from_sizes(routing.sizes)
         make_call = Call if torch.compiler.is_dynamo_compiling() else new_call
         # A product that quantises its own result has no gradient. Where one is needed, the result
@@ -139,7 +150,7 @@ class Layer(NamedTuple):
         return straight_through(unquantized, second)
 
 
-def _check_weights(x: Tensor, layer: Layer, is_gated: bool) -> None:
+def _check_weights(x: Tensor, layer: ExpertLayer, is_gated: bool) -> None:
     check_wide("x", x)
     if x.ndim == 0:
         raise ValueError("x is a scalar; expected K on its last axis")

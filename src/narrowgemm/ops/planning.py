@@ -71,7 +71,7 @@ def explain_calls(calls: Sequence[Call], results: Sequence[Result], target: Targ
 
 
 def _can_fuse(call: Call) -> bool:
-    """Whether a tile knows enough to choose its scales: none may depend on another tile."""
+    """Whether an epilogue can quantise the result: no scale may depend on another tile."""
     format = out_format_of(call)
     if format is None or not isinstance(format.block, int):
         return False

@@ -30,7 +30,7 @@ def quantize(
 ) -> ScaledTensor:
     """Quantises along the last axis. Every device writes the same bytes.
 
-    Values never raise: NaN or Inf makes all that shares its scale decode to NaN.
+    Values never raise: NaN or Inf makes every value that shares its scale dequantise to NaN.
 
     Args:
         x: bf16, fp16 or fp32. Each matrix of a stack gets its own tensor or global scale.
@@ -39,13 +39,18 @@ def quantize(
             (for fewer); for others "amax"; for NVFP4 also "four_over_six". For any, "mse" searches
             nearby scales for the least squared error.
         global_scale: what the result's values are multiplied by: a scalar, or one per matrix, row
-            or group; as many as there are groups count as theirs. It is copied. Without it,
-            formats with E4M3 scales take one from the amax.
+            or group. If there are as many groups as rows, it is read as one per group. It is
+            copied. Without it, formats with E4M3 scales take one from the amax.
         scale_layout: "linear" or "swizzled".
         rounding: "nearest" or "stochastic".
         generator: seeds stochastic rounding. By default, the one of x's device does.
         groups: gives each group of rows its own tensor or global scale. Rows in no group stay out
             of every amax, and become zeros.
+
+    Example:
+        >>> packed = ng.quantize(torch.tensor([[6.0, 2.9, -0.4, 0.0]]), "mxfp4")
+        >>> packed.dequantize()
+        tensor([[ 6.0000,  3.0000, -0.5000,  0.0000]])
     """
     format = as_format(format)
     as_rule(scale_rule, format)

@@ -1,4 +1,4 @@
-"""The two ends of `moe`, as operators where they must be traced or differentiated."""
+"""The first and last steps of `moe`, as operators: routing tokens, and summing their results."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,24 +24,24 @@ def combine(rows: Tensor, places: Tensor, weights: Tensor, backend: str | None =
     return _COMBINE(rows, places, weights, backend)[0]
 
 
-def _is_fused(choices: Tensor, backend: str | None) -> bool:
+def _uses_triton(choices: Tensor, backend: str | None) -> bool:
     return backend != "eager" and choices.numel() > 0 and runs_triton(choices.device)
 
 
 def _route(
     ids: Tensor, experts: int, expert_map: Tensor | None, backend: str | None
 ) -> passes.Routing:
-    return passes.route(ids, experts, expert_map, _is_fused(ids, backend))
+    return passes.route(ids, experts, expert_map, _uses_triton(ids, backend))
 
 
 def _combine(rows: Tensor, places: Tensor, weights: Tensor, backend: str | None) -> list[Tensor]:
-    return [passes.combine(rows.contiguous(), places, weights, _is_fused(places, backend))]
+    return [passes.combine(rows.contiguous(), places, weights, _uses_triton(places, backend))]
 
 
-def _uncombine(
+def _gradients_of_combine(
     incoming: Tensor, rows: Tensor, places: Tensor, weights: Tensor, backend: str | None
 ) -> Sequence[Tensor]:
-    return passes.combine_gradients(incoming, rows, places, weights, _is_fused(places, backend))
+    return passes.combine_gradients(incoming, rows, places, weights, _uses_triton(places, backend))
 
 
 def _combine_gradients(
@@ -61,6 +61,6 @@ _COMBINE = Operator(
 )
 _COMBINE_GRADIENTS = Operator(
     "combine_gradients",
-    _uncombine,
+    _gradients_of_combine,
     lambda _, rows, places, weights, backend: [x.new_empty(x.shape) for x in (rows, weights)],
 )

@@ -10,7 +10,7 @@ from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format, as_format, block_sides
 from narrowgemm.operands.epilogue import Gated
 from narrowgemm.operands.scaled_tensor import Operand
-from narrowgemm.ops.experts import SWIGLU, Layer
+from narrowgemm.ops.experts import SWIGLU, ExpertLayer
 from narrowgemm.ops.routing import combine, route
 from narrowgemm.parallel.exchange import Exchange, Send, send_quantized
 from narrowgemm.passes.route import Routing
@@ -51,7 +51,7 @@ def moe(
         )
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise wrong_type("group", group, "a ProcessGroup, such as mesh.get_group()")
-    layer = Layer(
+    layer = ExpertLayer(
         gate_up=gate_up,
         down=down,
         gate_up_bias=gate_up_bias,

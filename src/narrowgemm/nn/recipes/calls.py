@@ -28,13 +28,14 @@ from narrowgemm.passes.transposing import (
     quantize_transposed_groups,
 )
 
-# Tokens are padded to a multiple of these, which the fastest kernels ask of K. FP8 sums are
-# promoted in steps of the second, so a group's row or tensor scale may change that often.
+# The weight's gradient sums over tokens, so they are its K, which is padded to whole chunks.
+# The fastest kernels need K to be a multiple of 64. FP8 accumulators are promoted to fp32 every 128
+# of K, which is the only point at which a row or tensor scale can change to the next group's.
 _LEAST_CHUNK, _PROMOTED_CHUNK = 64, 128
 
 
 class Amaxes(NamedTuple):
-    """What tensor scales are set by, for each matrix or group. None leaves it to the quantiser."""
+    """The amaxes that set tensor scales, by matrix or group. With None, the quantiser measures."""
 
     input: Tensor | None = None
     weight: Tensor | None = None
@@ -44,8 +45,9 @@ class Amaxes(NamedTuple):
 def forward_call(recipe: Recipe, layer: Call, amaxes: Amaxes) -> Call:
     (x, weight), (input_format, weight_format, _) = tensors_of(layer), formats_of(recipe)
     b = _quantize_weight(weight, weight_format, amaxes.weight)
-    rows_are_apart = block_sides(input_format)[0] == 1 and input_format.scale != "e4m3"
-    if layer.gather is not None and rows_are_apart:  # once for each token, and not for each choice
+    scales_are_by_row = block_sides(input_format)[0] == 1 and input_format.scale != "e4m3"
+    if layer.gather is not None and scales_are_by_row:
+        # Quantise each token once, and not once for each expert that it goes to.
         a, gather = _quantize_rows(x, input_format), layer.gather
     else:
         rows = take_rows(x, layer.gather)
@@ -57,7 +59,7 @@ def input_gradient_call(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes)
     (x, weight), (_, weight_format, gradient_format) = tensors_of(layer), formats_of(recipe)
     a = _quantize_rows(dy, gradient_format, layer.groups, amaxes.gradient, _seed(recipe, dy))
     b = _quantize_weight(weight.mT, weight_format, amaxes.weight)
-    return Call(a, b, layer.groups, out_dtype=x.dtype, precision=recipe.precision)
+    return Call(a, b, groups=layer.groups, out_dtype=x.dtype, precision=recipe.precision)
 
 
 def weight_gradient_call(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes) -> Call:
@@ -107,7 +109,7 @@ def _quantize_rows(
 
 
 def _quantize_weight(weight: Tensor, format: Format, amax: Tensor | None) -> ScaledTensor:
-    """By whichever quantiser reads it in the order of its memory."""
+    """A transposed weight goes to the transposing quantiser, which reads it in memory order."""
     if weight.numel() and weight.stride(-1) != 1:
         return quantize_transposed(weight.mT, format, amax=amax)
     return _quantize_rows(weight, format, amax=amax)

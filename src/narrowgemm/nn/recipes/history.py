@@ -1,4 +1,6 @@
-"""Delayed scaling. A history is [3, matrices, steps], newest first: input, weight and gradient.
+"""Delayed scaling. An amax history is [3, matrices, steps], with the newest step first.
+
+The first axis is the input, the weight and the gradient.
 
 Only a backward pass adds to it, so evaluation does not, nor does a forward pass that activation
 checkpointing runs again. Zero stands for a step that has not happened.
@@ -16,9 +18,10 @@ def is_history(key: str) -> bool:
 
 
 def in_force(measured: Sequence[Tensor], delayed: Tensor | None) -> Sequence[Tensor]:
-    """The amaxes that set the scales. A tensor's own serves until there is a history.
+    """The amaxes that set the scales: the history's, or the tensor's own until there is one.
 
-    It also serves where it is not finite, since an old scale would saturate Inf out of sight.
+    A tensor whose amax is not finite also keeps its own. An old scale would saturate its Inf, and
+    hide the overflow from a loss scaler.
     """
     if delayed is None:
         return measured

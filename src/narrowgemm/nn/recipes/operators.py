@@ -23,7 +23,14 @@ _INPUTS = ("a", "b", "bias")
 
 
 def multiply(spelling: str, layer: Call, delayed: Tensor | None, record: Tensor | None) -> Tensor:
-    """`delayed` is the largest of an amax history, and `record` a history to add this step to."""
+    """x @ weight.T under a recipe.
+
+    Args:
+        spelling: the recipe as text, which torch.compile keeps constant.
+        layer: has x as its `a`, and the master weight as its `b`.
+        delayed: under delayed scaling, the maximum of the amax history over its steps.
+        record: an amax history, to which the backward pass adds this step.
+    """
     return _PRODUCT(spelling, layer, delayed, record)[0]
 
 
@@ -94,7 +101,8 @@ def _gradients(
     spelling, layer, delayed, record = arguments
     if record is not None:
         require_memory("amax_history", record)
-    indices = {name: getattr(request.indices[1], name) for name in _INPUTS}
+    _, layer_indices, *_ = request.indices
+    indices = {name: getattr(layer_indices, name) for name in _INPUTS}
     names = [name for name, index in indices.items() if index in request.wanted]
     found = _GRADIENTS(spelling, layer, delayed, measured, incoming[0], names)
     if record is not None:
@@ -103,7 +111,8 @@ def _gradients(
 
 
 def _unread(request: GradientRequest) -> Collection[int]:
-    layer = request.indices[1]
+    """Each operand is read only by the other's gradient."""
+    _, layer, *_ = request.indices
     pairs = (layer.a, layer.b), (layer.b, layer.a)
     return [layer.bias, *(index for index, reader in pairs if reader not in request.wanted)]
 

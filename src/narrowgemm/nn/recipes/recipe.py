@@ -12,7 +12,7 @@ from narrowgemm.formats.format import Format, as_format, from_spelling
 class Recipe:
     """The formats of a layer's input, its weight and the gradient of its output.
 
-    Each is quantised afresh from wide values, with blocks along the axis that a product sums over.
+    Each product quantises its operands afresh, with blocks along the axis that it sums over.
 
     Args:
         input, weight, gradient: each a `Format` or its name.
@@ -21,6 +21,13 @@ class Recipe:
         hadamard: spreads outliers over 16 tokens, in both inputs of the weight's gradient.
         stochastic_gradients: rounds gradients stochastically, from torch's seed.
         precision: of the three products, as in `gemm`. Only "fast" reaches every fast kernel.
+
+    Example:
+        >>> recipe = ng.nn.Recipe("mxfp8", "mxfp4", "mxfp8", stochastic_gradients=True)
+        >>> layer = ng.nn.Linear(64, 32, recipe=recipe)
+        >>> layer(torch.randn(4, 64)).sum().backward()
+        >>> layer.weight.grad.shape
+        torch.Size([32, 64])
     """
 
     input: Format | str
