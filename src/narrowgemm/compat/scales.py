@@ -157,6 +157,6 @@ def _wrong_shape(operand: TorchOperand, expected: str) -> ValueError:
 
 def _undividable(operand: TorchOperand) -> ValueError:
     return ValueError(
-        f"{operand.scale_name} is {operand.format}, whose blocks offs could cut; expected tensor, row, "
-        "1x16 or 1x32 scales"
+        f"{operand.scale_name} is {operand.format}, whose blocks offs could cut; "
+        "expected tensor, row, 1x16 or 1x32 scales"
     )

@@ -105,8 +105,8 @@ def declared(
     levels = _values(f"scale_recipe_{letter}", scaling_types, ScalingType, len(SCALING_TYPES))
     if not levels or levels[1:] not in ([], [0]):
         raise ValueError(
-            f"scale_recipe_{letter} is {[SCALING_TYPES[level].name for level in levels]}; expected one "
-            "scaling type, or one followed by TensorWise for a global scale"
+            f"scale_recipe_{letter} is {[SCALING_TYPES[level].name for level in levels]}; "
+            "expected one scaling type, or one followed by TensorWise for a global scale"
         )
     if len(scales) != len(levels):
         raise ValueError(
