@@ -96,6 +96,11 @@ def is_tracked_by_func_grad(tensor: Tensor) -> bool:
     return torch._C._functorch.is_gradtrackingtensor(tensor) and tensor.requires_grad
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def in_forward_mode_ad() -> bool:
     return forward_ad._current_level >= 0
 

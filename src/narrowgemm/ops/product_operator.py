@@ -16,6 +16,7 @@ from narrowgemm.ops import autograd, execution, gradients, planning
 from narrowgemm.ops.flattening import flatten
 from narrowgemm.ops.operator import Operator, wants_gradient
 from narrowgemm.passes import quantize
+from narrowgemm.torch_internals import is_exporting
 
 
 def through_operator(
@@ -31,7 +32,7 @@ def through_operator(
     ]
     arguments = _arguments(functional, is_list, source)
     outs = [call.out.detach() for call in calls if isinstance(call.out, Tensor)]
-    if outs and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+    if outs and torch.compiler.is_compiling() and not is_exporting():
         # The compiled copy would not notice freed storage, so the operator is shown `out` too.
         arguments = (functional, "list" if is_list else "one", source, *outs)
     tensors = list(_GEMM(*arguments))
