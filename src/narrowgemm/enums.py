@@ -14,6 +14,11 @@ class Choice(StrEnum):
     __repr__ = str.__repr__
 
 
+def unhandled(value: object) -> NotImplementedError:
+    """For the last case of a `match` on a plain string, where `assert_never` cannot be proved."""
+    return NotImplementedError(f"there is no case for {value!r}")
+
+
 class Layout(Choice):
     """How one call divides into matrix products."""
 
@@ -60,6 +65,23 @@ class GateLayout(Choice):
     interleaved = auto()  # the gate at even rows, up at odd ones
 
 
+class ScaleType(Choice):
+    """How a block scale is stored."""
+
+    e8m0 = auto()  # a power of two
+    e4m3 = auto()
+    fp32 = auto()
+
+
+class Specials(Choice):
+    """Which codes of an element type are not numbers."""
+
+    none = auto()
+    fn = auto()  # NaN is all ones after the sign
+    ieee = auto()  # the top exponent is Inf and NaN
+    fnuz = auto()  # NaN is the code that would be negative zero
+
+
 class ScaleLayout(Choice):
     """How block scales lie in memory."""
 
@@ -79,5 +101,6 @@ class Precision(Choice):
 ACTIVATIONS = tuple(member.value for member in Activation)
 GATE_LAYOUTS = tuple(member.value for member in GateLayout)
 GROUP_AXES = tuple(member.value for member in GroupAxis)
+GROUP_KINDS = tuple(member.value for member in GroupKind)
 PRECISIONS = tuple(member.value for member in Precision)
 SCALE_LAYOUTS = tuple(member.value for member in ScaleLayout)

@@ -1,12 +1,22 @@
 """`Problem`: all that the choice of a kernel may depend on, as one hashable value."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
 
-from narrowgemm.enums import Activation, GroupKind, Layout, Precision, ScaleLayout, Scaling
+from narrowgemm.enums import (
+    Activation,
+    GroupKind,
+    Layout,
+    Precision,
+    ScaleLayout,
+    ScaleType,
+    Scaling,
+    Specials,
+    unhandled,
+)
 from narrowgemm.formats import layouts, lifting
 from narrowgemm.formats.elements import FLOAT8_ELEMENTS, Element, ceil_div
 from narrowgemm.formats.format import Format, block_sides, element_of
@@ -30,20 +40,20 @@ class View(NamedTuple):
     matrix_stride: int
     row_stride: int
     column_stride: int
-    alignment: int  # of the start of every row, in bytes
+    alignment: int  # that the start of every row has, in bytes
 
     def has_aligned_rows(self, rows: int, length: int) -> bool:
-        """Whether rows are contiguous, aligned for any kernel, and apart from each other."""
+        """Whether rows are contiguous, aligned for any kernel, and do not overlap."""
         apart = rows <= 1 or self.row_stride >= length
         return self.column_stride == 1 and self.alignment == ALIGNMENT and apart
 
 
 class OperandSpec(NamedTuple):
-    """A plain tensor has no format. Swizzled scales count a band of 128 rows as a row."""
+    """An operand, or a result, without its memory."""
 
     data: View
-    format: Format | None = None
-    scale: View | None = None
+    format: Format | None = None  # None for a plain tensor
+    scale: View | None = None  # if swizzled, a row of this view is the scales of 128 rows
     swizzled: bool = False
     global_scale: View | None = None
     global_per_row: bool = False
@@ -59,13 +69,13 @@ class OperandSpec(NamedTuple):
         """Blocks of 16 are shorter than any BLOCK_K, so their fp32 scales are folded, in fp32."""
         if self.format is None:
             return Scaling.none
-        if self.format.scale != "fp32" or block_sides(self.format)[1] == 16:
+        if self.format.scale != ScaleType.fp32 or block_sides(self.format)[1] == 16:
             return Scaling.folded
         return Scaling.epilogue if isinstance(self.format.block, str) else Scaling.per_k_block
 
     @property
     def scales_accumulator(self) -> bool:
-        """Whether any scale is left for the sums."""
+        """Whether any scale multiplies the accumulator, and not the elements."""
         return (
             self.scaling in (Scaling.epilogue, Scaling.per_k_block) or self.global_scale is not None
         )
@@ -79,11 +89,12 @@ class OperandSpec(NamedTuple):
 
     @property
     def mma_scale_type(self) -> str | None:
-        """The type of its scales, if block-scaled instructions can take them and its elements."""
-        if self.format is None or element_of(self.format).specials == "fnuz":
+        """Its `ScaleType`, if block-scaled MMA instructions can take it as it is stored."""
+        if self.format is None or element_of(self.format).specials == Specials.fnuz:
             return None
         element, scale, length = self.format.element, self.format.scale, block_sides(self.format)[1]
-        # Their sums take no lift, so a global scale on top of E8M0 could leave the range.
+        # These instructions allow no lifting, so under E8M0 and a global scale, the accumulator
+        # could leave fp32's range where the result does not.
         is_mx = (scale, length) == ("e8m0", 32) and self.global_scale is None
         return scale if is_mx or (element, scale, length) == ("e2m1", "e4m3", 16) else None
 
@@ -91,14 +102,14 @@ class OperandSpec(NamedTuple):
     def exact_dtypes(self) -> tuple[torch.dtype, ...]:
         """The 16-bit types that hold its elements exactly, times any folded scales."""
         element = self.element
-        if self.format and self.format.scale == "fp32" and self.scaling == Scaling.folded:
+        if self.format and self.format.scale == ScaleType.fp32 and self.scaling == Scaling.folded:
             return ()
         if element is None:
             return () if self.data.dtype == torch.float32 else (self.data.dtype,)
         if (
             self.format
             and self.scaling == Scaling.folded
-            and (self.format.scale == "e8m0" or element.bits == 8)
+            and (self.format.scale == ScaleType.e8m0 or element.bits == 8)
         ):
             return (torch.bfloat16,)
         return (torch.bfloat16, torch.float16)
@@ -107,7 +118,7 @@ class OperandSpec(NamedTuple):
     def least_exact_scale(self) -> int:
         """Under E8M0 codes below this, FP8 falls beneath 2^-133, and is inexact in bf16."""
         element = self.element
-        if element is None or self.format is None or self.format.scale != "e8m0":
+        if element is None or self.format is None or self.format.scale != ScaleType.e8m0:
             return 0
         return max(0, element.bias + element.mantissa_bits - 7)
 
@@ -126,11 +137,11 @@ class Problem(NamedTuple):
     """A call in normal form, without its memory. `n` counts b's rows, before any gating."""
 
     layout: Layout
-    matrices: int  # or groups
+    matrices: int  # the size of the batch, or the number of groups
     m: int
     n: int
     k: int
-    a_rows: int
+    a_rows: int  # differs from m under a gather
     a: OperandSpec
     b: OperandSpec
     out: OperandSpec
@@ -138,16 +149,16 @@ class Problem(NamedTuple):
     gather: View | None
     bias: View | None
     c: View | None
-    alpha: View | None
+    alpha: View | None  # None where it is a number, like beta
     beta: View | None
-    unit_alpha: bool
+    unit_alpha: bool  # whether alpha is the number 1
     activation: Activation | None
     gate: Gated | None
     precision: Precision
 
     @property
     def min_block_n(self) -> int:
-        """The fewest rows of b from which a tile can finish a whole block of the result."""
+        """The least BLOCK_N whose epilogue sees a whole scale block of the result."""
         block = block_sides(self.out.format)[1] if self.out.format else 8
         return max(16, block * (2 if self.gate else 1))
 
@@ -158,18 +169,18 @@ class Problem(NamedTuple):
 
     @property
     def mma_scale_type(self) -> str | None:
-        """The type of scale under which one block-scaled instruction takes both operands."""
+        """The `ScaleType` with which one block-scaled MMA instruction takes both operands."""
         scale = self.a.mma_scale_type
         return scale if scale == self.b.mma_scale_type else None
 
     @property
     def has_plain_epilogue(self) -> bool:
-        """Whether the epilogue only rounds."""
+        """Whether the epilogue does nothing but round to the result's dtype."""
         return self.unit_alpha and not (self.bias or self.c or self.activation or self.out.format)
 
     @property
     def expected_m(self) -> int:
-        """The rows that one matrix of b meets, rounded up to a power of two.
+        """How many rows of a each matrix of b multiplies on average, as a power of two.
 
         Tiles are chosen from this, so that warming up with powers of two compiles every kernel.
         """
@@ -179,10 +190,16 @@ class Problem(NamedTuple):
         return rows
 
     def m_tiles(self, block_m: int) -> int:
-        """For ragged rows, a bound: each group, and the rows outside them, may end a tile early."""
-        if self.layout == Layout.m_grouped:
-            return min(self.m, self.m // block_m + self.matrices + 2)
-        return self.matrices * ceil_div(self.m, block_m)
+        """The number of tiles along M, over all the matrices."""
+        match self.layout:
+            case Layout.m_grouped:
+                # A bound, since the sizes stay on the device. Each group may end in a partial tile,
+                # as may the rows before the first group and those after the last.
+                return min(self.m, self.m // block_m + self.matrices + 2)
+            case Layout.dense | Layout.k_grouped | Layout.masked:
+                return self.matrices * ceil_div(self.m, block_m)
+            case _:
+                assert_never(self.layout)
 
 
 def describe(call: Call) -> Problem:
@@ -232,7 +249,7 @@ def operand_spec(operand: Operand) -> OperandSpec:
 
 
 def view_of(tensor: Tensor) -> View:
-    """The stride of an axis with one element means nothing, so it gets a fixed one."""
+    """An axis with one element may have any stride, so it gets a fixed one, for the cache."""
     strides = [
         step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ]
@@ -255,7 +272,9 @@ def _address(tensor: Tensor) -> int:
 def _scale_view(operand: ScaledTensor) -> View:
     if operand.scale_layout == ScaleLayout.linear:
         scale = linear_scale(operand)
-        return view_of(scale if operand.format.scale == "fp32" else scale.view(torch.uint8))
+        return view_of(scale if operand.format.scale == ScaleType.fp32 else scale.view(torch.uint8))
+    if operand.scale_layout != ScaleLayout.swizzled:
+        raise unhandled(operand.scale_layout)
     *leading, rows, columns = linear_scale_shape(operand.format, operand.shape)
     tall, wide = layouts.padded_grid(rows, columns)
     return view_of(operand.scale.view(torch.uint8).view(*leading, tall // 128, 128 * wide))

@@ -7,12 +7,20 @@ groups in its own slow and literal way.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
 
-from narrowgemm.enums import GateLayout, GroupKind, Layout, ScaleLayout
+from narrowgemm.enums import (
+    Activation,
+    GateLayout,
+    GroupKind,
+    Layout,
+    ScaleLayout,
+    ScaleType,
+    Specials,
+)
 from narrowgemm.errors import wrong_dtype
 from narrowgemm.formats.elements import E4M3, FLOAT8_ELEMENTS, PLAIN_DTYPES, Element, ceil_div
 from narrowgemm.formats.format import block_sides, element_of
@@ -45,6 +53,11 @@ def gemm(
 
     Plain operands may be float64 too. With `out_dtype` the result is rounded, and FP8 saturates.
     An `out_format` is not applied: the result is what it would quantise.
+
+    Example:
+        >>> a, b = torch.randn(4, 64), ng.quantize(torch.randn(8, 64), "nvfp4")
+        >>> torch.allclose(ng.gemm(a, b).double(), ng.reference.gemm(a, b), atol=1e-4)
+        True
     """
     call = Call(a, b, bias=bias, epilogue=as_epilogue(epilogue))
     check(_checkable(call))
@@ -61,7 +74,14 @@ def grouped_gemm(
     epilogue: Epilogue | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
-    """`narrowgemm.grouped_gemm` in float64, as `gemm` here is."""
+    """`narrowgemm.grouped_gemm` in float64, as `gemm` here is.
+
+    Example:
+        >>> groups = ng.Groups.from_sizes(torch.tensor([1, 1]))
+        >>> b = torch.tensor([[[1.0, 1.0]], [[10.0, 10.0]]])
+        >>> ng.reference.grouped_gemm(torch.ones(3, 2), b, groups).tolist()  # row 2 is in no group
+        [[2.0], [20.0], [0.0]]
+    """
     call = Call(a, b, groups, gather, bias, as_epilogue(epilogue))  # type: ignore[arg-type]
     if groups is None:
         calls = calls_of_lists(call)
@@ -72,7 +92,12 @@ def grouped_gemm(
 
 
 def dequantize(operand: Operand) -> Tensor:
-    """The exact values of a plain or scaled operand."""
+    """The exact values of a plain or scaled operand, in float64.
+
+    Example:
+        >>> ng.reference.dequantize(ng.quantize(torch.tensor([6.0, 2.4, -0.3]), "mxfp4"))
+        tensor([ 6.0000,  2.0000, -0.5000], dtype=torch.float64)
+    """
     check_operand("operand", _stand_in(operand))
     if isinstance(operand, ScaledTensor):
         values = _elements(operand.data, element_of(operand.format), operand.shape[-1])
@@ -96,10 +121,20 @@ def _stand_in(operand: Operand) -> Operand:
 def _code_value(code: int, element: Element) -> float:
     sign, rest = divmod(code, element.sign_bit)
     exponent, mantissa = divmod(rest, 2**element.mantissa_bits)
-    if element.specials == "fnuz" and code == element.sign_bit:
-        return math.nan
-    if rest > element.max_code:
-        return (-1) ** sign * math.inf if element.specials == "ieee" and not mantissa else math.nan
+    match element.specials:
+        case Specials.none:
+            pass
+        case Specials.fn:
+            if rest == element.sign_bit - 1:
+                return math.nan
+        case Specials.ieee:
+            if exponent == 2**element.exponent_bits - 1:
+                return math.nan if mantissa else (-1) ** sign * math.inf
+        case Specials.fnuz:
+            if code == element.sign_bit:
+                return math.nan
+        case _:
+            assert_never(element.specials)
     fraction = mantissa / 2**element.mantissa_bits + (exponent > 0)
     return math.copysign(math.ldexp(fraction, max(exponent, 1) - element.bias), -sign)
 
@@ -118,6 +153,19 @@ def _elements(data: Tensor, element: Element, length: int) -> Tensor:
     return _look_up([_code_value(code, element) for code in range(2**element.bits)], codes)
 
 
+def _scale_values(scale: Tensor, scale_type: ScaleType) -> Tensor:
+    match scale_type:
+        case ScaleType.fp32:
+            return scale.double()
+        case ScaleType.e4m3:
+            values = [_code_value(code, E4M3) for code in range(256)]
+        case ScaleType.e8m0:
+            values = [*(math.ldexp(1, code - 127) for code in range(255)), math.nan]
+        case _:
+            assert_never(scale_type)
+    return _look_up(values, scale.view(torch.uint8))
+
+
 def _scale_of_each(operand: ScaledTensor) -> Tensor:
     *leading, rows, length = operand.shape if operand.ndim > 1 else (1, *operand.shape)
     block_rows, block_columns = block_sides(operand.format)
@@ -125,21 +173,16 @@ def _scale_of_each(operand: ScaledTensor) -> Tensor:
     across = ceil_div(length, block_columns) if block_columns else 1
     r = torch.arange(rows, device=operand.device)[:, None] // (block_rows or rows + 1)
     c = torch.arange(length, device=operand.device) // (block_columns or length + 1)
-    if operand.scale_layout == ScaleLayout.swizzled:
-        tiles = ceil_div(across, 4)
-        per_matrix = ceil_div(down, 128) * tiles * 512
-        offset = (r // 128 * tiles + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
-    else:
-        per_matrix, offset = down * across, r * across + c
-    if operand.format.scale == "fp32":
-        stored = operand.scale.double()
-    elif operand.format.scale == "e4m3":
-        stored = _look_up(
-            [_code_value(i, E4M3) for i in range(256)], operand.scale.view(torch.uint8)
-        )
-    else:
-        powers = [math.ldexp(1, code - 127) for code in range(255)]
-        stored = _look_up([*powers, math.nan], operand.scale.view(torch.uint8))
+    match layout := ScaleLayout(operand.scale_layout):
+        case ScaleLayout.linear:
+            per_matrix, offset = down * across, r * across + c
+        case ScaleLayout.swizzled:
+            tiles = ceil_div(across, 4)
+            per_matrix = ceil_div(down, 128) * tiles * 512
+            offset = (r // 128 * tiles + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
+        case _:
+            assert_never(layout)
+    stored = _scale_values(operand.scale, ScaleType(operand.format.scale))
     scales = stored.reshape(*leading, per_matrix)[..., offset].reshape(operand.shape)
     if operand.global_scale is None:
         return scales
@@ -150,8 +193,8 @@ def _scale_of_each(operand: ScaledTensor) -> Tensor:
 def _dense(call: Call) -> Tensor:
     a, b, c = dequantize(call.a), dequantize(call.b), c_of(call)
     if b.ndim == 2:
-        return _finish(a @ b.T, call, c, 0)
-    each = [_finish(a[i] @ b[i].T, call, None if c is None else c[i], i) for i in range(len(b))]
+        return _epilogue(a @ b.T, call, c, 0)
+    each = [_epilogue(a[i] @ b[i].T, call, None if c is None else c[i], i) for i in range(len(b))]
     return torch.stack(each) if each else a.new_zeros(check(_checkable(call)).shape)
 
 
@@ -170,25 +213,29 @@ def _grouped(call: Call, groups: Groups, shape: tuple[int, ...]) -> Tensor:
             product = a[where] @ dequantize(call.b[i]).T
         else:
             continue
-        result[where] = _finish(product, call, None if c is None else c[where], i)
+        result[where] = _epilogue(product, call, None if c is None else c[where], i)
     return result
 
 
 def _spans(groups: Groups, extent: int) -> list[slice]:
     values = groups.values.tolist()
-    if groups.kind == GroupKind.counts:
-        return [slice(0, min(max(count, 0), extent)) for count in values]
-    edges = [0]
-    if groups.total is not None:
-        first, *values = [*values, int(groups.total)]
-        edges = [min(max(first, 0), extent)]
-    for value in values:
-        end = edges[-1] + value if groups.kind == GroupKind.sizes else value
-        edges.append(min(max(end, edges[-1]), extent))
-    return [slice(start, end) for start, end in itertools.pairwise(edges)]
+    match kind := GroupKind(groups.kind):
+        case GroupKind.counts:
+            return [slice(0, min(max(count, 0), extent)) for count in values]
+        case GroupKind.sizes:
+            edges = [0, *itertools.accumulate(max(size, 0) for size in values)]
+        case GroupKind.ends:
+            edges = [0, *values]
+        case GroupKind.starts:
+            assert groups.total is not None
+            edges = [*values, int(groups.total)]
+        case _:
+            assert_never(kind)
+    in_order = itertools.accumulate((min(max(edge, 0), extent) for edge in edges), max)
+    return [slice(start, end) for start, end in itertools.pairwise(in_order)]
 
 
-def _finish(product: Tensor, call: Call, c: Tensor | None, group: int) -> Tensor:
+def _epilogue(product: Tensor, call: Call, c: Tensor | None, group: int) -> Tensor:
     def own(value: Tensor | float) -> Tensor | float:
         if not isinstance(value, Tensor):
             return value
@@ -201,26 +248,31 @@ def _finish(product: Tensor, call: Call, c: Tensor | None, group: int) -> Tensor
         y = y + (call.bias[group] if call.bias.ndim == 2 else call.bias).double()
     activation = call.epilogue.activation
     if not isinstance(activation, Gated):
-        return _activate(y, activation, 1.0)
-    half = y.shape[-1] // 2
-    gate, up = (
-        (y[..., :half], y[..., half:])
-        if activation.layout == GateLayout.halves
-        else (y[..., ::2], y[..., 1::2])
-    )
+        return y if activation is None else _activate(y, activation, 1.0)
+    match layout := GateLayout(activation.layout):
+        case GateLayout.halves:
+            gate, up = y[..., : y.shape[-1] // 2], y[..., y.shape[-1] // 2 :]
+        case GateLayout.interleaved:
+            gate, up = y[..., ::2], y[..., 1::2]
+        case _:
+            assert_never(layout)
     if activation.limit is not None:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     return _activate(gate, activation.activation, activation.alpha) * (up + activation.up_offset)
 
 
-def _activate(x: Tensor, name: str | None, slope: float) -> Tensor:
-    if name == "relu":
-        return torch.where(x < 0, 0.0, x)
-    if name == "gelu":
-        return x * torch.erfc(-x / math.sqrt(2)) / 2
-    if name == "gelu_tanh":
-        return x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
-    return x / (1 + torch.exp(-slope * x)) if name == "silu" else x
+def _activate(x: Tensor, name: str, slope: float) -> Tensor:
+    match activation := Activation(name):
+        case Activation.relu:
+            return torch.where(x < 0, 0.0, x)
+        case Activation.gelu:
+            return x * torch.erfc(-x / math.sqrt(2)) / 2
+        case Activation.gelu_tanh:
+            return x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+        case Activation.silu:
+            return x / (1 + torch.exp(-slope * x))
+        case _:
+            assert_never(activation)
 
 
 def _rounded(y: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -232,8 +284,8 @@ def _rounded(y: Tensor, dtype: torch.dtype | None) -> Tensor:
         return y.float()
     if dtype in FLOAT8_ELEMENTS:
         y = y.clamp(-FLOAT8_ELEMENTS[dtype].max, FLOAT8_ELEMENTS[dtype].max)
-    # torch's casts pass through fp32, and would round twice. An inexact fp32 value is made odd,
-    # which keeps it off the ties of every narrower type.
+    # torch's casts pass through fp32, and would round twice. So this rounds to odd first: an
+    # inexact fp32 value gets its last bit set, which keeps it off the ties of every narrower type.
     single = y.float()
     inexact = single.isfinite() & (single.double() != y)
     toward_zero = single.view(torch.int32) - (single.double().abs() > y.abs()).int()

@@ -17,7 +17,7 @@ class Kernel(ABC):
     """Everything but `prepare` works from data alone, without a device or a compiler."""
 
     name: str
-    # The most rows of b in a tile. A block of an `out_format` that needs more takes a second pass.
+    # The largest BLOCK_N. If a scale block of an `out_format` is wider, a second pass quantises it.
     max_block_n = 0
 
     @property
@@ -26,13 +26,14 @@ class Kernel(ABC):
 
     @abstractmethod
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        """Why it cannot serve the problem."""
+        """Why it cannot serve the problem, or None if it can."""
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
-        """Why a kernel further down the list should be faster. It may be unable to fuse."""
+        """Why a kernel later in dispatch's order should be faster, even if it needs more passes."""
         return None
 
     def tile(self, problem: Problem, target: Target) -> object:
+        """The tile shape that it would choose, if it has one."""
         return None
 
     def details(self, problem: Problem, target: Target) -> str:
@@ -50,7 +51,7 @@ class Kernel(ABC):
     def prepare_list(
         self, problems: Sequence[Problem], target: Target, device: torch.device
     ) -> ListLaunch:
-        """Likewise for dense problems that differ only in sizes, strides and alignment."""
+        """As `prepare`, for dense problems that differ only in sizes, strides and alignment."""
         launches = [self.prepare(problem, target, device) for problem in problems]
 
         def one_by_one(calls: Sequence[Call]) -> None:

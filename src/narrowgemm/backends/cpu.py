@@ -1,4 +1,4 @@
-"""Our C kernels. Weights stay packed, and are decoded in registers or a cache-sized panel."""
+"""Our C kernels. Weights stay packed, and are dequantised in registers or in the cache."""
 
 import torch
 from torch import Tensor
@@ -43,22 +43,29 @@ class Compiled(Kernel):
         if product.is_linear(problem):
             return product.prepare_linear(problem, self._avx2)
         multiply = product.prepare(problem.b, self._avx2)
-        only_sums = problem.has_plain_epilogue and not problem.gather
+        only_rounds = problem.has_plain_epilogue and not problem.gather
         has_addends = problem.bias or problem.alpha or problem.beta
 
-        def tokens_and_sums(call: Call) -> tuple[Tensor, Tensor]:
+        def tokens_and_accumulator(call: Call) -> tuple[Tensor, Tensor]:
             a, out = gathered_rows(call), call.out
             assert isinstance(out, Tensor)
             tokens = (a.float() if isinstance(a, Tensor) else a.dequantize()).contiguous()
+            # The kernel writes fp32. `c` may be `out` itself, which must then outlive the product.
             in_place = out.dtype == torch.float32 and not problem.gate and not problem.c
             return tokens, out if in_place else tokens.new_empty((tokens.shape[0], problem.n))
 
-        def dense(call: Call, depth: KSpan) -> None:
-            tokens, sums = tokens_and_sums(call)
-            span = range(problem.k) if depth is None else range(*depth)
-            multiply(tokens, call.b, sums, [product.Part(0, 0, sums.shape[0])], span)
-            if sums is not call.out or not only_sums:
-                apply_epilogue(sums, PendingScales(), call)
+        def dense(call: Call, k_span: KSpan) -> None:
+            tokens, accumulator = tokens_and_accumulator(call)
+            k_range = range(problem.k) if k_span is None else range(*k_span)
+            multiply(
+                tokens,
+                call.b,
+                accumulator,
+                [product.GroupRows(0, 0, accumulator.shape[0])],
+                k_range,
+            )
+            if accumulator is not call.out or not only_rounds:
+                apply_epilogue(accumulator, PendingScales(), call)
 
         def all_groups(call: Call) -> None:
             """With few rows, cutting the call up by group would cost more than multiplying."""
@@ -66,13 +73,15 @@ class Compiled(Kernel):
             bounds = list(
                 zip(*(edge.tolist() for edge in spans(call.groups, problem.m)), strict=True)
             )
-            parts = [
-                product.Part(i, start, end) for i, (start, end) in enumerate(bounds) if start < end
+            groups = [
+                product.GroupRows(i, start, end)
+                for i, (start, end) in enumerate(bounds)
+                if start < end
             ]
-            tokens, sums = tokens_and_sums(call._replace(a=with_row_scales(call.a)))
-            multiply(tokens, call.b, sums, parts, range(problem.k))
+            tokens, accumulator = tokens_and_accumulator(call._replace(a=with_row_scales(call.a)))
+            multiply(tokens, call.b, accumulator, groups, range(problem.k))
             apply_epilogue(
-                sums, PendingScales(), with_addends_by_row(call) if has_addends else call
+                accumulator, PendingScales(), with_addends_by_row(call) if has_addends else call
             )
             zero_rows_outside(call.out, bounds[0][0], bounds[-1][1])
 

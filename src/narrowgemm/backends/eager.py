@@ -22,7 +22,7 @@ from narrowgemm.problem import Problem
 _TILE_VALUES = 1 << 20
 
 
-class Tiles(Kernel):
+class EagerTiles(Kernel):
     name = "eager.tiles"
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
@@ -32,25 +32,25 @@ class Tiles(Kernel):
         return lambda call: run_in_parts(call, _multiply)
 
 
-def _multiply(call: Call, depth: KSpan) -> None:
-    # float64 is out of reach of autocast and of the settings that let fp32 products round their
-    # operands. Apple's GPUs have neither it nor those settings.
+def _multiply(call: Call, k_span: KSpan) -> None:
+    # In float64, because autocast and torch's TF32 settings would round fp32 operands. Apple's GPUs
+    # have no float64, but no such settings either.
     dtype = torch.float32 if call.b.device.type == "mps" else torch.float64
-    tokens, weights = _values(gathered_rows(call), depth, dtype), with_row_scales(call.b)
-    sums = tokens.new_empty((len(tokens), len(weights)), dtype=torch.float32)
+    tokens, weights = _values(gathered_rows(call), k_span, dtype), with_row_scales(call.b)
+    accumulator = tokens.new_empty((len(tokens), len(weights)), dtype=torch.float32)
     step = max(1, _TILE_VALUES // max(tokens.shape[1], 1))
     for first in range(0, len(weights), step):
-        sums[:, first : first + step] = (
-            tokens @ _values(weights[first : first + step], depth, dtype).T
+        accumulator[:, first : first + step] = (
+            tokens @ _values(weights[first : first + step], k_span, dtype).T
         )
-    apply_epilogue(sums, PendingScales(), call)
+    apply_epilogue(accumulator, PendingScales(), call)
 
 
-def _values(operand: Operand, depth: KSpan, dtype: torch.dtype) -> Tensor:
-    if depth is None or isinstance(depth[0], Tensor):
+def _values(operand: Operand, k_span: KSpan, dtype: torch.dtype) -> Tensor:
+    if k_span is None or isinstance(k_span[0], Tensor):
         whole = operand.to(dtype) if isinstance(operand, Tensor) else operand.dequantize(dtype)
-        return zero_outside(whole, depth)
-    begin, end = depth
+        return zero_outside(whole, k_span)
+    begin, end = k_span
     if isinstance(operand, Tensor):
         return operand[:, begin:end].to(dtype)
     block = block_sides(operand.format)[1] or 4
@@ -58,4 +58,4 @@ def _values(operand: Operand, depth: KSpan, dtype: torch.dtype) -> Tensor:
     return operand.narrow(1, first, last - first).dequantize(dtype)[:, begin - first : end - first]
 
 
-KERNELS = (Tiles(),)
+KERNELS = (EagerTiles(),)

@@ -12,6 +12,7 @@ from narrowgemm.formats.noise import uniform_noise
 from narrowgemm.formats.rules import (
     ERROR_UNITS,
     FLOAT_MAX,
+    GlobalScale,
     Rule,
     Scales,
     caps_elements,
@@ -31,8 +32,7 @@ def quantize_matrices(
     data: Tensor,
     format: Format,
     rule: Rule,
-    global_encode: Tensor,
-    global_decode: Tensor,
+    global_scale: GlobalScale,
     *,
     amax: Tensor | None,
     live: Tensor | None,
@@ -40,43 +40,47 @@ def quantize_matrices(
 ) -> Tensor:
     """Writes the codes of `x` [L, R, K] into `data`, and returns its linear scales.
 
-    The other tensors broadcast against [L, R, 1]. `amax` serves blocks that span an axis.
+    See `passes.quantize.QuantizeTask` for the other arguments.
     """
     count, rows, length = x.shape
     block_rows = block_sides(format)[0]
     budget = _CHUNK_VALUES.get(x.device.type, _CHUNK_VALUES["other"])
     step = max(1, budget // (count * length * max(block_rows, 1))) * max(block_rows, 1)
-    if block_rows == 0 and (rule.searches or global_encode.shape[1] > 1):
+    if block_rows == 0 and (rule.searches or global_scale.inverse.shape[1] > 1):
         step = rows  # the one scale depends on every row
     scales, limit = [], finite_limit(x.dtype)
     for first in range(0, rows, step):
         span = slice(first, first + step)
         values = x[:, span].float()
-        if live is not None:
+        if live is not None:  # as integers, since NaN times zero is NaN
             values = (values.view(torch.int32) * _rows(live, span).int()).view(torch.float32)
         uniform = None
         if seed is not None:
             row_index = torch.arange(count * rows, device=x.device).view(count, rows, 1)[:, span]
             uniform = uniform_noise(seed, row_index, torch.arange(length, device=x.device))
-        multipliers = _rows(global_encode, span), _rows(global_decode, span)
+        own_global = GlobalScale(*[_rows(each, span) for each in global_scale])
         given = None if amax is None else _rows(amax, span)
-        codes, stored = _quantize_chunk(values, format, rule, *multipliers, given, uniform, limit)
+        codes, stored = _quantize_chunk(
+            values, format, rule, own_global, amax=given, uniform=uniform, limit=limit
+        )
         data[:, span] = pack(codes, element_of(format))
         scales.append(stored[:, :: block_rows or rows])
     return torch.cat(scales, 1) if block_rows else scales[0]
 
 
-def _amax_of_runs(values: Tensor) -> Tensor:
-    """Along the last axis of fp32 values. Integers compare faster, and with NaN the largest."""
+def _block_amax(values: Tensor) -> Tensor:
+    """Along the last axis of fp32 values. As integers they compare faster, and NaN is largest."""
     return (values.view(torch.int32) & 0x7FFFFFFF).amax(-1).view(torch.float32)
 
 
-def _may_overflow(amax: Tensor, global_encode: Tensor, limit: float) -> bool:
+def _may_overflow(amax: Tensor, global_inverse: Tensor, limit: float) -> bool:
     """Lets a CPU skip the measures against overflow. On a GPU, looking would stall the host."""
     if amax.device.type != "cpu":
         return True
     largest = float(amax.max())
-    return not (largest < limit / 16 and largest * float(global_encode.abs().max()) < FLOAT_MAX / 2)
+    return not (
+        largest < limit / 16 and largest * float(global_inverse.abs().max()) < FLOAT_MAX / 2
+    )
 
 
 def _rows(tensor: Tensor, span: slice) -> Tensor:
@@ -87,8 +91,7 @@ def _quantize_chunk(
     values: Tensor,
     format: Format,
     rule: Rule,
-    global_encode: Tensor,
-    global_decode: Tensor,
+    global_scale: GlobalScale,
     amax: Tensor | None,
     uniform: Tensor | None,
     limit: float,
@@ -103,42 +106,41 @@ def _quantize_chunk(
         return whole.unflatten(-1, (-1, columns))
 
     def scaled(scales: Scales) -> Tensor:
-        return blocks * scales.encode[..., None]
+        return blocks * scales.inverse[..., None]
 
     def ceiling(scales: Scales) -> Tensor | None:
         if near_limit is None or not caps_elements(format, rule):
             return None
-        return element_ceiling(scales.encode, element, near_limit).nan_to_num(0.0)[..., None]
+        return element_ceiling(scales.inverse, element, near_limit).nan_to_num(0.0)[..., None]
 
     def error(scales: Scales) -> Tensor:
+        """Squared, of each block, in ERROR_UNITS."""
         codes = round_to_codes(scaled(scales), element, ceiling=ceiling(scales))
-        decoded = code_values(codes, element)
-        miss = (decoded * scales.decode[..., None] - blocks) * inverse_amax[..., None]
+        elements = code_values(codes, element)
+        miss = (elements * scales.scale[..., None] - blocks) * inverse_amax[..., None]
         units = ((miss * miss).nan_to_num(1.0).clamp(max=1.0) * ERROR_UNITS).long()
         return _over_block_rows(units.sum(-1), block_rows, torch.sum)
 
     blocks = in_blocks(values)
-    amax = _amax_of_runs(blocks) if amax is None else amax.expand(*values.shape[:2], 1)
-    near_limit = limit if _may_overflow(amax, global_encode, limit) else None
-    demanded = scale_demand(amax, global_encode, format, rule, near_limit)
-    demanded = _over_block_rows(demanded, block_rows, torch.amax)
-    finite = demanded.isfinite()
-    best = scales_for(demanded, global_encode, global_decode, format, rule)
+    amax = _block_amax(blocks) if amax is None else amax.expand(*values.shape[:2], 1)
+    near_limit = limit if _may_overflow(amax, global_scale.inverse, limit) else None
+    demand = scale_demand(amax, global_scale.inverse, format, rule, near_limit)
+    demand = _over_block_rows(demand, block_rows, torch.amax)
+    finite = demand.isfinite()
+    best = scales_for(demand, global_scale, format, rule)
     if rule.searches:
         inverse_amax = divide(1.0, _over_block_rows(amax, block_rows, torch.amax))
         least = error(best)
-        trials = (
-            [(demanded * 1.5, 0)] if rule.four_over_six else [(demanded, i) for i in rule.steps]
-        )
+        trials = [(demand * 1.5, 0)] if rule.four_over_six else [(demand, i) for i in rule.steps]
         for asked, step in trials:
-            other = scales_for(asked, global_encode, global_decode, format, rule, step)
+            other = scales_for(asked, global_scale, format, rule, step)
             missed = error(other)
             better = (missed < least) & finite
             best = Scales(*(torch.where(better, *pair) for pair in zip(other, best, strict=True)))
             least = torch.minimum(missed, least)
 
     # A block that is not finite keeps its NaN in the scale, and gets zeros for codes.
-    final = scaled(best._replace(encode=best.encode.masked_fill(~finite, torch.nan)))
+    final = scaled(best._replace(inverse=best.inverse.masked_fill(~finite, torch.nan)))
     noise = None if uniform is None else in_blocks(uniform)
     codes = round_numbers(final.nan_to_num_(0.0), element, noise, ceiling(best))
     return codes.flatten(-2)[..., :length], best.stored

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowgemm.enums import ScaleType, Specials, unhandled
 from narrowgemm.errors import require_tensor, wrong_dtype
 from narrowgemm.formats.elements import (
     E4M3,
-    ELEMENTS,
     FLOAT8_ELEMENTS,
     WIDE_DTYPES,
     Element,
@@ -20,6 +20,11 @@ def encode(x: Tensor, element: str) -> Tensor:
 
     Rows are padded with zeros to a whole byte (FP4) or three (FP6). FP4 and FP6 have no NaN,
     and store zero for it.
+
+    Example:
+        >>> codes = ng.encode(torch.tensor([0.5, -6.0, 2.4, 100.0]), "e2m1")
+        >>> [hex(byte) for byte in codes.tolist()]  # the first code is in the low nibble
+        ['0xf1', '0x74']
     """
     kind = as_element(element)
     require_tensor("x", x, WIDE_DTYPES)
@@ -27,7 +32,12 @@ def encode(x: Tensor, element: str) -> Tensor:
 
 
 def decode(codes: Tensor, element: str) -> Tensor:
-    """The fp32 values of packed codes, any padding included."""
+    """The fp32 values of packed codes, any padding included. No scale is applied.
+
+    Example:
+        >>> ng.decode(torch.tensor([0xF1, 0x74], dtype=torch.uint8), "e2m1").tolist()
+        [0.5, -6.0, 2.0, 6.0]
+    """
     kind = as_element(element)
     check_packed("codes", codes, kind)
     return code_values(unpack(codes.view(torch.uint8), kind), kind)
@@ -72,10 +82,11 @@ def round_numbers(
         steps = magnitude.add_(binade.view(torch.float32), alpha=2.0**shift).view(torch.int32)
     else:
         magnitude.div_(binade.view(torch.float32)).mul_(2.0**element.mantissa_bits)
+        # In units of that spacing, the fraction is the chance of rounding up.
         steps = magnitude.frac().sub_(uniform).ceil_().add_(magnitude.floor_()).int()
     codes = binade.sub_(lowest).bitwise_right_shift_(shift).add_(steps).to(torch.uint8)
     sign = (x.view(torch.int32) >> (32 - element.bits)).to(torch.uint8)
-    if element.specials == "fnuz":
+    if element.specials == Specials.fnuz:
         sign.masked_fill_(codes == 0, 0)
     return codes.bitwise_or_(sign.bitwise_and_(element.sign_bit))
 
@@ -85,27 +96,37 @@ def code_values(codes: Tensor, element: Element) -> Tensor:
     if element.bits == 8:
         assert element.dtype is not None
         return codes.view(element.dtype).float()
-    # FP4 and FP6 are E4M3 with fewer bits and another bias, subnormals included.
+    # Moved into E4M3's fields, an FP4 or FP6 code reads as its value but for the bias.
     magnitude = (codes & (element.sign_bit - 1)) << (3 - element.mantissa_bits)
     sign = (codes & element.sign_bit) << (8 - element.bits)
     return (sign | magnitude).view(torch.float8_e4m3fn).float() * 2.0 ** (E4M3.bias - element.bias)
 
 
 def scale_values(scale: Tensor, scale_type: str) -> Tensor:
-    if scale_type == "fp32":
-        return scale.float()
-    if scale_type == "e4m3":
-        return code_values(scale.view(torch.uint8), ELEMENTS[scale_type])
-    codes = scale.view(torch.uint8).int()
-    # Code 0 is 2^-127, an fp32 subnormal, and 255 is NaN: both also set the top mantissa bit.
-    return ((codes << 23) | (((codes == 0) | (codes == 255)).int() << 22)).view(torch.float32)
+    """The fp32 value of each stored scale."""
+    match scale_type:
+        case ScaleType.fp32:
+            return scale.float()
+        case ScaleType.e4m3:
+            return code_values(scale.view(torch.uint8), E4M3)
+        case ScaleType.e8m0:
+            codes = scale.view(torch.uint8).int()
+            # Code 0 is 2^-127, an fp32 subnormal, and 255 is NaN: both set the top mantissa bit.
+            top_mantissa_bit = ((codes == 0) | (codes == 255)).int() << 22
+            return ((codes << 23) | top_mantissa_bit).view(torch.float32)
+    raise unhandled(scale_type)
 
 
 def unit_scale(scale_type: str, like: Tensor) -> Tensor:
     """Stored scales that mean 1."""
-    if scale_type == "fp32":
-        return torch.ones_like(like, dtype=torch.float32)
-    return torch.full_like(like, 127 if scale_type == "e8m0" else 0x38, dtype=torch.uint8)
+    match scale_type:
+        case ScaleType.fp32:
+            return torch.ones_like(like, dtype=torch.float32)
+        case ScaleType.e4m3:
+            return torch.full_like(like, 0x38, dtype=torch.uint8)
+        case ScaleType.e8m0:
+            return torch.full_like(like, 127, dtype=torch.uint8)
+    raise unhandled(scale_type)
 
 
 def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:

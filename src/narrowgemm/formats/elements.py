@@ -1,10 +1,11 @@
 """The narrow floating-point types, each derived from a few fields."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import assert_never
 
 import torch
 
+from narrowgemm.enums import Specials
 from narrowgemm.errors import require_one_of, wrong_type
 
 WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -16,18 +17,14 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 @dataclass(frozen=True)
 class Element:
-    """Bits run sign, exponent, mantissa from the top.
-
-    `specials` says which codes are not numbers: none; "fn", all ones after the sign;
-    "ieee", the top exponent; or "fnuz", the code that would be negative zero.
-    """
+    """A narrow floating-point type. From its top bit down, a code is sign, exponent, mantissa."""
 
     name: str
     exponent_bits: int
     mantissa_bits: int
     bias: int
-    specials: Literal["none", "fn", "ieee", "fnuz"]
-    dtype: torch.dtype | None
+    specials: Specials
+    dtype: torch.dtype | None  # torch's name for it, if it has one
 
     @property
     def bits(self) -> int:
@@ -39,13 +36,29 @@ class Element:
 
     @property
     def max_code(self) -> int:
-        reserved = {"fn": 1, "ieee": 1 << self.mantissa_bits}.get(self.specials, 0)
-        return self.sign_bit - 1 - reserved
+        """The code of the largest finite value."""
+        match self.specials:
+            case Specials.none | Specials.fnuz:
+                return self.sign_bit - 1
+            case Specials.fn:
+                return self.sign_bit - 2
+            case Specials.ieee:
+                return self.sign_bit - 1 - (1 << self.mantissa_bits)
+            case _:
+                assert_never(self.specials)
 
     @property
     def nan_code(self) -> int:
         """What NaN encodes to. Types without a NaN store zero."""
-        return {"none": 0, "fnuz": self.sign_bit}.get(self.specials, self.sign_bit - 1)
+        match self.specials:
+            case Specials.none:
+                return 0
+            case Specials.fnuz:
+                return self.sign_bit
+            case Specials.fn | Specials.ieee:
+                return self.sign_bit - 1
+            case _:
+                assert_never(self.specials)
 
     @property
     def max_exponent(self) -> int:
@@ -58,6 +71,7 @@ class Element:
 
     @property
     def smallest(self) -> float:
+        """The least subnormal."""
         return 2.0 ** (1 - self.bias - self.mantissa_bits)
 
     @property
@@ -76,13 +90,13 @@ class Element:
 ELEMENTS = {
     element.name: element
     for element in (
-        Element("e2m1", 2, 1, 1, "none", torch.float4_e2m1fn_x2),
-        Element("e2m3", 2, 3, 1, "none", None),
-        Element("e3m2", 3, 2, 3, "none", None),
-        Element("e4m3", 4, 3, 7, "fn", torch.float8_e4m3fn),
-        Element("e5m2", 5, 2, 15, "ieee", torch.float8_e5m2),
-        Element("e4m3fnuz", 4, 3, 8, "fnuz", torch.float8_e4m3fnuz),
-        Element("e5m2fnuz", 5, 2, 16, "fnuz", torch.float8_e5m2fnuz),
+        Element("e2m1", 2, 1, 1, Specials.none, torch.float4_e2m1fn_x2),
+        Element("e2m3", 2, 3, 1, Specials.none, None),
+        Element("e3m2", 3, 2, 3, Specials.none, None),
+        Element("e4m3", 4, 3, 7, Specials.fn, torch.float8_e4m3fn),
+        Element("e5m2", 5, 2, 15, Specials.ieee, torch.float8_e5m2),
+        Element("e4m3fnuz", 4, 3, 8, Specials.fnuz, torch.float8_e4m3fnuz),
+        Element("e5m2fnuz", 5, 2, 16, Specials.fnuz, torch.float8_e5m2fnuz),
     )
 }
 E4M3 = ELEMENTS["e4m3"]

@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 
 import torch
 
+from narrowgemm.enums import ScaleType
 from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.elements import ELEMENTS, WIDE_DTYPES, Element, as_element, ceil_div
 
 Block = int | tuple[int, int] | str
 
 # The dtypes in which each type of scale may arrive. We write the first.
-SCALE_DTYPES = {
-    "e8m0": (torch.uint8, torch.float8_e8m0fnu),
-    "e4m3": (torch.uint8, torch.float8_e4m3fn),
-    "fp32": WIDE_DTYPES[::-1],
+SCALE_DTYPES: dict[str, tuple[torch.dtype, ...]] = {
+    ScaleType.e8m0.value: (torch.uint8, torch.float8_e8m0fnu),
+    ScaleType.e4m3.value: (torch.uint8, torch.float8_e4m3fn),
+    ScaleType.fp32.value: WIDE_DTYPES[::-1],
 }
 _BLOCK_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _BLOCK_COLUMNS = (16, 32, 64, 128, 256, 512)
@@ -29,12 +30,19 @@ class Format:
         block: what shares a scale: a length along K, a (rows, columns) tile, "row" or "tensor".
             Lengths are powers of two from 16 to 512, and rows from 1 to 256.
         scale: e8m0, e4m3 or fp32.
+
+    Example:
+        >>> print(ng.Format("e2m1", 16, "e4m3"))
+        nvfp4
+        >>> tiles = ng.Format("e4m3", (64, 64), "fp32")
+        >>> ng.quantize(torch.randn(128, 256), tiles).scale.shape
+        torch.Size([2, 4])
     """
 
     element: str
     block: Block
     scale: str
-    # All three as text, which torch.compile keeps constant where it would make a length symbolic.
+    # All three as text. torch.compile would make an int `block` symbolic, but leaves text constant.
     _spelling: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """The random Hadamard transform of NVFP4 training, which spreads an outlier over 16 values.
 
-Each run v becomes (v * d) H / 4, with H[i, j] = (-1)^popcount(i & j) and fixed signs d. That is
-orthogonal, so it cancels in a product whose operands both took it along K.
+Each 16 values v become (v * d) H / 4, with H[i, j] = (-1)^popcount(i & j) and fixed signs d.
+That is orthogonal, so it cancels in a product whose operands both took it along K.
 """
 
 import torch
@@ -13,7 +13,7 @@ NEGATIVE_SIGNS = sum(1 << i for i, sign in enumerate("+++-+------+-+--") if sign
 
 
 def transform_columns(x: Tensor) -> Tensor:
-    """Runs down the rows of [..., R, C], in fp32. The kernel adds in this order too."""
+    """Transforms each 16 rows of [..., R, C], in fp32. The kernel adds in this order too."""
     negative = NEGATIVE_SIGNS >> torch.arange(SIZE, device=x.device) & 1
     runs = x.unflatten(-2, (-1, SIZE)) * (0.25 - 0.5 * negative.float())[:, None]
     spare = torch.empty_like(runs)

@@ -9,7 +9,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.enums import SCALE_LAYOUTS, ScaleLayout
+from narrowgemm.enums import SCALE_LAYOUTS, ScaleLayout, ScaleType
 from narrowgemm.errors import require_one_of
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format
@@ -17,13 +17,16 @@ from narrowgemm.formats.format import Format
 
 def check_layout(argument: str, layout: str, format: Format) -> None:
     require_one_of(argument, layout, SCALE_LAYOUTS)
-    if layout == ScaleLayout.swizzled and (format.scale == "fp32" or isinstance(format.block, str)):
+    if layout == ScaleLayout.swizzled and (
+        format.scale == ScaleType.fp32 or isinstance(format.block, str)
+    ):
         raise ValueError(
             f"{argument} is 'swizzled', which holds one-byte block scales; {format} needs 'linear'"
         )
 
 
 def padded_grid(rows: int, columns: int) -> tuple[int, int]:
+    """A matrix of scales, rounded up to whole tiles."""
     return ceil_div(rows, 128) * 128, ceil_div(columns, 4) * 4
 
 

@@ -13,11 +13,12 @@ def uniform_noise(seed: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def _mix(word: Tensor) -> Tensor:
-    """In place, on int32 words, whose products wrap as unsigned ones do."""
+    """An integer hash, in place. Products of int32 wrap just as the kernel's unsigned ones do."""
     word.bitwise_xor_(_shifted(word, 16)).mul_(MIX_FIRST)
     word.bitwise_xor_(_shifted(word, 15)).mul_(MIX_SECOND)
     return word.bitwise_xor_(_shifted(word, 15))
 
 
 def _shifted(word: Tensor, bits: int) -> Tensor:
+    """A logical shift right. torch's own extends the sign."""
     return (word >> bits).bitwise_and_((1 << (32 - bits)) - 1)

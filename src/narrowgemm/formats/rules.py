@@ -15,11 +15,13 @@ that would have been finite without it:
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import auto
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Choice, ScaleType, unhandled
 from narrowgemm.errors import require_one_of
 from narrowgemm.formats.codec import round_to_codes, scale_values
 from narrowgemm.formats.elements import E4M3, Element
@@ -34,38 +36,67 @@ LARGEST_AMAX = 2.0**128 * (1 - 2.0**-19)
 ERROR_UNITS = 2.0**34
 # One step of a search moves an fp32 scale as far as it moves an E4M3 one: an eighth of a binade.
 FP32_STEP = 1 << 20
-# E8M0 tries the first two. Seven steps up are nearly a doubling.
+# In the order that "mse" tries them. Seven steps up nearly double a scale. One step doubles an E8M0
+# scale, so that tries only the first two.
 SEARCH_STEPS = (-1, 1, -2, 2, 3, 4, 5, 6, 7)
+
+
+class BaseRule(Choice):
+    """How a block's amax becomes a scale. docs/formats.md defines each."""
+
+    amax = auto()  # for E4M3 and fp32 scales; the others are for E8M0
+    floor = auto()
+    ceil = auto()
+    rceil = auto()
+    even = auto()
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`base` gives a first scale. A search also tries those `steps` codes away, in order."""
+    """`base` gives a first scale. A search then tries others, and keeps the least squared error."""
 
-    base: str
-    steps: tuple[int, ...] = ()
-    four_over_six: bool = False
+    base: BaseRule
+    steps: tuple[int, ...] = ()  # a search of the scales that are this many codes away, in order
+    four_over_six: bool = False  # a search of the one scale that maps the amax to 4, and not to 6
 
     @property
     def searches(self) -> bool:
         return self.four_over_six or bool(self.steps)
 
 
+class GlobalScale(NamedTuple):
+    """Both broadcast against [L, R, 1].
+
+    Neither derives from the other, since that would round again: from an amax the inverse is
+    computed first, as TransformerEngine does.
+    """
+
+    scale: Tensor
+    inverse: Tensor
+
+
 class Scales(NamedTuple):
+    """Of each block. The last two include the global scale."""
+
     stored: Tensor
-    encode: Tensor  # multiplies values on their way to codes
-    decode: Tensor  # multiplies elements on their way back
+    inverse: Tensor  # a value times this is rounded to an element
+    scale: Tensor  # an element times this is the dequantised value
 
 
 def rules_for(format: Format) -> dict[str, Rule]:
     """The rules that suit a format, the default first."""
-    if format.scale == "e8m0":
-        default = "rceil" if element_of(format).bits == 8 else "even"
-        named = {name: Rule(name) for name in (default, "floor", "ceil", "rceil", "even")}
-        return {**named, "mse": Rule(default, SEARCH_STEPS[:2])}
-    rules = {"amax": Rule("amax"), "mse": Rule("amax", SEARCH_STEPS)}
-    if (format.element, format.scale) == ("e2m1", "e4m3"):
-        rules["four_over_six"] = Rule("amax", four_over_six=True)
+    match format.scale:
+        case ScaleType.e8m0:
+            default = BaseRule.rceil if element_of(format).bits == 8 else BaseRule.even
+            bases = (default, BaseRule.floor, BaseRule.ceil, BaseRule.rceil, BaseRule.even)
+            rules = {base.value: Rule(base) for base in bases}
+            rules["mse"] = Rule(default, SEARCH_STEPS[:2])
+        case ScaleType.e4m3 | ScaleType.fp32:
+            rules = {"amax": Rule(BaseRule.amax), "mse": Rule(BaseRule.amax, SEARCH_STEPS)}
+        case _:
+            raise unhandled(format.scale)
+    if format.element == "e2m1" and format.scale == ScaleType.e4m3:
+        rules["four_over_six"] = Rule(BaseRule.amax, four_over_six=True)
     return rules
 
 
@@ -79,22 +110,22 @@ def as_rule(name: str | None, format: Format) -> Rule:
 
 def output_rule(format: Format) -> str:
     """The rule of a product's block-scaled result. E8M0 rounds up, so that nothing clips."""
-    return "rceil" if format.scale == "e8m0" else "amax"
+    return "rceil" if format.scale == ScaleType.e8m0 else "amax"
 
 
 def global_range(format: Format, rule: Rule) -> float:
-    """What a dynamic global scale maps the amax to. Four-over-six leaves room for its 1.5."""
+    """The amax over a global scale that comes from it. Four-over-six leaves room to go 1.5x up."""
     return element_of(format).max * (256.0 if rule.four_over_six else E4M3.max)
 
 
 def divide(numerator: float, denominator: Tensor) -> Tensor:
-    """Correctly rounded and finite. torch's `number / tensor` multiplies by a reciprocal."""
+    """Correctly rounded, and never +Inf. torch's `number / tensor` multiplies by a reciprocal."""
     return (torch.full_like(denominator, numerator) / denominator).clamp(max=FLOAT_MAX)
 
 
-def stretch_to(limit: float, amax: Tensor) -> Tensor:
-    """The multiplier that takes `amax` to `limit`: 1 for zero, NaN where it is not finite."""
-    stretch = divide(limit, amax.clamp(max=LARGEST_AMAX)).masked_fill(amax == 0, 1.0)
+def stretch_to(target: float, amax: Tensor) -> Tensor:
+    """The multiplier that takes `amax` to `target`: 1 for zero, NaN where it is not finite."""
+    stretch = divide(target, amax.clamp(max=LARGEST_AMAX)).masked_fill(amax == 0, 1.0)
     return stretch.masked_fill(~amax.isfinite(), torch.nan)
 
 
@@ -108,12 +139,12 @@ def finite_limit(dtype: torch.dtype) -> float:
 
 def caps_elements(format: Format, rule: Rule) -> bool:
     """Whether values stay finite by `element_ceiling`, and not by a cap on the scale."""
-    return format.scale == "e8m0" or rule.searches
+    return format.scale == ScaleType.e8m0 or rule.searches
 
 
-def element_ceiling(encode: Tensor, element: Element, limit: float) -> Tensor:
-    """The largest element that dequantises to `limit` at most, under `Scales.encode`."""
-    return _rounded_down(encode.abs() * limit, element).clamp(max=element.max)
+def element_ceiling(inverse: Tensor, element: Element, limit: float) -> Tensor:
+    """The largest element that dequantises to `limit` at most, under `Scales.inverse`."""
+    return _rounded_down(inverse.abs() * limit, element).clamp(max=element.max)
 
 
 def _rounded_down(magnitudes: Tensor, element: Element) -> Tensor:
@@ -124,7 +155,7 @@ def _rounded_down(magnitudes: Tensor, element: Element) -> Tensor:
 
 
 def scale_demand(
-    amax: Tensor, global_encode: Tensor, format: Format, rule: Rule, limit: float | None
+    amax: Tensor, global_inverse: Tensor, format: Format, rule: Rule, limit: float | None
 ) -> Tensor:
     """What a rule rounds to get a block's scale. It is finite wherever the amax is.
 
@@ -133,55 +164,59 @@ def scale_demand(
 
     `limit` is the `finite_limit` of the values' dtype, or None where nothing overflows.
     """
-    if format.scale == "e4m3" or rule.base == "rceil":
-        global_encode = global_encode * (1 / element_of(format).max)
-    demand = (amax * global_encode).abs()
+    if format.scale == ScaleType.e4m3 or rule.base == BaseRule.rceil:
+        global_inverse = global_inverse * (1 / element_of(format).max)
+    demand = (amax * global_inverse).abs()
     if limit is None:
         return demand
-    most = torch.full_like(global_encode, FLOAT_MAX)
+    most = torch.full_like(global_inverse, FLOAT_MAX)
     if not caps_elements(format, rule):
-        most = (global_encode.abs() * limit).clamp(max=FLOAT_MAX)
-        most = _rounded_down(most, E4M3) if format.scale == "e4m3" else most
+        most = (global_inverse.abs() * limit).clamp(max=FLOAT_MAX)
+        most = _rounded_down(most, E4M3) if format.scale == ScaleType.e4m3 else most
     return torch.where((demand > most) & (amax <= FLOAT_MAX), most, demand)
 
 
 def scales_for(
-    demanded: Tensor,
-    global_encode: Tensor,
-    global_decode: Tensor,
-    format: Format,
-    rule: Rule,
-    step: int = 0,
+    demand: Tensor, global_scale: GlobalScale, format: Format, rule: Rule, step: int = 0
 ) -> Scales:
     """The rule's scale for each demand, moved by `step` codes. A non-finite demand gets NaN."""
-    broken = ~demanded.isfinite()
-    if format.scale == "fp32":
-        stretch = stretch_to(element_of(format).max, demanded)
-        if step:
-            bits = (stretch.view(torch.int32) - step * FP32_STEP).clamp(0x00800000, 0x7F7FFFFF)
-            stretch = bits.view(torch.float32)
-        stored = divide(1.0, stretch).masked_fill(broken, torch.nan)
-        return Scales(
-            stored, (stretch * global_encode).clamp(max=FLOAT_MAX), stored * global_decode
-        )
-    if format.scale == "e4m3":
-        codes, nan_code = round_to_codes(demanded, E4M3).int(), E4M3.nan_code
-    else:
-        codes, nan_code = _exponent_codes(demanded, format, rule), 255
-    stored = (codes + step).clamp(0, nan_code - 1).masked_fill(broken, nan_code).to(torch.uint8)
-    decode = scale_values(stored, format.scale) * global_decode
-    return Scales(stored, divide(1.0, decode), decode)
+    not_finite = ~demand.isfinite()
+    match format.scale:
+        case ScaleType.fp32:
+            stretch = stretch_to(element_of(format).max, demand)
+            if step:
+                bits = (stretch.view(torch.int32) - step * FP32_STEP).clamp(0x00800000, 0x7F7FFFFF)
+                stretch = bits.view(torch.float32)
+            stored = divide(1.0, stretch).masked_fill(not_finite, torch.nan)
+            inverse = (stretch * global_scale.inverse).clamp(max=FLOAT_MAX)
+            return Scales(stored, inverse, stored * global_scale.scale)
+        case ScaleType.e4m3:
+            codes, nan_code = round_to_codes(demand, E4M3).int(), E4M3.nan_code
+        case ScaleType.e8m0:
+            codes, nan_code = _exponent_codes(demand, format, rule), 255
+        case _:
+            raise unhandled(format.scale)
+    stored = (codes + step).clamp(0, nan_code - 1).masked_fill(not_finite, nan_code).to(torch.uint8)
+    scale = scale_values(stored, format.scale) * global_scale.scale
+    return Scales(stored, divide(1.0, scale), scale)
 
 
 def exponent_carry(format: Format, rule: Rule) -> int:
-    """Added to an amax's bits, this carries into the exponent where the rule rounds up."""
-    half_step = 1 << (22 - element_of(format).mantissa_bits)
-    return {"floor": 0, "even": half_step}.get(rule.base, (1 << 23) - 1)
+    """Added to a demand's bits, this carries into the exponent where an E8M0 rule rounds up."""
+    match rule.base:
+        case BaseRule.floor | BaseRule.amax:  # the latter is not for E8M0, and never reads it
+            return 0
+        case BaseRule.even:  # half of the element's last place
+            return 1 << (22 - element_of(format).mantissa_bits)
+        case BaseRule.ceil | BaseRule.rceil:
+            return (1 << 23) - 1
+        case _:
+            assert_never(rule.base)
 
 
-def _exponent_codes(demanded: Tensor, format: Format, rule: Rule) -> Tensor:
-    bits = demanded.view(torch.int32)
+def _exponent_codes(demand: Tensor, format: Format, rule: Rule) -> Tensor:
+    bits = demand.view(torch.int32)
     exponent = (bits + exponent_carry(format, rule)) >> 23
-    if rule.base == "rceil":
+    if rule.base == BaseRule.rceil:
         return exponent.masked_fill(bits <= 1 << 22, 0)  # 2^-127 and below are subnormal
     return (exponent - element_of(format).max_exponent).clamp(min=0)

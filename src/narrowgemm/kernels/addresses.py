@@ -1,9 +1,9 @@
-"""The tensors of a product in one fixed order, for kernels that take them by address."""
+"""A product's tensors, by name and in one fixed order, for kernels that take them by address."""
 
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +14,15 @@ from narrowgemm.operands.call import Call, c_of
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 from narrowgemm.problem import Problem, View
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, slots=True)
 class LinearLaunch:
-    """A launch that needs only addresses, at any alignment, and so can do without a `Call`."""
+    """A launch that needs only addresses, at any alignment, so a caller need not make a `Call`."""
 
-    # Takes those of a, b's parts, the bias and the result, leaving out what is not there.
+    # Takes the addresses of a, b's data, scale and global scale, the bias and the result, in that
+    # order, leaving out those that the problem lacks.
     at: Callable[..., None]
 
     def __call__(self, call: Any) -> None:
@@ -27,50 +30,98 @@ class LinearLaunch:
         self.at(*[tensor.data_ptr() for tensor in tensors if tensor is not None])
 
 
-def views_of(problem: Problem) -> list[View | None]:
-    views: list[View | None] = []
-    for operand in (problem.a, problem.b, problem.out):
-        views += [operand.data, operand.scale, operand.global_scale]
-    views += [problem.bias, problem.c, problem.alpha, problem.beta]
-    groups = problem.groups
-    return [
-        *views,
-        groups.values if groups else None,
-        groups.total if groups else None,
-        problem.gather,
-    ]
+class Slots(NamedTuple, Generic[T]):
+    """One entry for each tensor that a product can have, or None where it lacks that one.
+
+    Kernels that take a table of addresses read it in this order.
+    """
+
+    a_data: T | None = None
+    a_scale: T | None = None
+    a_global_scale: T | None = None
+    b_data: T | None = None
+    b_scale: T | None = None
+    b_global_scale: T | None = None
+    out_data: T | None = None
+    out_scale: T | None = None
+    out_global_scale: T | None = None
+    bias: T | None = None
+    c: T | None = None
+    alpha: T | None = None  # only where it is a tensor, like beta and group_total
+    beta: T | None = None
+    group_values: T | None = None
+    group_total: T | None = None
+    gather: T | None = None
 
 
-def tensors_in_order(call: Call) -> list[Tensor | None]:
-    """In the order of `views_of`."""
-    alpha, beta, groups = call.epilogue.alpha, call.epilogue.beta, call.groups
-    return [
+def views_of(problem: Problem) -> Slots[View]:
+    a, b, out, groups = problem.a, problem.b, problem.out, problem.groups
+    return Slots(
+        a_data=a.data,
+        a_scale=a.scale,
+        a_global_scale=a.global_scale,
+        b_data=b.data,
+        b_scale=b.scale,
+        b_global_scale=b.global_scale,
+        out_data=out.data,
+        out_scale=out.scale,
+        out_global_scale=out.global_scale,
+        bias=problem.bias,
+        c=problem.c,
+        alpha=problem.alpha,
+        beta=problem.beta,
+        group_values=groups.values if groups else None,
+        group_total=groups.total if groups else None,
+        gather=problem.gather,
+    )
+
+
+def attribute_paths(problem: Problem) -> Slots[str]:
+    """Where in a `Call` each of the problem's tensors is, for `operator.attrgetter`."""
+    paths = Slots(
+        a_data="a.data" if problem.a.format else "a",
+        a_scale="a.scale",
+        a_global_scale="a.global_scale",
+        b_data="b.data" if problem.b.format else "b",
+        b_scale="b.scale",
+        b_global_scale="b.global_scale",
+        out_data="out.data" if problem.out.format else "out",
+        out_scale="out.scale",
+        out_global_scale="out.global_scale",
+        bias="bias",
+        c="epilogue.c",
+        alpha="epilogue.alpha",
+        beta="epilogue.beta",
+        group_values="groups.values",
+        group_total="groups.total",
+        gather="gather",
+    )
+    return Slots(*[view and path for path, view in zip(paths, views_of(problem), strict=True)])
+
+
+def tensor_getter(problem: Problem) -> Callable[[Call], tuple[Tensor, ...]]:
+    """Fetches a call's tensors in the order of `Slots`, leaving out those that it lacks."""
+    return operator.attrgetter(*filter(None, attribute_paths(problem)))
+
+
+def addresses_of(call: Call) -> list[int]:
+    """In the order of `Slots`, with 0 for each tensor that the call lacks."""
+    groups = call.groups
+    values = (
         *parts_of(call.a),
         *parts_of(call.b),
         *parts_of(call.out),
         call.bias,
         c_of(call),
-        alpha if isinstance(alpha, Tensor) else None,
-        beta if isinstance(beta, Tensor) else None,
+        call.epilogue.alpha,
+        call.epilogue.beta,
         None if groups is None else groups.values,
-        groups.total if groups is not None and isinstance(groups.total, Tensor) else None,
+        None if groups is None else groups.total,
         call.gather,
+    )
+    return [
+        0 if each is None or not isinstance(each, Tensor) else each.data_ptr() for each in values
     ]
-
-
-def tensor_getter(problem: Problem) -> Callable[[Call], tuple[Tensor, ...]]:
-    """Likewise, but only those that the problem has, and quickly."""
-    paths = []
-    for name, spec in (("a", problem.a), ("b", problem.b), ("out", problem.out)):
-        paths += [f"{name}.data" if spec.format else name, f"{name}.scale", f"{name}.global_scale"]
-    paths += ["bias", "epilogue.c", "epilogue.alpha", "epilogue.beta"]
-    paths += ["groups.values", "groups.total", "gather"]
-    views = views_of(problem)
-    return operator.attrgetter(*[path for path, view in zip(paths, views, strict=True) if view])
-
-
-def addresses_of(call: Call) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors_in_order(call)]
 
 
 def addresses_of_parts(operand: Operand) -> list[int]:
@@ -84,12 +135,12 @@ def parts_of(operand: Operand | None) -> tuple[Tensor | None, Tensor | None, Ten
 
 
 def number_of(value: Tensor | float) -> float:
-    """What to pass by value, where a tensor is passed by address instead."""
+    """alpha or beta as a kernel's scalar argument. A tensor goes by address, so this is unread."""
     return 0.0 if isinstance(value, Tensor) else float(value)
 
 
 def total_of(call: Call, problem: Problem) -> int:
-    """Likewise for the end of the last group, clamped so that it fits 32 bits."""
+    """`Groups.total` as a kernel's scalar argument, clamped so that it fits 32 bits."""
     if call.groups is None or not isinstance(call.groups.total, int):
         return 0
     return min(

@@ -1,6 +1,22 @@
-"""How the Triton product is cut up. It stands apart so that choosing one imports no compiler."""
+"""The Triton product's tiles. This stands apart so that choosing them imports no compiler."""
 
+from enum import auto
 from typing import NamedTuple
+
+from narrowgemm.enums import Choice
+
+
+class Dot(Choice):
+    """The instructions that the main loop multiplies with."""
+
+    none = auto()  # there is no main loop: the kernel only runs the epilogue
+    fma = auto()  # fp32 multiply-adds, without tensor cores
+    tf32 = auto()
+    bf16 = auto()
+    fp16 = auto()
+    fp8 = auto()
+    block_scaled = auto()
+    block_scaled_fp8 = auto()  # likewise, with FP4 converted to E4M3 first
 
 
 class Tiling(NamedTuple):
@@ -9,7 +25,11 @@ class Tiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    # What multiplies: bf16, fp16, fp8 or tf32 tensor cores; ieee multiply-adds; block-scaled
-    # instructions, which as scaled8 get FP4 as E4M3; or none.
-    dot: str
-    native_fp8: bool  # whether the target converts E4M3 and E5M2 by itself
+    dot: Dot
+    native_fp8: bool  # whether the target has instructions that convert E4M3 and E5M2
+
+    def __str__(self) -> str:
+        return (
+            f"BLOCK_M {self.block_m}, BLOCK_N {self.block_n}, BLOCK_K {self.block_k}, "
+            f"{self.warps} warps, {self.stages} pipeline stages, {self.dot} instructions"
+        )

@@ -1,4 +1,4 @@
-"""`Epilogue` and `Gated`: what happens to the sums before they are stored."""
+"""`Epilogue` and `Gated`: what happens to the accumulator before it is stored."""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +23,12 @@ class Gated:
         alpha: silu's slope, as in gate * sigmoid(alpha * gate).
         limit: clamps the gate from above, and up from both sides, before anything else.
         up_offset: added to up. gpt-oss is interleaved, with alpha 1.702, limit 7 and up_offset 1.
+
+    Example:
+        >>> x, gate_up = torch.randn(4, 64), ng.quantize(torch.randn(256, 64), "mxfp4")
+        >>> swiglu = ng.Epilogue(activation=ng.Gated("silu"))
+        >>> ng.gemm(x, gate_up, epilogue=swiglu).shape
+        torch.Size([4, 128])
     """
 
     activation: str = "silu"
@@ -56,6 +62,14 @@ class Epilogue:
         out_global_scale: the result's global scale. Without one, a format with E4M3 scales
             takes a second pass to find the amax.
         out_scale_layout: "linear" or "swizzled".
+
+    Example:
+        >>> a, b = torch.ones(1, 32), ng.quantize(torch.ones(2, 32), "mxfp4")
+        >>> c = torch.tensor([[1.0, -100.0]])
+        >>> ng.gemm(a, b, epilogue=ng.Epilogue(alpha=0.5, beta=1.0, c=c, activation="relu"))
+        tensor([[17.,  0.]])
+        >>> print(ng.gemm(a, b, epilogue=ng.Epilogue(out_format="mxfp8")).format)
+        mxfp8
     """
 
     alpha: Tensor | float = 1.0
@@ -93,7 +107,11 @@ def _check_number(argument: str, value: object, expected: str) -> None:
 
 
 def reads_c(epilogue: Epilogue) -> bool:
-    """NO_EPILOGUE's numbers stay unread, here and elsewhere: torch.compile makes them symbolic."""
+    """Whether beta may be other than zero.
+
+    NO_EPILOGUE is recognised by identity, here and elsewhere. If its numbers were read,
+    torch.compile would make them symbolic inputs of the graph.
+    """
     return epilogue is not NO_EPILOGUE and _has_beta(epilogue)
 
 

@@ -1,4 +1,4 @@
-"""`Groups`: how a grouped product's rows, or its K, are divided. The sizes stay on the device."""
+"""`Groups`: how a grouped product is divided along M or K. The sizes stay on the device."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.enums import GROUP_AXES, GroupKind
+from narrowgemm.enums import GROUP_AXES, GROUP_KINDS, GroupKind, unhandled
 from narrowgemm.errors import require_one_of, require_tensor, wrong_type
 from narrowgemm.torch_internals import pytree
 
@@ -22,6 +22,15 @@ class Groups:
 
     The tensor is held, not copied, and read at each product, so a CUDA graph sees new values.
     Products clamp the values into range and order; `validate` raises instead.
+
+    With `axis="m"` a product is M-grouped: each group is consecutive rows of `a`, with its own
+    matrix of `b`. With `axis="k"` it is K-grouped: each group is a span of K, with its own result.
+
+    Example:
+        >>> groups = ng.Groups.from_sizes(torch.tensor([3, 0, 5]))
+        >>> experts = ng.quantize(torch.randn(3, 16, 64), "nvfp4")
+        >>> ng.grouped_gemm(torch.randn(8, 64), experts, groups).shape
+        torch.Size([8, 16])
     """
 
     kind: str
@@ -29,8 +38,13 @@ class Groups:
     axis: str = "m"
     total: Tensor | int | None = None
 
+    def __post_init__(self) -> None:
+        require_one_of("kind", self.kind, GROUP_KINDS)
+        require_one_of("axis", self.axis, GROUP_AXES)
+
     @staticmethod
     def from_sizes(sizes: Tensor, axis: str = "m") -> "Groups":
+        """Each group's length. The first starts at zero, and each other where the last ended."""
         return _checked("sizes", sizes, axis)
 
     @staticmethod
@@ -62,6 +76,7 @@ class Groups:
         return self.values.shape[0]
 
     def to(self, device: torch.device | str | int) -> "Groups":
+        """The same groups on another device."""
         place = torch.device(device)
         total = self.total.to(place) if isinstance(self.total, Tensor) else self.total
         return Groups(self.kind, self.values.to(place), self.axis, total)
@@ -70,7 +85,7 @@ class Groups:
         """Raises where a product would clamp. It reads the values, so it waits for the device.
 
         Args:
-            extent: the rows, or the K, that the groups must fit in.
+            extent: the M, or the K, that the groups must fit in.
         """
         values = self.values.tolist() + ([] if self.total is None else [int(self.total)])
         end = 0
@@ -92,26 +107,28 @@ def check_indices(argument: str, indices: Tensor, ndim: int = 1) -> None:
 
 
 def along(groups: Groups, axis: str) -> Groups:
-    """The same ragged groups, on another axis."""
+    """The same groups, M-grouped or K-grouped."""
     return Groups(groups.kind, groups.values, axis, groups.total)
 
 
 def spans(groups: Groups, extent: int) -> tuple[Tensor, Tensor]:
     """Each group's start and end, clamped as the kernels clamp them, on the device."""
     values = groups.values.long().clamp(0, extent)
-    if groups.kind == GroupKind.counts:
-        return torch.zeros_like(values), values
-    if groups.kind == GroupKind.sizes:
-        edges = F.pad(values.cumsum(0).clamp(max=extent), (1, 0))
-    elif groups.kind == GroupKind.ends:
-        edges = F.pad(values, (1, 0)).cummax(0).values
-    else:
-        assert groups.total is not None
-        given = (
-            groups.total if isinstance(groups.total, Tensor) else min(max(groups.total, 0), extent)
-        )
-        total = (values.new_zeros(1) + given).reshape(1).clamp(0, extent)
-        edges = torch.cat([values, total]).cummax(0).values
+    match groups.kind:
+        case GroupKind.counts:
+            return torch.zeros_like(values), values
+        case GroupKind.sizes:
+            edges = F.pad(values.cumsum(0).clamp(max=extent), (1, 0))
+        case GroupKind.ends:
+            edges = F.pad(values, (1, 0)).cummax(0).values
+        case GroupKind.starts:
+            given = groups.total
+            assert given is not None
+            given = given if isinstance(given, Tensor) else min(max(given, 0), extent)
+            total = (values.new_zeros(1) + given).reshape(1).clamp(0, extent)
+            edges = torch.cat([values, total]).cummax(0).values
+        case _:
+            raise unhandled(groups.kind)
     return edges[:-1], edges[1:]
 
 
@@ -129,13 +146,13 @@ def group_of_rows(groups: Groups, rows: int) -> Tensor:
 
 def groups_ended_by(positions: Tensor, ends: Tensor) -> Tensor:
     """How many of the sorted `ends` are at or before each position."""
-    # Searches a new tensor: before torch 2.13, Inductor on a GPU ignores the offset of a slice.
+    # `ends - 1` in place of right=True makes a new tensor. `ends` is a slice, and before torch
+    # 2.13, Inductor on a GPU ignores a slice's offset here.
     return torch.searchsorted(ends - 1, positions)
 
 
 def _checked(kind: str, values: Tensor, axis: str, total: Tensor | int | None = None) -> Groups:
     check_indices(kind, values)
-    require_one_of("axis", axis, GROUP_AXES)
     return Groups(kind, values, axis, total)
 
 

@@ -1,85 +1,104 @@
-"""The activations of an epilogue, and their gradients."""
+"""The activations of an epilogue, and their gradients, in plain PyTorch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.enums import GateLayout
+from narrowgemm.enums import Activation, GateLayout, unhandled
 from narrowgemm.hardware.target import runs_triton
 from narrowgemm.operands.epilogue import Gated
 
-_GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
+aten = torch.ops.aten
+
+
+class _Formulas(NamedTuple):
+    """`slope` is `Gated.alpha`, which only silu has."""
+
+    forward: Callable[[Tensor, float], Tensor]  # (x, slope)
+    backward: Callable[[Tensor, Tensor, float], Tensor]  # (the incoming gradient, x, slope)
+
+
+# Keyed by plain strings, which torch.compile can look up.
+_FORMULAS = {
+    Activation.relu.value: _Formulas(
+        lambda x, _: x.relu(),
+        lambda incoming, x, _: aten.threshold_backward(incoming, x, 0),
+    ),
+    Activation.gelu.value: _Formulas(
+        lambda x, _: F.gelu(x),
+        lambda incoming, x, _: aten.gelu_backward(incoming, x),
+    ),
+    Activation.gelu_tanh.value: _Formulas(
+        lambda x, _: F.gelu(x, approximate="tanh"),
+        lambda incoming, x, _: aten.gelu_backward(incoming, x, approximate="tanh"),
+    ),
+    Activation.silu.value: _Formulas(
+        lambda x, slope: F.silu(x) if slope == 1 else x * torch.sigmoid(slope * x),
+        lambda incoming, x, slope: aten.silu_backward(incoming, x if slope == 1 else slope * x),
+    ),
+}
 
 
 def activated(x: Tensor, activation: Gated | str | None) -> Tensor:
-    return _gate(x, activation) if isinstance(activation, Gated) else _activate(x, activation, 1.0)
+    if activation is None:
+        return x
+    if not isinstance(activation, Gated):
+        return _FORMULAS[activation].forward(x, 1.0)
+    gate, up = _gate_and_up(x, activation)
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    forward = _FORMULAS[activation.activation].forward
+    return forward(gate, activation.alpha) * (up + activation.up_offset)
 
 
 def activation_gradient(
-    sums: Tensor,
+    pre_activation: Tensor,
     incoming: Tensor,
     activation: Gated | str,
     dtype: torch.dtype,
     fused: bool | None = None,
 ) -> Tensor:
-    """That of the fp32 sums that entered the activation, which it may overwrite."""
-    if sums.numel() and (runs_triton(sums.device) if fused is None else fused):
+    """The gradient of the activation's fp32 input, which this may overwrite."""
+    if pre_activation.numel() and (runs_triton(pre_activation.device) if fused is None else fused):
         from narrowgemm.kernels.triton import activation_gradient as kernel
 
-        out = sums.new_empty(sums.shape, dtype=dtype)
-        kernel.activation_gradient(sums.contiguous(), incoming.contiguous(), activation, out)
+        out = pre_activation.new_empty(pre_activation.shape, dtype=dtype)
+        kernel.activation_gradient(
+            pre_activation.contiguous(), incoming.contiguous(), activation, out
+        )
         return out
-    return _plain_gradient(sums, incoming.float(), activation).to(dtype)
+    return _plain_gradient(pre_activation, incoming.float(), activation).to(dtype)
 
 
-def _plain_gradient(sums: Tensor, incoming: Tensor, activation: Gated | str) -> Tensor:
+def _plain_gradient(pre_activation: Tensor, incoming: Tensor, activation: Gated | str) -> Tensor:
     if not isinstance(activation, Gated):
-        return _times_slope(incoming, sums, activation, 1.0)
-    gate, up = _gate_and_up(sums, activation)
-    limit, name, slope = activation.limit, activation.activation, activation.alpha
+        return _FORMULAS[activation].backward(incoming, pre_activation, 1.0)
+    # These two views of `pre_activation` are replaced by their gradients, in place.
+    gate, up = _gate_and_up(pre_activation, activation)
+    limit, slope, formulas = activation.limit, activation.alpha, _FORMULAS[activation.activation]
     if limit is not None:
-        clamped = gate > limit, up.abs() > limit
+        gate_is_clamped, up_is_clamped = gate > limit, up.abs() > limit
         gate.clamp_(max=limit)
         up.clamp_(-limit, limit)
     if activation.up_offset:
         up += activation.up_offset
-    of_gate = _times_slope(incoming * up, gate, name, slope)
-    torch.mul(_activate(gate, name, slope), incoming, out=up)
-    gate.copy_(of_gate)
+    gate_gradient = formulas.backward(incoming * up, gate, slope)
+    torch.mul(formulas.forward(gate, slope), incoming, out=up)
+    gate.copy_(gate_gradient)
     if limit is not None:
-        gate.masked_fill_(clamped[0], 0)
-        up.masked_fill_(clamped[1], 0)
-    return sums
-
-
-def _times_slope(incoming: Tensor, x: Tensor, name: str, slope: float) -> Tensor:
-    aten = torch.ops.aten
-    if name == "relu":
-        gradient: Tensor = aten.threshold_backward(incoming, x, 0)
-    elif name == "silu":
-        gradient = aten.silu_backward(incoming, x if slope == 1 else slope * x)
-    else:
-        gradient = aten.gelu_backward(incoming, x, approximate=_GELUS[name])
-    return gradient
+        gate.masked_fill_(gate_is_clamped, 0)
+        up.masked_fill_(up_is_clamped, 0)
+    return pre_activation
 
 
 def _gate_and_up(y: Tensor, gated: Gated) -> tuple[Tensor, Tensor]:
-    if gated.layout == GateLayout.halves:
-        gate, up = y.chunk(2, -1)
-        return gate, up
-    return y[..., 0::2], y[..., 1::2]
-
-
-def _gate(y: Tensor, gated: Gated) -> Tensor:
-    gate, up = _gate_and_up(y, gated)
-    if gated.limit is not None:
-        gate, up = gate.clamp(max=gated.limit), up.clamp(-gated.limit, gated.limit)
-    return _activate(gate, gated.activation, gated.alpha) * (up + gated.up_offset)
-
-
-def _activate(x: Tensor, name: str | None, slope: float) -> Tensor:
-    if name == "relu":
-        return x.relu()
-    if name == "silu":
-        return F.silu(x) if slope == 1 else x * torch.sigmoid(slope * x)
-    return x if name is None else F.gelu(x, approximate=_GELUS[name])
+    match gated.layout:
+        case GateLayout.halves:
+            gate, up = y.chunk(2, -1)
+            return gate, up
+        case GateLayout.interleaved:
+            return y[..., 0::2], y[..., 1::2]
+    raise unhandled(gated.layout)

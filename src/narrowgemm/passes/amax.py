@@ -9,7 +9,7 @@ from narrowgemm.operands.groups import Groups, group_of_rows
 
 
 def amax_of_rows(x: Tensor) -> Tensor:
-    """[..., 1]."""
+    """Of each row: [..., 1]."""
     if x.device.type == "cpu":  # where torch's norm is not vectorised
         return torch.maximum(x.amax(-1, keepdim=True).abs(), x.amin(-1, keepdim=True).abs()).float()
     amax: Tensor = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True, dtype=torch.float32)
@@ -17,7 +17,7 @@ def amax_of_rows(x: Tensor) -> Tensor:
 
 
 def amax_by_owner(amax: Tensor, owners: Tensor, count: int) -> Tensor:
-    """[count, C]: the largest of the rows of [R, C] that each owns, or zero."""
+    """Reduces [R, C] to [count, C], where row r goes to `owners[r]`. An empty one gives zero."""
     bits = amax.view(torch.int32) & 0x7FFFFFFF  # as integers, NaN compares largest
     index = owners.reshape(-1, 1).expand(bits.shape)
     largest = bits.new_zeros((count, bits.shape[1])).scatter_reduce_(0, index, bits, "amax")

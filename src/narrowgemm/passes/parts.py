@@ -6,7 +6,7 @@ would stall the host, so each group is multiplied in full and masked.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
@@ -18,14 +18,14 @@ from narrowgemm.operands.call import Call, c_of, layout_of
 from narrowgemm.operands.groups import group_of_rows, spans
 from narrowgemm.operands.scaled_tensor import Operand, assemble, linear_scale
 
-# The span of K that counts: numbers, or scalars on the device. None is all of it.
+# The part of K to sum over, [begin, end): numbers, or scalars on the device. None is all of it.
 KSpan = tuple[int, int] | tuple[Tensor, Tensor] | None
 # Takes a dense call of two matrices, and writes its `out`.
 Dense = Callable[[Call, KSpan], None]
 
-# Rows are taken in chunks, so that their fp32 sums, or an fp32 copy of them, stay within this.
+# Rows are taken in chunks, so that their fp32 accumulator, or fp32 copy, stays within this.
 _SCRATCH_BYTES = {"cpu": 1 << 26, "other": 1 << 28}
-_LEAST_CHUNK, _LEAST_DEPTH = 256, 32
+_LEAST_CHUNK, _LEAST_K = 256, 32
 _SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -34,32 +34,28 @@ def run_in_parts(call: Call, dense: Dense) -> None:
     if layout == Layout.dense and out.ndim == 2:
         _in_chunks(call, dense)
         return
-    call = call._replace(a=with_row_scales(call.a))
-    if call.groups is None:
-        for index in range(len(out)):
-            _in_chunks(_part(call, index), dense)
-        return
-    starts, ends = spans(
-        call.groups, call.b.shape[-1] if layout == Layout.k_grouped else out.shape[-2]
-    )
-    on_host = out.device.type == "cpu"
-    bounds: list[Any] = list(
-        zip(*((starts.tolist(), ends.tolist()) if on_host else (starts, ends)), strict=True)
-    )
-    if layout == Layout.k_grouped:
-        for group, depth in enumerate(bounds):
-            part = _part(call, group)
+    call, on_host = call._replace(a=with_row_scales(call.a)), out.device.type == "cpu"
+    match layout:
+        case Layout.dense:
+            for index in range(len(out)):
+                _in_chunks(_part(call, index), dense)
+        case Layout.k_grouped:
+            for group, k_span in enumerate(_bounds(call, call.b.shape[-1], on_host)):
+                part = _part(call, group)
+                if on_host:
+                    part, k_span = _narrowed_to(part, *k_span)
+                _in_chunks(part, dense, k_span)
+        case Layout.m_grouped | Layout.masked:
             if on_host:
-                part, depth = _near_depth(part, *depth)
-            _in_chunks(part, dense, depth)
-    elif on_host:
-        _run_live_rows(call, dense, bounds)
-    else:
-        _run_masked(call, dense, starts, ends)
+                _run_live_rows(call, dense, _bounds(call, out.shape[-2], on_host))
+            else:
+                _run_all_rows(call, dense)
+        case _:
+            assert_never(layout)
 
 
 def with_row_scales(operand: Operand) -> Operand:
-    """The same values, in a form that can be cut at any row."""
+    """The same values with linear scales for each row, so that they can be cut at any row."""
     if isinstance(operand, Tensor):
         return operand
     rows, columns = block_sides(operand.format)
@@ -82,12 +78,12 @@ def gathered_rows(call: Call) -> Operand:
     return call.a[rows]
 
 
-def zero_outside(values: Tensor, depth: KSpan) -> Tensor:
-    """Both operands need it, since either may hold NaN in another group's columns."""
-    if depth is None:
+def zero_outside(values: Tensor, k_span: KSpan) -> Tensor:
+    """Zeroes columns outside the span. Both operands need it, since either may have NaN there."""
+    if k_span is None:
         return values
     column = torch.arange(values.shape[-1], device=values.device)
-    return values.masked_fill((column < depth[0]) | (column >= depth[1]), 0)
+    return values.masked_fill((column < k_span[0]) | (column >= k_span[1]), 0)
 
 
 def zero_rows_outside(out: Tensor, start: int, end: int) -> None:
@@ -118,6 +114,15 @@ def _out(call: Call) -> Tensor:
     return call.out
 
 
+def _bounds(call: Call, extent: int, on_host: bool) -> list[Any]:
+    """Each group's start and end: numbers on the host, or else scalars on the device."""
+    assert call.groups is not None
+    starts, ends = spans(call.groups, extent)
+    return list(
+        zip(*((starts.tolist(), ends.tolist()) if on_host else (starts, ends)), strict=True)
+    )
+
+
 def _as_integers(tensor: Tensor) -> Tensor:
     """Few of torch's operators take float8."""
     return tensor.view(_SAME_SIZE_INTEGERS[tensor.element_size()])
@@ -138,12 +143,12 @@ def _part(call: Call, index: int) -> Call:
     return call._replace(a=a, b=b, groups=None, bias=own(call.bias, 1), epilogue=epilogue, out=out)
 
 
-def _near_depth(call: Call, begin: int, end: int) -> tuple[Call, tuple[int, int]]:
-    """Views of the blocks that a span of K touches, so that a group decodes little but its own."""
+def _narrowed_to(call: Call, begin: int, end: int) -> tuple[Call, tuple[int, int]]:
+    """Cuts both operands to the blocks that a span of K touches, to dequantise no others."""
     scaled = [x for x in (call.a, call.b) if not isinstance(x, Tensor)]
     if begin == end or any(x.scale_layout == ScaleLayout.swizzled for x in scaled):
         return call, (begin, end)
-    unit = max([_LEAST_DEPTH, *(block_sides(x.format)[1] for x in scaled)])
+    unit = max([_LEAST_K, *(block_sides(x.format)[1] for x in scaled)])
     first, last = begin // unit * unit, min(ceil_div(end, unit) * unit, call.b.shape[-1])
     a, b = call.a.narrow(-1, first, last - first), call.b.narrow(-1, first, last - first)
     return call._replace(a=a, b=b), (begin - first, end - first)
@@ -159,17 +164,17 @@ def _rows(call: Call, start: int, end: int) -> Call:
     )
 
 
-def _in_chunks(call: Call, dense: Dense, depth: KSpan = None) -> None:
+def _in_chunks(call: Call, dense: Dense, k_span: KSpan = None) -> None:
     rows, step = _out(call).shape[0], _LEAST_CHUNK
     if rows > step:
         budget = _SCRATCH_BYTES.get(call.b.device.type, _SCRATCH_BYTES["other"])
         step *= max(1, budget // (4 * step * max(call.b.shape)))
     if rows <= step:
-        dense(call, depth)
+        dense(call, k_span)
         return
     call = call._replace(a=with_row_scales(call.a))
     for start in range(0, rows, step):
-        dense(_rows(call, start, min(start + step, rows)), depth)
+        dense(_rows(call, start, min(start + step, rows)), k_span)
 
 
 def _run_live_rows(call: Call, dense: Dense, bounds: list[tuple[int, int]]) -> None:
@@ -183,8 +188,11 @@ def _run_live_rows(call: Call, dense: Dense, bounds: list[tuple[int, int]]) -> N
         zero_rows_outside(out, bounds[0][0], bounds[-1][1])
 
 
-def _run_masked(call: Call, dense: Dense, starts: Tensor, ends: Tensor) -> None:
+def _run_all_rows(call: Call, dense: Dense) -> None:
+    """Multiplies every row by every group's matrix, and keeps the rows of that group."""
+    assert call.groups is not None
     out = _as_integers(_out(call))
+    starts, ends = spans(call.groups, out.shape[-2])
     row = torch.arange(out.shape[-2], device=out.device)[:, None]
     if out.ndim == 3:
         for group in range(len(ends)):

@@ -1,4 +1,7 @@
-"""An operand as plain tensors, a bounded piece of its columns at a time."""
+"""An operand as plain tensors, a few columns at a time, so that the copy stays small.
+
+The backward pass uses this to multiply by a quantised operand along its rows.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 from narrowgemm.passes.widen import pending_scale, widen, widening_refusal
 from narrowgemm.problem import operand_spec
 
-# The most values in a piece, unless its least width takes more.
+# The most values in a piece, unless _LEAST_WIDTH columns hold more.
 PIECE_VALUES = {"cpu": 1 << 22, "other": 1 << 25}
 _LEAST_WIDTH = 128
 
@@ -22,12 +25,15 @@ class Piece(NamedTuple):
 
     first: int
     values: Tensor
-    remainders: tuple[Tensor, ...] = ()  # the least first
+    remainders: tuple[Tensor, ...] = ()  # the smallest first
     scale: Tensor | None = None  # one, or one per matrix
 
 
 def plain_pieces(operand: Operand, dtype: torch.dtype, keeps_matrices: bool) -> Iterator[Piece]:
-    """For a product with a tensor of `dtype`, which only `keeps_matrices` can scale by matrix."""
+    """For a product with a tensor of `dtype`.
+
+    `keeps_matrices` says that the product can apply a different `scale` to each matrix of a stack.
+    """
     if isinstance(operand, Tensor):
         yield Piece(0, operand)
         return
@@ -44,22 +50,22 @@ def _piece(first: int, columns: ScaledTensor, dtype: torch.dtype, keeps_matrices
     if dtype == torch.float32 or columns.ndim not in (2, 3) or 0 in columns.shape:
         return Piece(first, columns.dequantize())
     spec = operand_spec(columns)
-    holder = dtype if dtype in spec.exact_dtypes else torch.bfloat16
-    if widening_refusal(spec, holder, "fast") is None:  # which loses nothing above 2^-133
-        scale = pending_scale(columns, holder)
+    wide_dtype = dtype if dtype in spec.exact_dtypes else torch.bfloat16
+    if widening_refusal(spec, wide_dtype, "fast") is None:  # which loses nothing above 2^-133
+        scale = pending_scale(columns, wide_dtype)
         if scale is None:
-            return Piece(first, widen(columns, holder))
+            return Piece(first, widen(columns, wide_dtype))
         if scale.numel() == 1 or (keeps_matrices and scale.shape[-2] == 1):
-            return Piece(first, widen(columns, holder), scale=scale.flatten())
-    # An fp32 scale that varies along the sum cannot wait for it. Three bf16 terms, of eight bits
-    # each, hold an fp32 value exactly, and still run on tensor cores.
+            return Piece(first, widen(columns, wide_dtype), scale=scale.flatten())
+    # An fp32 scale that varies along the summed axis cannot be applied after the sum, so the values
+    # are dequantised to fp32. Three bf16 terms hold each exactly, and still run on tensor cores.
     values = columns.dequantize()
     leading, middle = _take_top(values), _take_top(values)
     return Piece(first, leading, (values.bfloat16(), middle))
 
 
 def _take_top(values: Tensor) -> Tensor:
-    """Subtracts each value's leading bits, and returns them. Rounding could overflow."""
+    """Splits off each value's top 16 bits, in place. It truncates, as rounding could overflow."""
     top = (values.view(torch.int32) & -(1 << 16)).view(torch.float32)
     values -= top
     return top.bfloat16()

@@ -1,4 +1,4 @@
-"""Quantising: the reductions that span tiles, and then one pass over the values."""
+"""Quantising: first any amax that spans more than a tile, and then one pass over the values."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgemm.enums import GroupAxis, GroupKind, ScaleLayout
+from narrowgemm.enums import GroupAxis, GroupKind, ScaleLayout, ScaleType, unhandled
 from narrowgemm.formats import layouts
 from narrowgemm.formats.blocks import quantize_matrices
 from narrowgemm.formats.codec import scale_values, unit_scale
 from narrowgemm.formats.format import Format, block_sides
-from narrowgemm.formats.rules import Rule, divide, global_range, stretch_to
+from narrowgemm.formats.rules import GlobalScale, Rule, divide, global_range, stretch_to
 from narrowgemm.hardware.target import runs_triton
 from narrowgemm.operands.groups import Groups, group_of_rows
 from narrowgemm.operands.normal_form import empty_scaled
@@ -28,20 +28,16 @@ from narrowgemm.passes.amax import amax_by_owner, amax_of_rows
 LARGEST_FUSED_BLOCK = 128 * 128
 
 
-class Job(NamedTuple):
-    """A stack of matrices to quantise. The optional tensors broadcast against [L, R, 1].
+class QuantizeTask(NamedTuple):
+    """A stack of matrices to quantise. The amaxes and `live` broadcast against [L, R, 1]."""
 
-    `amax` serves blocks that span an axis. With `global_amax`, the global scale of `out` is written
-    rather than read. Rows that are not `live` count as zeros.
-    """
-
-    x: Tensor
+    x: Tensor  # [L, R, K]
     out: ScaledTensor
     rule: Rule
-    amax: Tensor | None
-    global_amax: Tensor | None
-    live: Tensor | None
-    seed: Tensor | None
+    amax: Tensor | None  # of each row or matrix, for a row or tensor scale
+    global_amax: Tensor | None  # if given, the global scale of `out` is written from it, not read
+    live: Tensor | None  # rows where this is False count as zeros
+    seed: Tensor | None  # for stochastic rounding
 
 
 def quantize(
@@ -59,15 +55,19 @@ def quantize(
 
     Under a tensor scale, `amax` stands for that of each matrix or group. Larger values saturate.
     """
-    # Ragged groups cannot share one tensor scale, so each row gets that of its group.
-    spans_groups = format.block == "tensor" and _ragged(groups)
+    # A matrix has room for one tensor scale, and each group needs its own. So each row gets its
+    # group's as a row scale, and those then become the global scale.
+    spans_groups = format.block == "tensor" and _is_m_grouped(groups)
     stored_as = Format(format.element, "row", format.scale) if spans_groups else format
     result = allocate(x, stored_as, global_scale, scale_layout, groups)
     dynamic = global_scale is None and result.global_scale is not None
     if x.numel() == 0:
         _fill_with_ones(result, dynamic)
     else:
-        _run(_job(x, result, format, rule, dynamic, seed, groups, amax), fused)
+        task = _task(
+            x, result, format, rule, dynamic=dynamic, seed=seed, groups=groups, known_amax=amax
+        )
+        _run(task, fused)
     return _scales_made_global(result, format) if spans_groups else result
 
 
@@ -75,9 +75,9 @@ def allocate(
     x: Tensor, format: Format, global_scale: Tensor | None, scale_layout: str, groups: Groups | None
 ) -> ScaledTensor:
     """What `quantize` returns, unfilled."""
-    spans_groups = format.block == "tensor" and _ragged(groups)
-    if spans_groups or (global_scale is None and format.scale == "e4m3"):
-        shape = x.shape[:-1] if _ragged(groups) else x.shape[:-2]
+    spans_groups = format.block == "tensor" and _is_m_grouped(groups)
+    if spans_groups or (global_scale is None and format.scale == ScaleType.e4m3):
+        shape = x.shape[:-1] if _is_m_grouped(groups) else x.shape[:-2]
         global_scale = torch.empty(shape, dtype=torch.float32, device=x.device)
     return empty_scaled(format, x.shape, x.device, global_scale, scale_layout)
 
@@ -89,8 +89,8 @@ def global_scale_for(
     device: torch.device,
     groups: Groups | None,
 ) -> Tensor | None:
-    """As a `ScaledTensor` holds it: one for each ragged group becomes one for each row."""
-    if groups is not None and _ragged(groups) and isinstance(given, Tensor):
+    """A user's global scale as a `ScaledTensor` holds it. One per group becomes one per row."""
+    if groups is not None and _is_m_grouped(groups) and isinstance(given, Tensor):
         count = groups.values.shape[0]
         if tuple(given.shape) == (count,) and given.is_floating_point() and given.device == device:
             given = torch.cat([given, given.new_ones(1)])[group_of_rows(groups, shape[0])]
@@ -100,11 +100,11 @@ def global_scale_for(
 
 
 def needs_amax(format: Format) -> bool:
-    """Whether a scale depends on more than its own block of a tile."""
-    return format.scale == "e4m3" or isinstance(format.block, str)
+    """Whether a scale depends on a whole row or matrix, so that a reduction must come first."""
+    return format.scale == ScaleType.e4m3 or isinstance(format.block, str)
 
 
-def _ragged(groups: Groups | None) -> bool:
+def _is_m_grouped(groups: Groups | None) -> bool:
     return groups is not None and groups.kind != GroupKind.counts and groups.axis == GroupAxis.m
 
 
@@ -114,77 +114,91 @@ def _fill_with_ones(empty: ScaledTensor, dynamic: bool) -> None:
         empty.global_scale.fill_(1.0)
 
 
-def _job(
+def _task(
     x: Tensor,
     result: ScaledTensor,
     format: Format,
     rule: Rule,
+    *,
     dynamic: bool,
     seed: Tensor | None,
     groups: Groups | None,
     known_amax: Tensor | None,
-) -> Job:
+) -> QuantizeTask:
     stack = x.reshape(math.prod(x.shape[:-2]), *(1, *x.shape)[-2:])
     group = live = row_amax = shared_amax = None
     if groups is not None:
         group = group_of_rows(groups, stack.shape[1]).view(*stack.shape[:2], 1)
         live = group < len(groups)
-    if known_amax is not None and _ragged(groups):
+    if known_amax is not None and _is_m_grouped(groups):
         shared_amax = torch.cat([known_amax, known_amax.new_zeros(1)])[group]
     elif known_amax is not None:
         shared_amax = known_amax.view(-1, 1, 1)
     elif dynamic or isinstance(format.block, str):
         row_amax = amax_of_rows(stack)
         row_amax = row_amax if live is None else row_amax.masked_fill(~live, 0)
-        if groups is not None and group is not None and _ragged(groups):
+        if groups is not None and group is not None and _is_m_grouped(groups):
             shared_amax = amax_by_owner(row_amax[0], group, len(groups) + 1)[group, 0]
         elif dynamic or format.block == "tensor":
             shared_amax = row_amax.amax(1, keepdim=True)
     amax = shared_amax if format.block == "tensor" else row_amax if format.block == "row" else None
     global_amax = shared_amax if dynamic else None
-    return Job(stack, as_stack(result, stack.shape), rule, amax, global_amax, live, seed)
+    return QuantizeTask(
+        x=stack,
+        out=as_stack(result, stack.shape),
+        rule=rule,
+        amax=amax,
+        global_amax=global_amax,
+        live=live,
+        seed=seed,
+    )
 
 
-def _run(job: Job, fused: bool | None) -> None:
-    if _fits_kernel(job) and (runs_triton(job.x.device) if fused is None else fused):
+def _run(task: QuantizeTask, fused: bool | None) -> None:
+    if _fits_kernel(task) and (runs_triton(task.x.device) if fused is None else fused):
         from narrowgemm.kernels.triton.quantize import quantize as fused_quantize
 
-        fused_quantize(**job._asdict())
+        fused_quantize(**task._asdict())
     else:
-        quantize_plainly(job)
+        quantize_plainly(task)
 
 
-def _fits_kernel(job: Job) -> bool:
-    """The kernel holds a block whole, or else is told all that its scale depends on."""
-    rows, columns = block_sides(job.out.format)
+def _fits_kernel(task: QuantizeTask) -> bool:
+    """A block must fit in one tile; or, if it spans an axis, its amax must decide its scale."""
+    rows, columns = block_sides(task.out.format)
     if columns:
         return rows * columns <= LARGEST_FUSED_BLOCK
-    globals_differ = job.out.global_scale is not None and job.out.global_scale.ndim == 2
-    return not job.rule.searches and not (rows == 0 and globals_differ)
+    globals_differ = task.out.global_scale is not None and task.out.global_scale.ndim == 2
+    return not task.rule.searches and not (rows == 0 and globals_differ)
 
 
-def quantize_plainly(job: Job) -> None:
-    out = job.out
-    if job.global_amax is not None and out.global_scale is not None:
-        encode = stretch_to(global_range(out.format, job.rule), job.global_amax)
-        decode = divide(1.0, encode)
-        broadcastable(out.global_scale, 3).copy_(decode.masked_fill(decode.isnan(), torch.nan))
+def quantize_plainly(task: QuantizeTask) -> None:
+    out = task.out
+    if task.global_amax is not None and out.global_scale is not None:
+        inverse = stretch_to(global_range(out.format, task.rule), task.global_amax)
+        scale = divide(1.0, inverse)
+        broadcastable(out.global_scale, 3).copy_(scale.masked_fill(scale.isnan(), torch.nan))
     else:
-        decode = torch.ones((), dtype=torch.float32, device=out.device)
-        decode = broadcastable(decode if out.global_scale is None else out.global_scale, 3)
-        encode = divide(1.0, decode)
+        scale = torch.ones((), dtype=torch.float32, device=out.device)
+        scale = broadcastable(scale if out.global_scale is None else out.global_scale, 3)
+        inverse = divide(1.0, scale)
     scales = quantize_matrices(
-        job.x,
+        task.x,
         out.data,
         out.format,
-        job.rule,
-        encode,
-        decode,
-        amax=job.amax,
-        live=job.live,
-        seed=job.seed,
+        task.rule,
+        GlobalScale(scale, inverse),
+        amax=task.amax,
+        live=task.live,
+        seed=task.seed,
     )
-    out.scale.copy_(layouts.swizzle(scales) if out.scale_layout == ScaleLayout.swizzled else scales)
+    match out.scale_layout:
+        case ScaleLayout.linear:
+            out.scale.copy_(scales)
+        case ScaleLayout.swizzled:
+            out.scale.copy_(layouts.swizzle(scales))
+        case _:
+            raise unhandled(out.scale_layout)
 
 
 def as_stack(result: ScaledTensor, shape: Sequence[int]) -> ScaledTensor:
@@ -201,7 +215,7 @@ def as_stack(result: ScaledTensor, shape: Sequence[int]) -> ScaledTensor:
 
 
 def _scales_made_global(by_row: ScaledTensor, format: Format) -> ScaledTensor:
-    """A format with one scale has nowhere else to keep each group's."""
+    """Row scales as a global scale for each row, under a tensor scale of 1."""
     scales = scale_values(by_row.scale, format.scale)[:, 0]
     if by_row.global_scale is not None:
         scales = scales * by_row.global_scale

@@ -11,7 +11,7 @@ _FEW_VALUES = 1 << 16
 
 
 class Routing(NamedTuple):
-    """A slot is one of a token's choices. Rows hold the slots by expert, the dropped ones last."""
+    """A slot is one of a token's top-k choices. Sorted by expert, dropped last, slots are rows."""
 
     sizes: Tensor  # [E]: each expert's rows
     tokens: Tensor  # [T * k]: each row's token
@@ -56,7 +56,7 @@ def combine(rows: Tensor, places: Tensor, weights: Tensor, fused: bool) -> Tenso
         fused_combine(rows, places, weights.contiguous(), out)
         return out
     total = rows.new_zeros(shape, dtype=torch.float32)
-    # Few tokens take all their choices in one step, since each step costs more than its work.
+    # With few tokens, torch's overhead outweighs the work, so all choices are gathered at once.
     step = places.shape[1] if places.numel() * shape[1] <= _FEW_VALUES else 1
     for first in range(0, places.shape[1], max(step, 1)):
         place = places[:, first : first + step]
@@ -69,27 +69,30 @@ def combine(rows: Tensor, places: Tensor, weights: Tensor, fused: bool) -> Tenso
 def combine_gradients(
     incoming: Tensor, rows: Tensor, places: Tensor, weights: Tensor, fused: bool
 ) -> tuple[Tensor, Tensor]:
-    """Those of `rows` and `weights`. A dropped slot's are zero, whatever its token holds."""
+    """The gradients of `rows` and `weights`. A dropped slot's are zero, even under NaN."""
     if fused:
-        from narrowgemm.kernels.triton.route_gradients import uncombine
+        from narrowgemm.kernels.triton import route_gradients
 
-        of_rows, of_weights = rows.new_zeros(rows.shape), weights.new_empty(weights.shape)
-        uncombine(
+        rows_gradient, weights_gradient = (
+            rows.new_zeros(rows.shape),
+            weights.new_empty(weights.shape),
+        )
+        route_gradients.combine_gradients(
             incoming.contiguous(),
             rows.contiguous(),
             places,
             weights.contiguous(),
-            of_rows,
-            of_weights,
+            rows_gradient,
+            weights_gradient,
         )
-        return of_rows, of_weights
-    of_rows = rows.new_zeros((len(rows) + 1, rows.shape[1]))  # dropped slots write the last
-    of_weights, incoming = weights.new_empty(weights.shape), incoming.float()
+        return rows_gradient, weights_gradient
+    rows_gradient = rows.new_zeros((len(rows) + 1, rows.shape[1]))  # dropped slots write the last
+    weights_gradient, incoming = weights.new_empty(weights.shape), incoming.float()
     for choice in range(places.shape[1]):
         place = places[:, choice]
-        of_rows[place] = (weights[:, choice, None] * incoming).to(rows.dtype)
-        of_weights[:, choice] = (rows[place] * incoming).sum(1).masked_fill(place < 0, 0)
-    return of_rows[:-1], of_weights
+        rows_gradient[place] = (weights[:, choice, None] * incoming).to(rows.dtype)
+        weights_gradient[:, choice] = (rows[place] * incoming).sum(1).masked_fill(place < 0, 0)
+    return rows_gradient[:-1], weights_gradient
 
 
 def take_rows(x: Tensor, gather: Tensor | None) -> Tensor:
@@ -104,16 +107,16 @@ def take_rows(x: Tensor, gather: Tensor | None) -> Tensor:
 def sum_into_rows(rows: Tensor, gather: Tensor, count: int, fused: bool | None = None) -> Tensor:
     """The gradient of `take_rows` from `count` rows: sums in fp32, in the order of `gather`."""
     if rows.numel() and (runs_triton(rows.device) if fused is None else fused):
-        from narrowgemm.kernels.triton.route_gradients import sum_runs
+        from narrowgemm.kernels.triton.route_gradients import segment_sum
 
         owners, order = gather.sort(stable=True)
-        edges = torch.searchsorted(owners, torch.arange(count + 1, device=rows.device))
+        offsets = torch.searchsorted(owners, torch.arange(count + 1, device=rows.device))
         out = rows.new_empty((count, rows.shape[1]))
-        sum_runs(rows.contiguous(), order, edges, out)
+        segment_sum(rows.contiguous(), order, offsets, out)
         return out
     owners = gather.long().masked_fill((gather < 0) | (gather >= count), count)
     total = rows.new_zeros((count + 1, rows.shape[1]), dtype=torch.float32)
-    # Each of these keeps the order on its own device, and is atomic on the other.
+    # index_add_ is deterministic only on a CPU, and index_put_ only on a GPU.
     if rows.device.type == "cpu":
         total.index_add_(0, owners, rows.float())
     else:

@@ -1,4 +1,7 @@
-"""Quantises the transpose of a matrix, for a product that sums over the matrix's rows."""
+"""Quantises the transpose of a matrix, for a product whose K is the matrix's rows.
+
+A weight's gradient is such a product: it sums over the tokens.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.enums import GroupKind
+from narrowgemm.enums import GroupKind, ScaleType
 from narrowgemm.formats import hadamard
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import Format, block_sides
@@ -30,7 +33,7 @@ class Padding(NamedTuple):
 
 
 def pad_groups(groups: Groups, height: int, chunk: int) -> Padding:
-    """Masked groups count rows through the stack, each of whose matrices has `height`."""
+    """Over a matrix of `height` rows. For masked groups, over a stack of those as one matrix."""
     starts, ends = spans(groups, height)
     count, device = len(groups), ends.device
     most = (height + min(count, height) * (chunk - 1)) // chunk
@@ -60,7 +63,7 @@ def quantize_transposed(
     """`quantize(x.mT)`, for a matrix or a stack that is not empty.
 
     Args:
-        multiple: of which zeros make the result's K.
+        multiple: the result's K is padded with zeros to a multiple of this.
         rotates: applies the Hadamard transform along that K first.
         amax: as in `quantize`.
     """
@@ -68,7 +71,7 @@ def quantize_transposed(
     length = ceil_div(height, multiple) * multiple
     stack = x.reshape(math.prod(leading), height, width)
     source = _source(stack, None, length, rotates, format, fused)
-    dynamic = format.scale == "e4m3"
+    dynamic = format.scale == ScaleType.e4m3
     global_scale = x.new_empty(leading, dtype=torch.float32) if dynamic else None
     out = empty_scaled(format, (*leading, width, length), x.device, global_scale, "linear")
     by_row = shared = None if amax is None else amax.view(-1, 1, 1)
@@ -106,7 +109,7 @@ def quantize_transposed_groups(
             table = amax[:, None]
         shared = amax[padding.owners, None, None]
         by_row = table[padding.owners, :, None] if format.block == "row" else shared
-        if format.scale == "e4m3":
+        if format.scale == ScaleType.e4m3:
             limit = global_range(format, as_rule(None, format))
             global_scales = divide(1.0, stretch_to(limit, amax[:count]))
     spans_rows = isinstance(format.block, str)
@@ -125,17 +128,25 @@ def quantize_transposed_groups(
     return out, global_scales
 
 
-def _job(
+def _task(
     x: Tensor, out: ScaledTensor, by_row: Tensor | None, shared: Tensor | None, seed: Tensor | None
-) -> quantize.Job:
+) -> quantize.QuantizeTask:
     format = out.format
     amax = by_row if format.block == "row" else shared if format.block == "tensor" else None
     global_amax = None if out.global_scale is None else shared
-    return quantize.Job(x, out, as_rule(None, format), amax, global_amax, None, seed)
+    return quantize.QuantizeTask(
+        x=x,
+        out=out,
+        rule=as_rule(None, format),
+        amax=amax,
+        global_amax=global_amax,
+        live=None,
+        seed=seed,
+    )
 
 
 class _Plain:
-    """Writes the values out, and hands them to the plain quantiser."""
+    """Gathers, pads and rotates in PyTorch, and hands the transpose to the plain quantiser."""
 
     def __init__(self, x: Tensor, rows: Tensor | None, length: int, rotates: bool) -> None:
         if rows is not None:
@@ -150,16 +161,16 @@ class _Plain:
     def quantize(
         self, out: ScaledTensor, by_row: Tensor | None, shared: Tensor | None, seed: Tensor | None
     ) -> None:
-        quantize.quantize_plainly(_job(self._values, out, by_row, shared, seed))
+        quantize.quantize_plainly(_task(self._values, out, by_row, shared, seed))
 
 
 class _Fused:
-    """Reads `x` along its own rows, once for any amax and once for the codes."""
+    """Triton kernels that make no copy: `x` is read once for any amax, and once for the codes."""
 
     def __init__(self, x: Tensor, rows: Tensor | None, length: int, rotates: bool) -> None:
-        from narrowgemm.kernels.triton.transposing import Source
+        from narrowgemm.kernels.triton.transposing import TransposedInput
 
-        self._source = Source(x, rows, length, rotates)
+        self._source = TransposedInput(x, rows, length, rotates)
 
     def amax(self) -> Tensor:
         return self._source.amax()
@@ -167,8 +178,8 @@ class _Fused:
     def quantize(
         self, out: ScaledTensor, by_row: Tensor | None, shared: Tensor | None, seed: Tensor | None
     ) -> None:
-        job = _job(self._source.x, out, by_row, shared, seed)
-        self._source.quantize(out, job.rule, job.amax, job.global_amax, seed)
+        task = _task(self._source.x, out, by_row, shared, seed)
+        self._source.quantize(out, task.rule, task.amax, task.global_amax, seed)
 
 
 def _source(

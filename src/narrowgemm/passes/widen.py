@@ -1,4 +1,8 @@
-"""Narrow operands to 16-bit tensors, exactly, leaving aside the scales that would not fit."""
+"""Widening: a narrow operand as a bf16 or fp16 tensor, exactly.
+
+E8M0 and E4M3 block scales are multiplied in. fp32 and global scales have too many bits for that,
+and are left for the accumulator, but for their lift.
+"""
 
 import torch
 from torch import Tensor
@@ -52,7 +56,7 @@ def widen(operand: Operand, dtype: torch.dtype, boost: int = 0) -> Tensor:
 
 
 def pending_scale(operand: Operand, dtype: torch.dtype) -> Tensor | None:
-    """What `widen` leaves for the sums."""
+    """The scale that `widen` leaves for the accumulator."""
     scale, lift = epilogue_scale(operand), _lift(operand, dtype)
     return scale if scale is None or lift is None else scale / lift
 

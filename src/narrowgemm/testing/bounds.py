@@ -30,7 +30,7 @@ class Expectation(NamedTuple):
 
 @torch.no_grad()
 def expectation(call: Call, dtype: torch.dtype, fp8_cores: bool | None = None) -> Expectation:
-    """For a result of `dtype`. Any activation must be relu, which brings no two numbers apart."""
+    """For a result of `dtype`. Any activation must be relu, which never magnifies an error."""
     values = _reference(call)
     a, b = reference.dequantize(call.a).abs(), reference.dequantize(call.b).abs()
     alpha, beta, c = _magnitude(call.epilogue.alpha), _magnitude(call.epilogue.beta), c_of(call)
@@ -44,7 +44,7 @@ def expectation(call: Call, dtype: torch.dtype, fp8_cores: bool | None = None) -
         bounds += _reference(bare._replace(a=a_loss, b=b + b_loss))
         bounds += _reference(bare._replace(b=b_loss))
     if call.bias is not None or c is not None or isinstance(alpha, Tensor) or alpha != 1:
-        # No term meets more than four roundings: its factor's, a product's and two sums'.
+        # A term is rounded at most four times: its factor, the multiplication and two additions.
         terms = bare._replace(
             bias=None if call.bias is None else call.bias.abs(),
             epilogue=Epilogue(alpha, beta, None if c is None else c.abs()),
@@ -103,7 +103,7 @@ def _underflow(operand: Operand, magnitudes: Tensor) -> Tensor:
 
 
 def _with_rounding(values: Tensor, bounds: Tensor, dtype: torch.dtype) -> Expectation:
-    # Where an infinite term took part, only the very value will do.
+    # Where an infinite term took part, the result must equal the reference exactly.
     bounds = bounds.where(bounds < math.inf, 0)
     if element := FLOAT8_ELEMENTS.get(dtype):
         values = values.clamp(-element.max, element.max)

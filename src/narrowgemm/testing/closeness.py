@@ -40,11 +40,15 @@ def assert_gemm_close(
     Args:
         epilogue: alpha, beta, c and relu. The contract bounds no other activation.
         precision: "fast" also allows what MX blocks lose when they are rebased onto E4M3.
-        fp8_cores: whether FP8 tensor cores summed, which allows 2^-6 * sum(|a| * |b|) more. By
+        fp8_cores: whether FP8 tensor cores ran, which allows 2^-6 * sum(|a| * |b|) more. By
             default, whether `precision` lets them take these operands.
 
     Raises:
         AssertionError: with the count of wrong elements, their extent, and the worst of them.
+
+    Example:
+        >>> a, b = torch.randn(4, 64), ng.quantize(torch.randn(8, 64), "nvfp4")
+        >>> ng.testing.assert_gemm_close(ng.gemm(a, b), a, b)
     """
     __tracebackhide__ = True
     require_one_of("precision", precision, PRECISIONS)
@@ -55,8 +59,7 @@ def assert_gemm_close(
             f"{epilogue.out_format}; expected relu or none, and no out_format, "
             "since others have no bound: compare them with narrowgemm.reference"
         )
-    loose: Any = (a, b, groups, gather, bias, epilogue)
-    call = Call(*loose)._replace(precision=precision)
+    call = Call(a, b, groups, gather=gather, bias=bias, epilogue=epilogue, precision=precision)  # type: ignore[arg-type]
     results: dict[str, Any] = {"": actual}
     calls = [call]
     if isinstance(a, list | tuple):
@@ -103,7 +106,7 @@ def mismatch(actual: Tensor, expected: Expectation, first_column: int = 0) -> st
 
 
 def _common_factor(found: Tensor, values: Tensor) -> str:
-    """A result that is right but for one factor points away from the main loop."""
+    """Names a factor that the whole result is off by, which points to a scale as the cause."""
     factor = (found * values).sum() / values.square().sum()
     fits = (found - factor * values).norm() < 0.005 * found.norm()
     if values.count_nonzero() < 4 or not fits or abs(factor - 1) < 0.01:

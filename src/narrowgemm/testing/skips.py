@@ -17,7 +17,7 @@ Test = TypeVar("Test", bound=Callable[..., Any])
 class Skip:
     """Decorates a test function or class. pytest also takes it in a list of marks."""
 
-    name = "skipif"  # pytest.param reads it of every mark
+    name = "skipif"  # pytest.param reads this attribute of every mark
 
     def __init__(self, why: Callable[[Target], str | None], target: Target | None) -> None:
         if target is not None and not isinstance(target, Target):
@@ -30,7 +30,7 @@ class Skip:
 
     @property
     def mark(self) -> Any:
-        """pytest's own mark, which it asks before it sets up any fixture."""
+        """A pytest mark, so that pytest skips before it sets up any fixture."""
         return _LateCondition(self).mark
 
     def __call__(self, test: Test) -> Test:
@@ -80,7 +80,7 @@ class Skip:
 
 
 class _LateCondition:
-    """pytest takes the truth of a `skipif` condition as the test starts, and then its reason."""
+    """A `skipif` condition. pytest calls `bool` on it as the test starts, before the reason."""
 
     def __init__(self, skip: Skip) -> None:
         import pytest
@@ -99,6 +99,13 @@ def requires(feature: str, *more: str, target: Target | None = None) -> Skip:
 
     Args:
         target: by default this machine's current GPU, or its CPU.
+
+    Example:
+        >>> @ng.testing.requires("torch.scaled_mm.nvfp4")
+        ... def test_my_kernel(): ...
+        >>> on_ampere = ng.testing.requires("torch.scaled_mm.nvfp4", target=ng.Target("sm_80"))
+        >>> on_ampere.reason() is not None
+        True
     """
     features = [as_feature(each) for each in (feature, *more)]
 
@@ -117,7 +124,12 @@ def requires_arch(
     torch: str | None = None,
     target: Target | None = None,
 ) -> Skip:
-    """Skips a test unless it is on one of `archs`, with at least the given versions."""
+    """Skips a test unless it is on one of `archs`, with at least the given versions.
+
+    Example:
+        >>> ng.testing.requires_arch("sm_100", "sm_103", target=ng.Target("sm_90")).reason()
+        'needs sm_100 or sm_103, and this is sm_90'
+    """
     least = {"cuda": cuda, "cublas": cublas, "rocm": rocm, "torch": torch}
     names = _exact_names(archs, least)
 
@@ -141,6 +153,10 @@ def skip_on(
     """Skips a test on `archs`; if versions are given, only where one of them is not reached.
 
     `skip_on("gfx950", rocm_below="7.1")` skips on gfx950 with ROCm 7.0, and runs with 7.1.
+
+    Example:
+        >>> ng.testing.skip_on("sm_121", reason="hangs", target=ng.Target("sm_121")).reason()
+        'hangs: not for sm_121'
     """
     least = {"cuda": cuda_below, "cublas": cublas_below, "rocm": rocm_below, "torch": torch_below}
     names = _exact_names(archs, least)
@@ -155,7 +171,7 @@ def skip_on(
 
 
 def _exact_names(archs: Sequence[str], versions: Mapping[str, Any]) -> list[str]:
-    """A target checks the spelling of both, so that a slip fails at once and skips nothing."""
+    """`Target` checks names and versions, so that a typo raises at import and skips nothing."""
     if not archs:
         raise ValueError("archs is empty; expected at least one, such as 'sm_90'")
     return [Target(arch, **versions).arch for arch in archs]

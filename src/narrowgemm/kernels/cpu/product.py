@@ -1,16 +1,17 @@
-"""The host's side of product.c."""
+"""The host's side of product.c. "Tokens" are the rows of `a`, and "weights" are `b`."""
 
 import ctypes
 import functools
 import struct
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from ctypes import c_int64, c_void_p
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowgemm.enums import Layout
+from narrowgemm.enums import Layout, ScaleType
 from narrowgemm.formats.codec import code_values, scale_values
 from narrowgemm.formats.elements import ELEMENTS, Element, ceil_div
 from narrowgemm.formats.format import NVFP4, block_sides
@@ -20,69 +21,121 @@ from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec, Problem, View
 from narrowgemm.torch_internals import extension_path
 
-# `Weights` of weights.h, then the rest of `Product` of product.c, or the fixed part of `Linear`.
-_PRODUCT, _LINEAR = [struct.Struct(f"=2Q4qQq3Q{rest}") for rest in ("3Q2q4q", "12q")]
 _PLAIN_DTYPES = (torch.bfloat16, torch.float32)
-_LINEAR_TOKENS = 32  # beyond which its conversions, on one thread, cost more than they save
-_STRIP_TOKENS, _RUN = 16, 32
-_WHOLE_AXIS_SHIFT = 62
+# linear.h converts its input and result on one thread. Above this M, torch's threads are faster.
+_LINEAR_MAX_M = 32
+_STRIP_TOKENS, _RUN = 16, 32  # as in the C source
+_WHOLE_AXIS_SHIFT = 62  # the logarithm of a block's side, where it spans an axis
 _AVX2_OPTIONS = ("-mavx2", "-mfma", "-mf16c")
 
 
-class Part(NamedTuple):
-    """Rows [start, end) of the tokens and of the sums meet one matrix of the weights."""
+def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class _Weights(ctypes.Structure):
+    """As in weights.h."""
+
+    _fields_ = (
+        *_fields(c_void_p, "data scales"),
+        *_fields(c_int64, "row_stride column_stride scale_row_stride scale_column_stride"),
+        ("global_scales", c_void_p),
+        ("global_scale_stride", c_int64),
+        *_fields(c_void_p, "code_values scale_values fp4_tables"),
+    )
+
+
+class _ProductArguments(ctypes.Structure):
+    """As in product.c."""
+
+    _fields_ = (
+        ("weights", _Weights),
+        *_fields(c_void_p, "tokens packed out"),
+        *_fields(c_int64, "token_stride out_stride m n k_begin k_end"),
+    )
+
+
+class _PlainLayout(ctypes.Structure):
+    """As in linear.h."""
+
+    _fields_ = _fields(c_int64, "bytes row_stride column_stride")
+
+
+class _LinearLayout(ctypes.Structure):
+    """As in linear.h."""
+
+    _fields_ = (
+        ("weights", _Weights),
+        *_fields(_PlainLayout, "tokens bias out"),
+        *_fields(c_int64, "m n k"),
+    )
+
+
+class GroupRows(NamedTuple):
+    """Rows [start, end) of the tokens are multiplied by this matrix of the weights."""
 
     matrix: int
     start: int
     end: int
 
 
-# Takes contiguous fp32 tokens, the weights, the sums, the parts, and the span of K.
-Product = Callable[[Tensor, Operand, Tensor, Iterable[Part], range], None]
+# Takes contiguous fp32 tokens, the weights, the fp32 result, the groups, and the part of K to sum.
+Multiply = Callable[[Tensor, Operand, Tensor, Iterable[GroupRows], range], None]
 
 
-class _Kernel:
-    """A build for the weights, or the stack, that `spec` describes, global scale included."""
+class _EntryPoint:
+    """A function of the library, built for the weights that `spec` describes."""
 
-    def __init__(self, name: str, spec: OperandSpec, avx2: bool) -> None:
+    def __init__(self, name: str, argument_type: type, spec: OperandSpec, avx2: bool) -> None:
         self._function = getattr(load(_options(spec, avx2)), f"narrowgemm_{name}")
-        self._function.argtypes = (ctypes.c_char_p, ctypes.c_void_p)
+        self._function.argtypes = (argument_type, c_void_p)
         self._parallel_for = _parallel_for()
-        self._tables = _tables(spec.element, spec.format and spec.format.scale)
-        self._strides = (*_row_strides(spec.data), *_row_strides(spec.scale or spec.data))
-        global_stride = spec.global_scale.row_stride if spec.global_scale else 0
-        self._rest = (global_stride, *[table.data_ptr() for table in self._tables])
+        # Held here, since `weights` has only their addresses.
+        self._tables = tables = _tables(spec.element, spec.format and spec.format.scale)
+        data, scale = _layout(spec.data), _layout(spec.scale or spec.data)
+        # Each call adds the addresses of the data and the scales.
+        self.weights = _Weights(
+            row_stride=data.row_stride,
+            column_stride=data.column_stride,
+            scale_row_stride=scale.row_stride,
+            scale_column_stride=scale.column_stride,
+            global_scale_stride=spec.global_scale.row_stride if spec.global_scale else 0,
+            **{name: table.data_ptr() for name, table in tables.items()},
+        )
 
-    def pack(self, layout: struct.Struct, weights: Sequence[int], *rest: int) -> bytes:
-        data, scales, global_scale = weights
-        return layout.pack(data, scales, *self._strides, global_scale, *self._rest, *rest)
-
-    def run(self, argument: bytes) -> None:
-        if self._function(argument, self._parallel_for):
+    def run(self, arguments: bytes | _ProductArguments) -> None:
+        if self._function(arguments, self._parallel_for):
             raise RuntimeError("the product ran out of memory, or torch's thread pool failed")
 
 
-def prepare(spec: OperandSpec, avx2: bool) -> Product:
-    kernel, views = _Kernel("product", spec, avx2), (spec.data, spec.scale, spec.global_scale)
-    matrix_bytes = [view.matrix_stride * view.dtype.itemsize if view else 0 for view in views]
+def prepare(spec: OperandSpec, avx2: bool) -> Multiply:
+    kernel = _EntryPoint("product", ctypes.POINTER(_ProductArguments), spec, avx2)
+    data_step, scale_step, global_step = [
+        view.matrix_stride * view.dtype.itemsize if view else 0
+        for view in (spec.data, spec.scale, spec.global_scale)
+    ]
 
     def multiply(
-        tokens: Tensor, weights: Operand, sums: Tensor, parts: Iterable[Part], depth: range
+        tokens: Tensor, weights: Operand, out: Tensor, groups: Iterable[GroupRows], k_range: range
     ) -> None:
-        m, n = sums.shape
-        room = ceil_div(m, _STRIP_TOKENS) * _STRIP_TOKENS * (len(depth) + 2 * _RUN)
-        packed, token_stride, sum_stride = tokens.new_empty(room), tokens.stride(0), sums.stride(0)
-        bases = list(zip(addresses_of_parts(weights), matrix_bytes, strict=True))
-        first_token, scratch, first_sum = tokens.data_ptr(), packed.data_ptr(), sums.data_ptr()
-        for matrix, start, end in parts:
-            argument = kernel.pack(
-                _PRODUCT,
-                [base + matrix * step for base, step in bases],
-                first_token + 4 * start * token_stride,
-                *(scratch, first_sum + 4 * start * sum_stride, token_stride, sum_stride),
-                *(end - start, n, depth.start, depth.stop),
-            )
-            kernel.run(argument)
+        m, n = out.shape
+        room = ceil_div(m, _STRIP_TOKENS) * _STRIP_TOKENS * (len(k_range) + 2 * _RUN)
+        packed, token_stride, out_stride = tokens.new_empty(room), tokens.stride(0), out.stride(0)
+        data, scales, global_scales = addresses_of_parts(weights)
+        first_token, first_out = tokens.data_ptr(), out.data_ptr()
+        arguments = _ProductArguments(kernel.weights)  # a copy, since threads share the kernel
+        arguments.packed, arguments.n = packed.data_ptr(), n
+        arguments.token_stride, arguments.out_stride = token_stride, out_stride
+        arguments.k_begin, arguments.k_end = k_range.start, k_range.stop
+        own = arguments.weights
+        for matrix, start, end in groups:
+            own.data = data + matrix * data_step
+            own.scales = scales + matrix * scale_step
+            own.global_scales = global_scales + matrix * global_step
+            arguments.tokens = first_token + 4 * start * token_stride
+            arguments.out = first_out + 4 * start * out_stride
+            arguments.m = end - start
+            kernel.run(arguments)
 
     return multiply
 
@@ -93,7 +146,7 @@ def is_linear(problem: Problem) -> bool:
     is_one_matrix = problem.layout == Layout.dense and problem.matrices == 1
     return (
         is_one_matrix
-        and problem.m <= _LINEAR_TOKENS
+        and problem.m <= _LINEAR_MAX_M
         and problem._replace(bias=None).has_plain_epilogue
         and all(view.dtype in _PLAIN_DTYPES for view in views)
     )
@@ -101,45 +154,64 @@ def is_linear(problem: Problem) -> bool:
 
 def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
     """The whole call in C, from its addresses alone."""
-    kernel, sizes = _Kernel("linear", problem.b, avx2), (problem.m, problem.n, problem.k)
-    tokens, bias, out = [
-        (view.dtype.itemsize, *_row_strides(view))
-        for view in (problem.a.data, problem.bias or problem.a.data, problem.out.data)
-    ]
-    fixed = kernel.pack(_LINEAR, (0, 0, 0), *tokens, *bias, *out, *sizes)
-    optional = problem.b.scale, problem.b.global_scale, problem.bias
-    or_null = "".join("Q" if view else "8x" for view in optional)
-    pack = struct.Struct(f"={len(fixed)}s2Q{or_null}Q").pack
-    return LinearLaunch(lambda *addresses: kernel.run(pack(fixed, *addresses)))
+    kernel = _EntryPoint("linear", ctypes.c_char_p, problem.b, avx2)
+    layout = bytes(
+        _LinearLayout(
+            weights=kernel.weights,
+            tokens=_layout(problem.a.data),
+            bias=_layout(problem.bias or problem.a.data),
+            out=_layout(problem.out.data),
+            m=problem.m,
+            n=problem.n,
+            k=problem.k,
+        )
+    )
+    # `LinearArguments` is that and then these addresses, null where the problem lacks the tensor.
+    # One `pack` fills them in several times faster than ctypes would.
+    views = {
+        "tokens": problem.a.data,
+        "data": problem.b.data,
+        "scales": problem.b.scale,
+        "global_scales": problem.b.global_scale,
+        "bias": problem.bias,
+        "out": problem.out.data,
+    }
+    addresses_or_nulls = "".join("Q" if view else "8x" for view in views.values())
+    pack = struct.Struct(f"={len(layout)}s{addresses_or_nulls}").pack
+    return LinearLaunch(lambda *addresses: kernel.run(pack(layout, *addresses)))
 
 
-def _row_strides(view: View) -> tuple[int, int]:
-    return view.row_stride * view.dtype.itemsize, view.column_stride * view.dtype.itemsize
+def _layout(view: View) -> _PlainLayout:
+    size = view.dtype.itemsize
+    return _PlainLayout(
+        bytes=size, row_stride=view.row_stride * size, column_stride=view.column_stride * size
+    )
 
 
 def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
+    """The macros that weights.h lists."""
     element = spec.element
     bits = element.bits if element else 8 * spec.data.dtype.itemsize
     sides = block_sides(spec.format) if spec.format else (0, 0)
     row_shift, column_shift = [
         side.bit_length() - 1 if side else _WHOLE_AXIS_SHIFT for side in sides
     ]
-    # The top exponent of e5m2fnuz holds numbers, which the way through fp16 would lose.
-    shuffles = element is not None and bits != 6 and element.name != "e5m2fnuz"
+    # AVX2 decodes FP8 through fp16, where the top exponent of e5m2fnuz would read as Inf or NaN.
+    has_avx2_decoder = element is not None and bits != 6 and element.name != "e5m2fnuz"
     adjacent = all(view.column_stride == 1 for view in (spec.data, spec.scale) if view)
     macros: dict[str, object] = {
         "BITS": bits,
         "IS_BF16": int(spec.data.dtype == torch.bfloat16),
         "SCALE_BYTES": spec.scale.dtype.itemsize if spec.scale else 0,
         "SCALE_IS_BF16": int(spec.scale is not None and spec.scale.dtype == torch.bfloat16),
-        "SCALE_IS_E8M0": int(spec.format is not None and spec.format.scale == "e8m0"),
+        "SCALE_IS_E8M0": int(spec.format is not None and spec.format.scale == ScaleType.e8m0),
         "HAS_GLOBAL_SCALE": int(spec.global_scale is not None),
         "ROW_SHIFT": row_shift,
         "COLUMN_SHIFT": column_shift,
         "SWIZZLED": int(spec.swizzled),
         "IS_NVFP4": int(spec.format == NVFP4),
         "ADJACENT": int(adjacent),
-        "USE_AVX2": int(avx2 and shuffles and adjacent),
+        "USE_AVX2": int(avx2 and has_avx2_decoder and adjacent),
     }
     if element and macros["USE_AVX2"]:
         macros |= {"MANTISSA_BITS": element.mantissa_bits, "BIAS": element.bias}
@@ -151,17 +223,19 @@ def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
 
 
 @functools.cache
-def _tables(element: Element | None, scale_type: str | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The last three fields of `Weights`."""
+def _tables(element: Element | None, scale_type: str | None) -> dict[str, Tensor]:
+    """The look-up tables of `Weights`, by field."""
     codes = torch.arange(256, dtype=torch.uint8, device="cpu")
-    scales = (
-        scale_values(codes, scale_type)
-        if scale_type in ("e8m0", "e4m3")
-        else codes.float().fill_(1)
-    )
+    if scale_type is None or scale_type == ScaleType.fp32:  # which have no codes to look up
+        scales = codes.float().fill_(1)
+    else:
+        scales = scale_values(codes, scale_type)
     scaled = (scales[:, None] * code_values(codes[:16], ELEMENTS["e2m1"])).view(torch.int32)
-    fp4_tables = torch.cat([scaled >> 16, scaled >> 24], 1).to(torch.uint8)
-    return code_values(codes, element or ELEMENTS["e2m1"]), scales, fp4_tables
+    return {
+        "code_values": code_values(codes, element or ELEMENTS["e2m1"]),
+        "scale_values": scales,
+        "fp4_tables": torch.cat([scaled >> 16, scaled >> 24], 1).to(torch.uint8),
+    }
 
 
 @functools.cache

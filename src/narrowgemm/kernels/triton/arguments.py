@@ -1,4 +1,8 @@
-"""Operands as the Triton kernels take them: views at run time, and encodings at compile time."""
+"""Operands as the Triton kernels take them: views at run time, and encodings at compile time.
+
+A kernel cannot import an enum, so it compares a member with its string. Each such chain of
+comparisons ends in a `tl.static_assert`, which stops the build on a member that it lacks.
+"""
 
 import contextlib
 import re
@@ -10,42 +14,52 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowgemm.enums import Scaling, Specials
 from narrowgemm.formats.elements import E4M3, Element
 from narrowgemm.formats.format import Format, block_sides
-from narrowgemm.formats.rules import Rule, caps_elements, exponent_carry, finite_limit, global_range
+from narrowgemm.formats.rules import (
+    Rule,
+    caps_elements,
+    exponent_carry,
+    finite_limit,
+    global_range,
+)
 from narrowgemm.kernels.addresses import parts_of
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec, View, view_of
 
 
 class Strided(NamedTuple):
+    """A pointer to a stack of matrices, with strides in elements."""
+
     base: Any
     matrix_stride: Any
     row_stride: Any
     column_stride: Any
 
 
-class Parts(NamedTuple):
+class OperandViews(NamedTuple):
+    """A `Strided` for each of an operand's tensors, or None where it lacks one."""
+
     data: Any
     scale: Any
     global_scale: Any
 
 
-@dataclass_transform()
+@dataclass_transform(kw_only_default=True)
 class Constants(str):
-    """A compile-time argument, with the fields that a subclass declares.
+    """A struct of compile-time values, with the fields that a subclass declares.
 
-    It is also the text of those fields: Triton names and caches kernels by it, and writes it as
-    JSON for its hooks. The compiler wants each field wrapped as a constexpr, and the interpreter
-    wants it bare.
+    It is a string of those values too, because Triton names and caches kernels by the text of each
+    constexpr, and writes it as JSON for its hooks. The compiler needs each field wrapped in
+    `tl.constexpr`, and the interpreter needs it bare.
     """
 
     def __init_subclass__(cls) -> None:
-        dataclass(repr=False, eq=False)(cls)
+        dataclass(repr=False, eq=False, kw_only=True)(cls)
 
-    def __new__(cls, *fields: object, **named: object) -> Self:
-        given = dict(zip(cls.__annotations__, fields, strict=False)) | named
-        text = "_".join(str(given[name]) for name in cls.__annotations__)
+    def __new__(cls, **fields: object) -> Self:
+        text = "_".join(str(fields[name]) for name in cls.__annotations__)
         return super().__new__(cls, re.sub(r"\W", "_", text))
 
     def __post_init__(self) -> None:
@@ -56,97 +70,97 @@ class Constants(str):
         return str(self)
 
 
-class Bits(Constants):
-    """An `Element`, with what derives from it spelled out."""
+class ElementConfig(Constants):
+    """An `Element`, with its derived properties worked out."""
 
-    width: int
-    mantissa: int
+    bits: int
+    mantissa_bits: int
     bias: int
-    specials: str
+    specials: Specials
     max: float
     max_exponent: int
     smallest: float
     nan_code: int
-    # Whether the target converts this type by itself.
-    native: bool
+    native: bool  # whether the target has an instruction that converts it
 
     @staticmethod
-    def of(element: Element, native_fp8: bool = False) -> "Bits":
-        return Bits(
-            element.bits,
-            element.mantissa_bits,
-            element.bias,
-            element.specials,
-            element.max,
-            element.max_exponent,
-            element.smallest,
-            element.nan_code,
-            native_fp8 and element.specials in ("fn", "ieee"),
+    def of(element: Element, native_fp8: bool = False) -> "ElementConfig":
+        return ElementConfig(
+            bits=element.bits,
+            mantissa_bits=element.mantissa_bits,
+            bias=element.bias,
+            specials=element.specials,
+            max=element.max,
+            max_exponent=element.max_exponent,
+            smallest=element.smallest,
+            nan_code=element.nan_code,
+            native=native_fp8 and element.specials in (Specials.fn, Specials.ieee),
         )
 
 
 class Encoding(Constants):
-    """An `OperandSpec`. A plain 16- or 32-bit tensor is not narrow."""
+    """An `OperandSpec`, without its strides."""
 
-    narrow: bool
-    element: Bits
-    scale_element: Bits
-    scale: str
-    scaling: str
-    block_rows: int
+    narrow: bool  # False for bf16, fp16 and fp32, whose `element` means nothing
+    element: ElementConfig
+    e4m3: ElementConfig  # for scales of that type, and for rebasing
+    scale: str  # a `ScaleType`, or "none"
+    scaling: Scaling
+    block_rows: int  # of the block that shares a scale; 0 stands for the whole axis
     block_columns: int
     swizzled: bool
     least_exact_scale: int
     scales_accumulator: bool
     least_lift: int
-    in_words: bool  # whether FP6 can be loaded four bytes at a time
+    loads_words: bool  # whether FP6 is aligned well enough to load four bytes at a time
 
     @staticmethod
     def of(spec: OperandSpec, native_fp8: bool = False) -> "Encoding":
         is_fp6 = spec.element is not None and spec.element.bits == 6
+        block_rows, block_columns = block_sides(spec.format) if spec.format else (0, 0)
         return Encoding(
-            spec.element is not None,
-            Bits.of(spec.element or E4M3, native_fp8),
-            Bits.of(E4M3, native_fp8),
-            spec.format.scale if spec.format else "none",
-            spec.scaling,
-            *(block_sides(spec.format) if spec.format else (0, 0)),
-            spec.swizzled,
-            spec.least_exact_scale,
-            spec.scales_accumulator,
-            spec.least_lift,
-            is_fp6 and spec.data.column_stride == 1 and spec.data.alignment >= 4,
+            narrow=spec.element is not None,
+            element=ElementConfig.of(spec.element or E4M3, native_fp8),
+            e4m3=ElementConfig.of(E4M3, native_fp8),
+            scale=spec.format.scale if spec.format else "none",
+            scaling=spec.scaling,
+            block_rows=block_rows,
+            block_columns=block_columns,
+            swizzled=spec.swizzled,
+            least_exact_scale=spec.least_exact_scale,
+            scales_accumulator=spec.scales_accumulator,
+            least_lift=spec.least_lift,
+            loads_words=is_fp6 and spec.data.column_stride == 1 and spec.data.alignment >= 4,
         )
 
 
-class ScaleRule(Constants):
-    """A `Rule`. A search tries `trials` scales after the first."""
+class RuleConfig(Constants):
+    """A `Rule`, with the functions of formats/rules.py of the same names worked out."""
 
     base: str
-    carry: int
+    exponent_carry: int
     global_range: float
     four_over_six: bool
-    trials: int
-    limit: float
+    trials: int  # how many more scales a search tries, after the base rule's
+    finite_limit: float
     caps_elements: bool
 
     @staticmethod
-    def of(rule: Rule, format: Format, dtype: torch.dtype) -> "ScaleRule":
+    def of(rule: Rule, format: Format, dtype: torch.dtype) -> "RuleConfig":
         """`dtype` is the one in which the values must stay finite."""
-        trials = 1 if rule.four_over_six else len(rule.steps)
-        return ScaleRule(
+        return RuleConfig(
             base=rule.base,
-            carry=exponent_carry(format, rule),
+            exponent_carry=exponent_carry(format, rule),
             global_range=global_range(format, rule),
             four_over_six=rule.four_over_six,
-            trials=trials,
-            limit=finite_limit(dtype),
+            trials=1 if rule.four_over_six else len(rule.steps),
+            finite_limit=finite_limit(dtype),
             caps_elements=caps_elements(format, rule),
         )
 
 
 def strided(tensor: Tensor | None, view: View | None = None) -> Strided | None:
-    """Narrow dtypes travel as bytes, which every target and the interpreter can load."""
+    """Narrow dtypes are passed as bytes, which every target and the interpreter can load."""
     if tensor is None:
         return None
     if tensor.element_size() == 1 and tensor.dtype != torch.uint8:
@@ -155,9 +169,9 @@ def strided(tensor: Tensor | None, view: View | None = None) -> Strided | None:
     return Strided(tensor, view.matrix_stride, view.row_stride, view.column_stride)
 
 
-def parts(operand: Operand | None, spec: OperandSpec) -> Parts:
+def operand_views(operand: Operand | None, spec: OperandSpec) -> OperandViews:
     data, scale, global_scale = parts_of(operand)
-    return Parts(
+    return OperandViews(
         strided(data, spec.data),
         strided(scale, spec.scale),
         strided(global_scale, spec.global_scale),
@@ -165,5 +179,5 @@ def parts(operand: Operand | None, spec: OperandSpec) -> Parts:
 
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device, whatever its arguments' is."""
+    """Triton launches on the current device, wherever its arguments are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

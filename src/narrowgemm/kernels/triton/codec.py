@@ -20,63 +20,72 @@ def bits_of(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def magnitude_bits(values: tl.tensor) -> tl.tensor:
-    """These order as the magnitudes do, with NaN the largest."""
+    """Integers that compare as the magnitudes do, with NaN the largest."""
     return bits_of(values) & 0x7FFFFFFF
 
 
 @triton.jit
-def as_fp8(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    if BITS.specials == "fnuz":
-        dtype: tl.constexpr = tl.float8e4b8 if BITS.mantissa == 3 else tl.float8e5b16
+def as_fp8(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    if ELEMENT.specials == "fnuz":
+        dtype: tl.constexpr = tl.float8e4b8 if ELEMENT.mantissa_bits == 3 else tl.float8e5b16
     else:
-        dtype: tl.constexpr = tl.float8e4nv if BITS.mantissa == 3 else tl.float8e5  # type: ignore[no-redef]
+        dtype: tl.constexpr = tl.float8e4nv if ELEMENT.mantissa_bits == 3 else tl.float8e5  # type: ignore[no-redef]
     return codes.to(dtype, bitcast=True)
 
 
 @triton.jit
-def decode(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    if BITS.native:
-        values = as_fp8(codes.to(tl.uint8), BITS).to(tl.float32)
+def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """The fp32 value of each unpacked code."""
+    if ELEMENT.native:
+        values = as_fp8(codes.to(tl.uint8), ELEMENT).to(tl.float32)
     else:
-        # In fp32's fields, a code reads as its value times a power of two, subnormals included.
+        # Shifted into fp32's fields, a code reads as its value times 2^(bias - 127), even if it is
+        # subnormal. One multiplication corrects that.
         codes = codes.to(tl.int32)
-        sign_bit: tl.constexpr = 1 << (BITS.width - 1)
+        sign_bit: tl.constexpr = 1 << (ELEMENT.bits - 1)
         magnitude = codes & (sign_bit - 1)
-        bits = magnitude << (23 - BITS.mantissa)
-        if BITS.specials == "fn":
+        bits = magnitude << (23 - ELEMENT.mantissa_bits)
+        if ELEMENT.specials == "fn":
             bits = tl.where(magnitude == 0x7F, NAN_BITS, bits)
-        elif BITS.specials == "ieee":
+        elif ELEMENT.specials == "ieee":
             bits = tl.where(magnitude >= 0x7C, bits | INFINITY_BITS, bits)
-        elif BITS.specials == "fnuz":
+        elif ELEMENT.specials == "fnuz":
             bits = tl.where(codes == 0x80, NAN_BITS, bits)
-        values = float_of(bits | (codes & sign_bit) << (32 - BITS.width)) * 2.0 ** (127 - BITS.bias)
+        else:
+            tl.static_assert(ELEMENT.specials == "none", "decode lacks a kind of special codes")
+        values = float_of(bits | (codes & sign_bit) << (32 - ELEMENT.bits)) * 2.0 ** (
+            127 - ELEMENT.bias
+        )
     return values
 
 
 @triton.jit
 def decode_scale(stored: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     if ENCODING.scale == "e8m0":
+        # Code 0 is 2^-127, an fp32 subnormal, and 255 is NaN: both also set the top mantissa bit.
         codes = stored.to(tl.int32)
         values = float_of(codes << 23 | ((codes == 0) | (codes == 255)).to(tl.int32) << 22)
     elif ENCODING.scale == "e4m3":
-        values = decode(stored, ENCODING.scale_element)
+        values = decode(stored, ENCODING.e4m3)
     else:
+        tl.static_assert(ENCODING.scale == "fp32", "decode_scale lacks a type of scale")
         values = stored.to(tl.float32)
     return values
 
 
 @triton.jit
 def _saturate(values: tl.tensor) -> tl.tensor:
-    """NVIDIA's assembler folds this into the instruction that made the values."""
+    """Clamps to [0, 1]. ptxas folds this into the instruction before it, as its .sat flag."""
     return tl.minimum(tl.maximum(values, 0.0), 1.0)
 
 
 @triton.jit
 def _nearest_fp4(magnitudes: tl.tensor) -> tl.tensor:
-    """Codes rise by four up to 2, by two more up to 4, and by one more up to 6.
+    """The nearest E2M1 code of each magnitude, by floating-point instructions alone.
 
-    Each rise is exact and is rounded by a sum whose last place is 1. None of this needs the
-    integer pipe, which runs at half the rate and bounds the quantiser.
+    The code is piecewise linear in the value: it climbs by 4 over [0, 2], by 2 over [2, 4] and by 1
+    over [4, 6]. Each climb is added to 2^23, whose last place is 1, so the addition rounds it to
+    nearest even. Integer instructions run at half the rate, and would bound the quantiser.
     """
     total = tl.full(magnitudes.shape, 2.0**23, tl.float32)
     for piece in tl.static_range(3):
@@ -85,52 +94,55 @@ def _nearest_fp4(magnitudes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _magnitude_codes(magnitudes: tl.tensor, uniform: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    clamped = tl.minimum(magnitudes, BITS.max)
-    lowest: tl.constexpr = (128 - BITS.bias) << 23  # subnormals are spaced like the lowest binade
+def _magnitude_codes(magnitudes: tl.tensor, uniform: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    clamped = tl.minimum(magnitudes, ELEMENT.max)
+    lowest: tl.constexpr = (
+        128 - ELEMENT.bias
+    ) << 23  # subnormals are spaced like the lowest binade
     binade = tl.maximum(bits_of(clamped) & INFINITY_BITS, lowest)
-    shift: tl.constexpr = 23 - BITS.mantissa
+    shift: tl.constexpr = 23 - ELEMENT.mantissa_bits
     if uniform is None:
-        # Adding a number whose last place is the element's spacing rounds to nearest even. Its
-        # lowest byte is even, and subtracts the lowest binade's share of the code for nothing.
-        magic: tl.constexpr = (2**23 + (-(lowest >> shift) & 0xFF)) / 2**BITS.mantissa
+        # Adding a number whose last place is the element's spacing rounds to nearest even, and
+        # leaves the mantissa in the low bits. That number's own low byte is -(lowest >> shift),
+        # which saves subtracting it from the exponent field. It is even, so ties are unaffected.
+        magic: tl.constexpr = (2**23 + (-(lowest >> shift) & 0xFF)) / 2**ELEMENT.mantissa_bits
         codes = bits_of(tl.fma(float_of(binade), magic, clamped)) + (binade >> shift)
     else:
-        steps = clamped * float_of((254 + BITS.mantissa - (binade >> 23)) << 23)
+        steps = clamped * float_of((254 + ELEMENT.mantissa_bits - (binade >> 23)) << 23)
         whole = steps.to(tl.int32)
         whole += (uniform < steps - whole.to(tl.float32)).to(tl.int32)
         codes = ((binade - lowest) >> shift) + whole
-    return codes & ((1 << (BITS.width - 1)) - 1)
+    return codes & ((1 << (ELEMENT.bits - 1)) - 1)
 
 
 @triton.jit
-def encode_numbers(values: tl.tensor, uniform: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def encode_numbers(values: tl.tensor, uniform: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """As `encode`, but NaN gets any code."""
-    if BITS.width == 4 and uniform is None:
+    if ELEMENT.bits == 4 and uniform is None:
         codes = _nearest_fp4(tl.abs(values))
     else:
-        codes = _magnitude_codes(tl.abs(values), uniform, BITS)
-    sign = (bits_of(values) >> (32 - BITS.width)) & (1 << (BITS.width - 1))
-    if BITS.specials == "fnuz":
+        codes = _magnitude_codes(tl.abs(values), uniform, ELEMENT)
+    sign = (bits_of(values) >> (32 - ELEMENT.bits)) & (1 << (ELEMENT.bits - 1))
+    if ELEMENT.specials == "fnuz":
         sign = tl.where(codes == 0, 0, sign)
     return codes | sign
 
 
 @triton.jit
-def cast_to_fp8(values: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def cast_to_fp8(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """`encode_numbers` by one instruction, from sm_90 on. On sm_89, Triton would round twice.
 
-    Only store these bytes. Given arithmetic on them, ptxas 12.8 takes every other one from a
-    register that it has not yet written.
+    Store the result as it is. If arithmetic follows, ptxas 12.8 miscompiles it: every other byte
+    is read from a register before that is written.
     """
-    dtype: tl.constexpr = tl.float8e4nv if BITS.mantissa == 3 else tl.float8e5
+    dtype: tl.constexpr = tl.float8e4nv if ELEMENT.mantissa_bits == 3 else tl.float8e5
     return values.to(dtype).to(tl.uint8, bitcast=True)
 
 
 @triton.jit
-def encode(values: tl.tensor, uniform: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def encode(values: tl.tensor, uniform: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """Saturating int32 codes: the nearest, or a stochastic choice where `uniform` is given."""
-    return tl.where(values != values, BITS.nan_code, encode_numbers(values, uniform, BITS))
+    return tl.where(values != values, ELEMENT.nan_code, encode_numbers(values, uniform, ELEMENT))
 
 
 @triton.jit

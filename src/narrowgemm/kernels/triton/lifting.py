@@ -1,10 +1,10 @@
-"""Applies the scales that cannot join the elements: formats/lifting.py, for tiles."""
+"""The scales that multiply the accumulator, and not the elements. See formats/lifting.py."""
 
 import triton
 import triton.language as tl
 
 from narrowgemm.formats import lifting
-from narrowgemm.kernels.triton.arguments import Parts
+from narrowgemm.kernels.triton.arguments import OperandViews
 from narrowgemm.kernels.triton.codec import INFINITY_BITS, bits_of, float_of
 from narrowgemm.kernels.triton.tiles import address
 
@@ -14,12 +14,19 @@ SPARE_BINADES = tl.constexpr(lifting.SPARE_BINADES)
 
 @triton.jit
 def epilogue_scale(
-    operand: Parts, matrix: tl.tensor, rows: tl.tensor, ENCODING: tl.constexpr
+    operand: OperandViews, matrix: tl.tensor, rows: tl.tensor, ENCODING: tl.constexpr
 ) -> tl.tensor:
-    """The global scale times an fp32 row or tensor scale."""
+    """The global scale times an fp32 row or tensor scale: [R, 1]."""
     scale = tl.full(rows.shape, 1.0, tl.float32)
     if ENCODING.scaling == "epilogue":
         scale = tl.load(address(operand.scale, matrix, rows, 0)).to(tl.float32)
+    else:
+        tl.static_assert(
+            ENCODING.scaling == "none"
+            or ENCODING.scaling == "folded"  # which `load_values` applies
+            or ENCODING.scaling == "per_k_block",  # which the main loop applies
+            "the Triton kernels lack a scaling",
+        )
     if operand.global_scale is not None:
         scale *= tl.load(address(operand.global_scale, matrix, rows, 0))
     return scale
@@ -29,7 +36,7 @@ def epilogue_scale(
 def _split(
     scale: tl.tensor, LEAST: tl.constexpr, MOST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A power of two, and the rest."""
+    """The scale's power of two, within [2^LEAST, 2^MOST], and the scale divided by that."""
     bits = bits_of(scale) & INFINITY_BITS
     bits = tl.minimum(tl.maximum(bits, (127 + LEAST) << 23), (127 + MOST) << 23)
     return float_of(bits), scale * float_of((254 << 23) - bits)
@@ -41,17 +48,18 @@ def lift_of(scale: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_sums(
-    sums: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor, PLAN: tl.constexpr
+def scale_accumulator(
+    accumulator: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Two factors whose product is the scaled sums, and which are in range wherever that is.
+    """Two factors whose product is the scaled accumulator, so that a caller can use an FMA.
 
-    The scales never meet each other, since their product need not be.
+    Neither overflows unless that product does. The two scales are never multiplied together, since
+    that could overflow or underflow by itself.
     """
-    if PLAN.lifts:
-        a_scale = _split(a_scale, PLAN.a.least_lift, MOST_LIFT)[1]
-        b_scale = _split(b_scale, PLAN.b.least_lift, MOST_LIFT)[1]
-    elif PLAN.a.scales_accumulator and PLAN.b.scales_accumulator:
+    if CONFIG.lifts:  # the elements have taken the powers of two already
+        a_scale = _split(a_scale, CONFIG.a.least_lift, MOST_LIFT)[1]
+        b_scale = _split(b_scale, CONFIG.b.least_lift, MOST_LIFT)[1]
+    elif CONFIG.a.scales_accumulator and CONFIG.b.scales_accumulator:
         power, a_scale = _split(a_scale, -SPARE_BINADES, SPARE_BINADES)
-        sums *= power
-    return sums * b_scale, a_scale
+        accumulator *= power
+    return accumulator * b_scale, a_scale

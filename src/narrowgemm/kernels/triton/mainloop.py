@@ -1,7 +1,7 @@
-"""Sums a tile along K, for any two operands, without rounding either.
+"""The main loop: accumulates a tile along K, for any two operands, without rounding either.
 
-Sums are kept as [b's rows, a's rows]: tensor cores take only their first operand from registers,
-where the weights have just been decoded.
+The accumulator is transposed, [BLOCK_N, BLOCK_M]. Tensor cores can take only their first operand
+from registers, which is where the weights, `b`, have just been dequantised.
 """
 
 from typing import Any, NamedTuple
@@ -10,136 +10,144 @@ import triton
 import triton.language as tl
 
 from narrowgemm.kernels.triton.codec import as_fp8
-from narrowgemm.kernels.triton.lifting import lift_of, scale_sums
-from narrowgemm.kernels.triton.scheduler import Work
-from narrowgemm.kernels.triton.tiles import load_scales, load_values
+from narrowgemm.kernels.triton.lifting import lift_of, scale_accumulator
+from narrowgemm.kernels.triton.scheduler import WorkTile
+from narrowgemm.kernels.triton.tiles import TileCoords, load_scales, load_values
 
+# Brings what bf16 lost at the bottom of its range back into it. See `multiply`.
 RESIDUE_FACTOR = tl.constexpr(2.0**16)
-SCAN_BLOCKS = tl.constexpr(32)
+SCAN_BLOCKS = tl.constexpr(32)  # how many scales of a row `_has_tiny_scales` loads at once
 
 
-class Side(NamedTuple):
-    """An operand, the rows of it that a tile takes, and their outer scales."""
+class OperandRows(NamedTuple):
+    """An operand, the rows of it that a tile multiplies, and their `epilogue_scale`."""
 
-    parts: Any
+    views: Any
     rows: Any
-    outer: Any
+    scale: Any
 
 
 @triton.jit
 def _dot_operand(
-    side: Side,
-    late_scale: tl.tensor,
-    work: Work,
+    operand: OperandRows,
+    scale: tl.tensor,
+    work: WorkTile,
     first: tl.tensor,
     k: tl.tensor,
     ENCODING: tl.constexpr,
-    PLAN: tl.constexpr,
+    CONFIG: tl.constexpr,
     PART: tl.constexpr,
 ) -> tl.tensor:
+    """BLOCK_K columns from `first` on, in the type that `tl.dot` is to multiply."""
     values = load_values(
-        side.parts,
-        work.group,
-        side.rows,
-        first,
+        operand.views,
+        TileCoords(work.group, operand.rows, first, k),
         work.k_begin,
         work.k_end,
-        k,
-        lift_of(late_scale, ENCODING) if PLAN.lifts and ENCODING.scales_accumulator else None,
         ENCODING,
-        PLAN.block_k,
-        PLAN.whole_k,
-        PLAN.layout == "k_grouped",
-        PLAN.dot == "fp8",
+        WIDTH=CONFIG.block_k,
+        EVEN=CONFIG.even_k,
+        lift=lift_of(scale, ENCODING) if CONFIG.lifts and ENCODING.scales_accumulator else None,
+        MASK_K=CONFIG.layout == "k_grouped",
+        AS_CODES=CONFIG.dot == "fp8",
     )
     if PART == "residue":
         values = (values - values.to(tl.bfloat16).to(tl.float32)) * RESIDUE_FACTOR
     elif PART == "partner":
         values = values.to(tl.float32) * (1 / RESIDUE_FACTOR)
-    if PLAN.dot == "fp8":
+    else:
+        tl.static_assert(PART == "whole")
+    if CONFIG.dot == "fp8":
         values = as_fp8(values, ENCODING.element)
-    elif PLAN.dot == "bf16":
+    elif CONFIG.dot == "bf16":
         values = values.to(tl.bfloat16)
-    elif PLAN.dot == "fp16":
+    elif CONFIG.dot == "fp16":
         values = values.to(tl.float16)
     else:
+        tl.static_assert(CONFIG.dot == "tf32" or CONFIG.dot == "fma", "the main loop lacks a Dot")
         values = values.to(tl.float32)
     return values
 
 
 @triton.jit
-def _late_scale(side: Side, work: Work, first: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
-    scale = side.outer
+def _accumulator_scale(
+    operand: OperandRows, work: WorkTile, first: tl.tensor, ENCODING: tl.constexpr
+) -> tl.tensor:
+    """All of an operand's scales that are not folded into its elements, at column `first`."""
+    scale = operand.scale
     if ENCODING.scaling == "per_k_block":
-        own = load_scales(side.parts.scale, work.group, side.rows, first, 0, 0, ENCODING, 1, True)
+        tile = TileCoords(work.group, operand.rows, first, 0)
+        own = load_scales(operand.views.scale, tile, 0, 0, ENCODING, WIDTH=1, EVEN=True)
         scale *= own.to(tl.float32)
     return scale
 
 
 @triton.jit
 def _accumulate(
-    sums: tl.tensor,
-    a: Side,
-    b: Side,
-    work: Work,
+    accumulator: tl.tensor,
+    a: OperandRows,
+    b: OperandRows,
+    work: WorkTile,
     k: tl.tensor,
-    PLAN: tl.constexpr,
-    A_PART: tl.constexpr,
-    B_PART: tl.constexpr,
+    CONFIG: tl.constexpr,
+    A_PART: tl.constexpr = "whole",
+    B_PART: tl.constexpr = "whole",
 ) -> tl.tensor:
-    precision: tl.constexpr = "tf32" if PLAN.dot == "tf32" else "ieee"
-    steps = tl.where(work.k_begin < work.k_end, tl.cdiv(work.k_end, PLAN.block_k), 0)
-    stages: tl.constexpr = PLAN.stages if A_PART == "whole" else 1
-    for step in tl.range(work.k_begin // PLAN.block_k, steps, num_stages=stages):
-        first = step * PLAN.block_k
-        a_scale, b_scale = _late_scale(a, work, first, PLAN.a), _late_scale(b, work, first, PLAN.b)
-        tokens = tl.trans(_dot_operand(a, a_scale, work, first, k, PLAN.a, PLAN, A_PART))
-        weights = _dot_operand(b, b_scale, work, first, k, PLAN.b, PLAN, B_PART)
-        if PLAN.promotes:
-            # Each step starts afresh, and joins the sums in true fp32. Triton would turn a plain
-            # addition back into the product's own.
-            partial, factor = tl.dot(weights, tokens, input_precision=precision), 1.0
-            if PLAN.stepped:
-                partial, factor = scale_sums(partial, tl.trans(a_scale), b_scale, PLAN)
-            sums = tl.fma(partial, factor, sums)
+    precision: tl.constexpr = "tf32" if CONFIG.dot == "tf32" else "ieee"
+    k_blocks = tl.where(work.k_begin < work.k_end, tl.cdiv(work.k_end, CONFIG.block_k), 0)
+    stages: tl.constexpr = CONFIG.stages if A_PART == "whole" else 1
+    for k_block in tl.range(work.k_begin // CONFIG.block_k, k_blocks, num_stages=stages):
+        first = k_block * CONFIG.block_k
+        a_scale = _accumulator_scale(a, work, first, CONFIG.a)
+        b_scale = _accumulator_scale(b, work, first, CONFIG.b)
+        a_tile = tl.trans(_dot_operand(a, a_scale, work, first, k, CONFIG.a, CONFIG, A_PART))
+        b_tile = _dot_operand(b, b_scale, work, first, k, CONFIG.b, CONFIG, B_PART)
+        if CONFIG.promotes:
+            # These tensor cores accumulate in less than fp32, or each K block has its own scales.
+            # So each starts from zero, and is then added in fp32. That has to be an FMA: Triton
+            # would fold a plain addition back into the `tl.dot`.
+            partial, factor = tl.dot(b_tile, a_tile, input_precision=precision), 1.0
+            if CONFIG.scales_each_k_block:
+                partial, factor = scale_accumulator(partial, tl.trans(a_scale), b_scale, CONFIG)
+            accumulator = tl.fma(partial, factor, accumulator)
         else:
-            sums = tl.dot(weights, tokens, sums, input_precision=precision)
-    return sums
+            accumulator = tl.dot(b_tile, a_tile, accumulator, input_precision=precision)
+    return accumulator
 
 
 @triton.jit
-def _has_tiny_scales(side: Side, work: Work, ENCODING: tl.constexpr) -> tl.tensor:
+def _has_tiny_scales(operand: OperandRows, work: WorkTile, ENCODING: tl.constexpr) -> tl.tensor:
+    """Whether any of the tile's E8M0 scales is so small that bf16 could lose bits under it."""
     width: tl.constexpr = (
         SCAN_BLOCKS * ENCODING.block_columns if ENCODING.block_columns else 1 << 30
     )
     least = 255
     for scan in range(work.k_begin // width, tl.cdiv(work.k_end, width)):
+        tile = TileCoords(work.group, operand.rows, scan * width, 0)
         stored = load_scales(
-            side.parts.scale,
-            work.group,
-            side.rows,
-            scan * width,
-            work.k_begin,
-            work.k_end,
-            ENCODING,
-            width,
-            False,
+            operand.views.scale, tile, work.k_begin, work.k_end, ENCODING, width, EVEN=False
         )
         least = tl.minimum(least, tl.min(stored.to(tl.int32)))
     return least < ENCODING.least_exact_scale
 
 
 @triton.jit
-def multiply(a: Side, b: Side, work: Work, k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """The [a's rows, b's rows] tile of a @ b.T. Unless it is stepped, it lacks `scale_sums`."""
-    sums = tl.zeros((PLAN.block_n, PLAN.block_m), tl.float32)
-    sums = _accumulate(sums, a, b, work, k, PLAN, "whole", "whole")
-    # Under the very smallest E8M0 scales, FP8 has bits below bf16's range. A tile with such a scale
-    # takes another pass for what was lost, brought into range.
-    if PLAN.dot == "bf16" and PLAN.a.least_exact_scale > 0:  # noqa: SIM102, decided at compile time
-        if _has_tiny_scales(a, work, PLAN.a):
-            sums = _accumulate(sums, a, b, work, k, PLAN, "residue", "partner")
-    if PLAN.dot == "bf16" and PLAN.b.least_exact_scale > 0:  # noqa: SIM102
-        if _has_tiny_scales(b, work, PLAN.b):
-            sums = _accumulate(sums, a, b, work, k, PLAN, "partner", "residue")
-    return tl.trans(sums)
+def multiply(
+    a: OperandRows, b: OperandRows, work: WorkTile, k: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tensor:
+    """The [BLOCK_M, BLOCK_N] tile of a @ b.T.
+
+    The caller must still apply `scale_accumulator`, unless each K block has had its scales.
+    """
+    accumulator = tl.zeros((CONFIG.block_n, CONFIG.block_m), tl.float32)
+    accumulator = _accumulate(accumulator, a, b, work, k, CONFIG)
+    # Under the very smallest E8M0 scales, FP8 has bits below bf16's range, which the loop above has
+    # lost. A tile with such a scale runs it again on what was lost, the residue, times
+    # RESIDUE_FACTOR. The other operand, its partner, is divided by as much.
+    if CONFIG.dot == "bf16" and CONFIG.a.least_exact_scale > 0:  # noqa: SIM102, known at compile time
+        if _has_tiny_scales(a, work, CONFIG.a):
+            accumulator = _accumulate(accumulator, a, b, work, k, CONFIG, "residue", "partner")
+    if CONFIG.dot == "bf16" and CONFIG.b.least_exact_scale > 0:  # noqa: SIM102
+        if _has_tiny_scales(b, work, CONFIG.b):
+            accumulator = _accumulate(accumulator, a, b, work, k, CONFIG, "partner", "residue")
+    return tl.trans(accumulator)

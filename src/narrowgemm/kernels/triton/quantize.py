@@ -12,17 +12,17 @@ from narrowgemm.formats.rules import Rule
 from narrowgemm.hardware.target import Target, architecture_of
 from narrowgemm.kernels.triton.arguments import (
     Encoding,
-    Parts,
-    ScaleRule,
+    OperandViews,
+    RuleConfig,
     Strided,
     launching_on,
-    parts,
+    operand_views,
     strided,
 )
 from narrowgemm.kernels.triton.codec import cast_to_fp8, encode_numbers
 from narrowgemm.kernels.triton.runs import RUN, load_runs, store_runs
-from narrowgemm.kernels.triton.scaling import divide, store_scales, stretch_to
-from narrowgemm.kernels.triton.tiles import address, own_tile, store_codes
+from narrowgemm.kernels.triton.scale_rules import GlobalScaleTile, divide, store_scales, stretch_to
+from narrowgemm.kernels.triton.tiles import TileCoords, program_tile, store_codes, tile_address
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.problem import operand_spec, view_of
 
@@ -39,6 +39,7 @@ def _mix(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _uniform_noise(seed: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """formats/noise.py, for a tile."""
     first, second = tl.load(seed).to(tl.uint32), tl.load(seed + 1).to(tl.uint32)
     by_row = _mix(_mix(rows.to(tl.uint32) ^ first) ^ second)
     by_column = _mix(columns.to(tl.uint32) + second)
@@ -47,55 +48,47 @@ def _uniform_noise(seed: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.t
 
 @triton.jit
 def encode_tile(
-    out: Parts,
+    out: OperandViews,
+    tile: TileCoords,
+    row_mask: tl.tensor,
+    values: tl.tensor,
     amax: Strided,
     global_amax: Strided,
     seed: tl.tensor,
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    stored_rows: tl.tensor,
-    first: tl.tensor,
     height: tl.tensor,
-    length: tl.tensor,
-    values: tl.tensor,
     ENCODING: tl.constexpr,
     RULE: tl.constexpr,
-    CASTS: tl.constexpr,
+    NATIVE_CAST: tl.constexpr,
 ) -> tl.tensor:
-    """Stores a tile's scales and any dynamic global scale, and returns its codes."""
+    """Stores a tile's scales, and any global scale that comes from an amax. Returns its codes."""
     if global_amax is not None:
-        global_encode = stretch_to(
-            RULE.global_range, tl.load(address(global_amax, matrix, rows, 0))
-        )
-        global_decode = divide(1.0, global_encode)
-        writes = stored_rows & (first == 0) & ((rows == 0) | (out.global_scale.row_stride != 0))
-        tl.store(address(out.global_scale, matrix, rows, 0), global_decode, writes)
+        inverse = stretch_to(RULE.global_range, tl.load(tile_address(global_amax, tile, 0)))
+        scale = divide(1.0, inverse)
+        writes = row_mask & (tile.first == 0)
+        writes &= (tile.rows == 0) | (out.global_scale.row_stride != 0)
+        tl.store(tile_address(out.global_scale, tile, 0), scale, writes)
     elif out.global_scale is not None:
-        global_decode = tl.load(address(out.global_scale, matrix, rows, 0))
-        global_encode = divide(1.0, global_decode)
+        scale = tl.load(tile_address(out.global_scale, tile, 0))
+        inverse = divide(1.0, scale)
     else:
-        global_encode = tl.full(rows.shape, 1.0, tl.float32)
-        global_decode = global_encode
+        scale = tl.full(tile.rows.shape, 1.0, tl.float32)
+        inverse = scale
 
     scaled = store_scales(
         out,
-        matrix,
-        rows,
-        stored_rows,
-        first,
-        length,
+        tile,
+        row_mask,
         values.to(tl.float32),
-        None if amax is None else tl.load(address(amax, matrix, rows, 0)),
-        global_encode,
-        global_decode,
+        GlobalScaleTile(scale, inverse),
         ENCODING,
         RULE,
+        amax=None if amax is None else tl.load(tile_address(amax, tile, 0)),
     )
-    if CASTS:
+    if NATIVE_CAST:
         codes = cast_to_fp8(scaled, ENCODING.element)
     else:
-        stack_rows = matrix.to(tl.int64) * height + rows
-        columns = first + tl.arange(0, values.shape[1])[None, :]
+        stack_rows = tile.matrix.to(tl.int64) * height + tile.rows
+        columns = tile.first + tl.arange(0, values.shape[1])[None, :]
         uniform = None if seed is None else _uniform_noise(seed, stack_rows, columns)
         codes = encode_numbers(scaled, uniform, ENCODING.element)
     return codes
@@ -104,7 +97,7 @@ def encode_tile(
 @triton.jit(do_not_specialize=["height"])
 def quantize_kernel(
     x: Strided,
-    out: Parts,
+    out: OperandViews,
     amax: Strided,
     global_amax: Strided,
     live: Strided,
@@ -113,49 +106,43 @@ def quantize_kernel(
     length: tl.tensor,
     ENCODING: tl.constexpr,
     RULE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
     IN_RUNS: tl.constexpr,
-    CASTS: tl.constexpr,
+    NATIVE_CAST: tl.constexpr,
 ) -> None:
-    matrix, wanted_rows, first = own_tile(height, length, ROWS, COLUMNS)
-    stored_rows, rows = wanted_rows < height, tl.minimum(wanted_rows, height - 1)
-    read_rows = stored_rows
+    tile, row_mask = program_tile(height, length, TILE_ROWS, TILE_COLUMNS)
+    load_mask = row_mask
     if live is not None:
-        read_rows &= tl.load(address(live, matrix, rows, 0)) != 0
+        load_mask &= tl.load(tile_address(live, tile, 0)) != 0
     if IN_RUNS:
-        values = load_runs(x, matrix, rows, read_rows, first, length, COLUMNS // RUN, RUN)
+        values = load_runs(x, tile, load_mask, TILE_COLUMNS // RUN, RUN)
     else:
-        columns = first + tl.arange(0, COLUMNS)[None, :]
-        inside = read_rows & (columns < length)
-        values = tl.load(address(x, matrix, rows, columns), inside, other=0.0)
+        columns = tile.first + tl.arange(0, TILE_COLUMNS)[None, :]
+        load_mask &= columns < length
+        values = tl.load(tile_address(x, tile, columns), load_mask, other=0.0)
 
     codes = encode_tile(
         out,
-        amax,
-        global_amax,
-        seed,
-        matrix,
-        rows,
-        stored_rows,
-        first,
-        height,
-        length,
+        tile,
+        row_mask,
         values,
-        ENCODING,
-        RULE,
-        CASTS,
+        amax=amax,
+        global_amax=global_amax,
+        seed=seed,
+        height=height,
+        ENCODING=ENCODING,
+        RULE=RULE,
+        NATIVE_CAST=NATIVE_CAST,
     )
     if IN_RUNS:
-        width: tl.constexpr = ENCODING.element.width
-        stack_rows = matrix.to(tl.int64) * height + rows
-        store_runs(out.data.base, stack_rows, stored_rows, first, length, codes, width)
+        store_runs(out.data.base, tile, height, row_mask, codes, ENCODING.element.bits)
     else:
-        store_codes(out.data, matrix, rows, stored_rows, first, length, codes, ENCODING.element)
+        store_codes(out.data, tile, row_mask, codes, ENCODING.element)
 
 
 def _casts_natively(x: Tensor, format: Format) -> bool:
-    """Only for aligned rows, whose codes go from the cast to whole words. See `cast_to_fp8`."""
+    """Only for aligned rows, whose codes are stored with no arithmetic. See `cast_to_fp8`."""
     _, height, length = x.shape
     aligned = length % 16 == 0 and view_of(x).has_aligned_rows(height, length)
     is_fp8 = format.element in ("e4m3", "e5m2")
@@ -172,7 +159,7 @@ def quantize(
     live: Tensor | None,
     seed: Tensor | None,
 ) -> None:
-    """See `passes.quantize.Job` for the arguments. The data of `out` is contiguous."""
+    """See `passes.quantize.QuantizeTask` for the arguments. The data of `out` is contiguous."""
     count, height, length = x.shape
     block_rows, block_columns = block_sides(out.format)
     columns = max(block_columns, min(_TILE_COLUMNS, _TILE_VALUES // max(block_rows, 1)))
@@ -181,20 +168,20 @@ def quantize(
     spec = operand_spec(out)
     with launching_on(x.device):
         quantize_kernel[(count * ceil_div(height, rows) * ceil_div(length, columns),)](
-            strided(x),
-            parts(out, spec),
-            strided(amax),
-            strided(global_amax),
-            strided(None if live is None else live.view(torch.uint8)),
-            seed,
-            height,
-            length,
-            Encoding.of(spec),
-            ScaleRule.of(rule, out.format, x.dtype),
-            rows,
-            columns,
-            in_runs,
-            seed is None and _casts_natively(x, out.format),
+            x=strided(x),
+            out=operand_views(out, spec),
+            amax=strided(amax),
+            global_amax=strided(global_amax),
+            live=strided(None if live is None else live.view(torch.uint8)),
+            seed=seed,
+            height=height,
+            length=length,
+            ENCODING=Encoding.of(spec),
+            RULE=RuleConfig.of(rule, out.format, x.dtype),
+            TILE_ROWS=rows,
+            TILE_COLUMNS=columns,
+            IN_RUNS=in_runs,
+            NATIVE_CAST=seed is None and _casts_natively(x, out.format),
             num_warps=4 if rows * columns <= _TILE_VALUES else 16,
             enable_fp_fusion=False,
         )

@@ -8,7 +8,7 @@ from narrowgemm.formats.elements import ceil_div
 from narrowgemm.kernels.triton.arguments import launching_on
 from narrowgemm.kernels.triton.codec import round_to
 
-_SLOTS, _COLUMNS = 2048, 1024
+_TILE_SLOTS, _TILE_COLUMNS = 2048, 1024
 
 
 @triton.jit
@@ -20,7 +20,10 @@ def _local_experts(
     known: tl.tensor,
     experts: tl.tensor,
 ) -> tl.tensor:
-    """Dropped slots belong to one more expert, after the last, and spare ones to yet another."""
+    """The expert of each slot: `experts` for a dropped one, and `experts + 1` past the last slot.
+
+    `total` counts the slots, and `known` the entries of `expert_map`.
+    """
     chosen = tl.load(ids + slots, slots < total, other=-1)
     if expert_map is not None:
         chosen = tl.load(expert_map + chosen, (chosen >= 0) & (chosen < known), other=-1)
@@ -39,18 +42,24 @@ def route_kernel(
     total: tl.tensor,
     known: tl.tensor,
     top_k: tl.tensor,
-    SLOTS: tl.constexpr,
+    TILE_SLOTS: tl.constexpr,
 ) -> None:
-    """A stable counting sort without atomics: each program places the slots of one expert."""
+    """A stable counting sort without atomics: each program places the slots of one expert.
+
+    It first counts the slots of all earlier experts, to find where its own rows start. One more
+    program places the dropped slots.
+    """
     expert, experts = tl.program_id(0), tl.num_programs(0) - 1
-    earlier = tl.zeros((SLOTS,), tl.int32)
-    for first in range(0, total, SLOTS):
-        chosen = _local_experts(ids, expert_map, first + tl.arange(0, SLOTS), total, known, experts)
+    earlier = tl.zeros((TILE_SLOTS,), tl.int32)
+    for first in range(0, total, TILE_SLOTS):
+        chosen = _local_experts(
+            ids, expert_map, first + tl.arange(0, TILE_SLOTS), total, known, experts
+        )
         earlier += (chosen < expert).to(tl.int32)
     start = tl.sum(earlier, 0)
     end = start
-    for first in range(0, total, SLOTS):
-        slots = first + tl.arange(0, SLOTS)
+    for first in range(0, total, TILE_SLOTS):
+        slots = first + tl.arange(0, TILE_SLOTS)
         own = _local_experts(ids, expert_map, slots, total, known, experts) == expert
         place = end + tl.cumsum(own.to(tl.int32), 0) - 1
         tl.store(tokens + place, slots // top_k, own)
@@ -67,11 +76,11 @@ def combine_kernel(
     out: tl.tensor,
     width: tl.tensor,
     TOP_K: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    columns = tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
+    total = tl.zeros((TILE_COLUMNS,), tl.float32)
     for choice in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + choice).to(tl.int64)
         weight = tl.load(weights + token * TOP_K + choice, place >= 0, other=0.0)
@@ -87,15 +96,15 @@ def route(
     known = 0 if expert_map is None else len(expert_map)
     with launching_on(ids.device):
         route_kernel[(len(sizes) + 1,)](
-            ids,
-            expert_map,
-            sizes,
-            tokens,
-            places,
-            ids.numel(),
-            known,
-            ids.shape[1],
-            _SLOTS,
+            ids=ids,
+            expert_map=expert_map,
+            sizes=sizes,
+            tokens=tokens,
+            places=places,
+            total=ids.numel(),
+            known=known,
+            top_k=ids.shape[1],
+            TILE_SLOTS=_TILE_SLOTS,
             num_warps=8,
         )
 
@@ -103,6 +112,13 @@ def route(
 def combine(rows: Tensor, places: Tensor, weights: Tensor, out: Tensor) -> None:
     count, width = out.shape
     with launching_on(out.device):
-        combine_kernel[(count, ceil_div(width, _COLUMNS))](
-            rows, places, weights, out, width, places.shape[1], _COLUMNS, enable_fp_fusion=False
+        combine_kernel[(count, ceil_div(width, _TILE_COLUMNS))](
+            rows,
+            places,
+            weights,
+            out,
+            width,
+            TOP_K=places.shape[1],
+            TILE_COLUMNS=_TILE_COLUMNS,
+            enable_fp_fusion=False,
         )

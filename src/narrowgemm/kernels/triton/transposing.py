@@ -1,4 +1,4 @@
-"""The quantiser of a transpose. It reads along the rows in memory, and turns each tile itself."""
+"""The quantiser of a transpose. It loads along the rows in memory, and transposes each tile."""
 
 from typing import NamedTuple
 
@@ -13,20 +13,20 @@ from narrowgemm.formats.format import block_sides
 from narrowgemm.formats.rules import Rule
 from narrowgemm.kernels.triton.arguments import (
     Encoding,
-    Parts,
-    ScaleRule,
+    OperandViews,
+    RuleConfig,
     Strided,
     launching_on,
-    parts,
+    operand_views,
     strided,
 )
 from narrowgemm.kernels.triton.codec import float_of, magnitude_bits, unzip
 from narrowgemm.kernels.triton.quantize import encode_tile
-from narrowgemm.kernels.triton.tiles import address, store_codes
+from narrowgemm.kernels.triton.tiles import TileCoords, address, store_codes
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.problem import operand_spec
 
-RUN, NEGATIVE_SIGNS = tl.constexpr(hadamard.SIZE), tl.constexpr(hadamard.NEGATIVE_SIGNS)
+HADAMARD_SIZE, NEGATIVE_SIGNS = tl.constexpr(hadamard.SIZE), tl.constexpr(hadamard.NEGATIVE_SIGNS)
 _TILE_VALUES, _TILE_COLUMNS, _THREAD_VALUES = 8192, 128, 32
 
 
@@ -35,12 +35,15 @@ def _rotate(values: tl.tensor) -> tl.tensor:
     """formats/hadamard.py, along the rows of a tile."""
     height: tl.constexpr = values.shape[0]
     width: tl.constexpr = values.shape[1]
-    negative = NEGATIVE_SIGNS >> (tl.arange(0, width)[None, :] % RUN) & 1
+    negative = NEGATIVE_SIGNS >> (tl.arange(0, width)[None, :] % HADAMARD_SIZE) & 1
     values *= tl.where(negative == 1, -0.25, 0.25)
-    # Each stage combines neighbours, and moves that bit of the index to the top of the run.
+    # Each butterfly stage combines neighbours, then rotates the index within the 16 by one bit, so
+    # that the next stage's pairs are neighbours. Four rotations restore the order.
     for _ in tl.static_range(4):
         even, odd = unzip(values)
-        both = tl.reshape(tl.join(even + odd, even - odd), (height, width // RUN, RUN // 2, 2))
+        both = tl.reshape(
+            tl.join(even + odd, even - odd), (height, width // HADAMARD_SIZE, HADAMARD_SIZE // 2, 2)
+        )
         values = tl.reshape(tl.permute(both, (0, 1, 3, 2)), (height, width))
     return values
 
@@ -52,23 +55,25 @@ def _load_tile(
     x_height: tl.tensor,
     height: tl.tensor,
     length: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
     ROTATES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's matrix, rows, first column and values, all of the transpose.
+    """This program's matrix, rows, first column and values, all in the transpose [height, length].
 
-    Programs that run together lie side by side in `x`.
+    Consecutive programs go down the transpose, so that together they read along the rows of `x`.
     """
-    tile, down, across = tl.program_id(0), tl.cdiv(height, ROWS), tl.cdiv(length, COLUMNS)
-    matrix, first = tile // down // across, tile // down % across * COLUMNS
-    rows, columns = tile % down * ROWS + tl.arange(0, ROWS), first + tl.arange(0, COLUMNS)
+    program = tl.program_id(0)
+    down, across = tl.cdiv(height, TILE_ROWS), tl.cdiv(length, TILE_COLUMNS)
+    matrix, first = program // down // across, program // down % across * TILE_COLUMNS
+    rows = program % down * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    columns = first + tl.arange(0, TILE_COLUMNS)
     if sources is not None:
         at = sources + matrix.to(tl.int64) * length + columns
         columns = tl.load(at, columns < length, other=-1)
-    inside = ((columns >= 0) & (columns < x_height))[:, None] & (rows < height)[None, :]
+    mask = ((columns >= 0) & (columns < x_height))[:, None] & (rows < height)[None, :]
     pointers = address(x, matrix, columns.to(tl.int64)[:, None], rows[None, :])
-    values = tl.trans(tl.load(pointers, inside, other=0.0)).to(tl.float32)
+    values = tl.trans(tl.load(pointers, mask, other=0.0)).to(tl.float32)
     if ROTATES:
         values = _rotate(values)
     return matrix, rows.to(tl.int64)[:, None], first, values
@@ -82,24 +87,24 @@ def transposed_amax_kernel(
     x_height: tl.tensor,
     height: tl.tensor,
     length: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
     ROTATES: tl.constexpr,
 ) -> None:
-    """`out` is [matrices, tiles along the length, height]."""
+    """Writes the amax of each row of each tile: [matrices, tiles along the length, height]."""
     _, rows, _first, values = _load_tile(
-        x, sources, x_height, height, length, ROWS, COLUMNS, ROTATES
+        x, sources, x_height, height, length, TILE_ROWS, TILE_COLUMNS, ROTATES
     )
-    band = (tl.program_id(0) // tl.cdiv(height, ROWS)).to(tl.int64)
+    out_row = (tl.program_id(0) // tl.cdiv(height, TILE_ROWS)).to(tl.int64)
     amax = float_of(tl.max(magnitude_bits(values), 1, keep_dims=True))
-    tl.store(out + band * height + rows, amax, rows < height)
+    tl.store(out + out_row * height + rows, amax, rows < height)
 
 
 @triton.jit(do_not_specialize=["x_height"])
 def transposed_quantize_kernel(
     x: Strided,
     sources: tl.tensor,
-    out: Parts,
+    out: OperandViews,
     amax: Strided,
     global_amax: Strided,
     seed: tl.tensor,
@@ -108,38 +113,36 @@ def transposed_quantize_kernel(
     length: tl.tensor,
     ENCODING: tl.constexpr,
     RULE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
     ROTATES: tl.constexpr,
 ) -> None:
-    matrix, wanted_rows, first, values = _load_tile(
-        x, sources, x_height, height, length, ROWS, COLUMNS, ROTATES
+    matrix, rows, first, values = _load_tile(
+        x, sources, x_height, height, length, TILE_ROWS, TILE_COLUMNS, ROTATES
     )
-    stored_rows, rows = wanted_rows < height, tl.minimum(wanted_rows, height - 1)
-    # No native cast: these codes are shuffled on their way out, which `cast_to_fp8` forbids.
+    row_mask = rows < height
+    tile = TileCoords(matrix, tl.minimum(rows, height - 1), first, length)
     codes = encode_tile(
         out,
-        amax,
-        global_amax,
-        seed,
-        matrix,
-        rows,
-        stored_rows,
-        first,
-        height,
-        length,
+        tile,
+        row_mask,
         values,
-        ENCODING,
-        RULE,
-        False,
+        amax=amax,
+        global_amax=global_amax,
+        seed=seed,
+        height=height,
+        ENCODING=ENCODING,
+        RULE=RULE,
+        NATIVE_CAST=False,  # the codes are shuffled on their way out, which `cast_to_fp8` forbids
     )
-    store_codes(out.data, matrix, rows, stored_rows, first, length, codes, ENCODING.element)
+    store_codes(out.data, tile, row_mask, codes, ENCODING.element)
 
 
-class Source(NamedTuple):
-    """Matrices [x's columns, length], whose columns are rows of the stack `x`, and then zeros.
+class TransposedInput(NamedTuple):
+    """The transposes of the stack `x`, each padded with zeros to `length` columns.
 
-    With `rows` [matrices, length], `x` is one matrix, from which those are picked.
+    With `rows` [matrices, length], `x` is one matrix instead, and column j of transpose i is its
+    row `rows[i, j]`, or zeros for -1. `rotates` applies the Hadamard transform along `length`.
     """
 
     x: Tensor
@@ -155,15 +158,7 @@ class Source(NamedTuple):
         partial = self.x.new_empty(shape, dtype=torch.float32)
         with launching_on(self.x.device):
             transposed_amax_kernel[self._grid(rows, columns)](
-                strided(self.x),
-                self.rows,
-                partial,
-                *self.x.shape[1:],
-                self.length,
-                rows,
-                columns,
-                self.rotates,
-                **_options(rows * columns),
+                out=partial, **self._shared_arguments(rows, columns)
             )
         return (partial[:, 0] if shape[1] == 1 else partial.amax(1))[..., None]
 
@@ -175,26 +170,36 @@ class Source(NamedTuple):
         global_amax: Tensor | None,
         seed: Tensor | None,
     ) -> None:
-        """See `passes.quantize.Job` for the arguments. `out` may have any strides."""
+        """See `passes.quantize.QuantizeTask` for the arguments. `out` may have any strides."""
         rows, columns = self._tile(*block_sides(out.format))
         spec = operand_spec(out)
+        # The transform is in fp32, and may leave the range of x's own dtype.
+        dtype = torch.float32 if self.rotates else self.x.dtype
         with launching_on(self.x.device):
             transposed_quantize_kernel[self._grid(rows, columns)](
-                strided(self.x),
-                self.rows,
-                parts(out, spec),
-                strided(amax),
-                strided(global_amax),
-                seed,
-                *self.x.shape[1:],
-                self.length,
-                Encoding.of(spec),
-                ScaleRule.of(rule, out.format, torch.float32 if self.rotates else self.x.dtype),
-                rows,
-                columns,
-                self.rotates,
-                **_options(rows * columns),
+                out=operand_views(out, spec),
+                amax=strided(amax),
+                global_amax=strided(global_amax),
+                seed=seed,
+                ENCODING=Encoding.of(spec),
+                RULE=RuleConfig.of(rule, out.format, dtype),
+                **self._shared_arguments(rows, columns),
             )
+
+    def _shared_arguments(self, rows: int, columns: int) -> dict[str, object]:
+        _, x_height, height = self.x.shape
+        return {
+            "x": strided(self.x),
+            "sources": self.rows,
+            "x_height": x_height,
+            "height": height,
+            "length": self.length,
+            "TILE_ROWS": rows,
+            "TILE_COLUMNS": columns,
+            "ROTATES": self.rotates,
+            "num_warps": rows * columns // (32 * _THREAD_VALUES),
+            "enable_fp_fusion": False,
+        }
 
     def _count(self) -> int:
         return len(self.x if self.rows is None else self.rows)
@@ -206,7 +211,3 @@ class Source(NamedTuple):
 
     def _grid(self, rows: int, columns: int) -> tuple[int]:
         return (self._count() * ceil_div(self.x.shape[2], rows) * ceil_div(self.length, columns),)
-
-
-def _options(tile_values: int) -> dict[str, int | bool]:
-    return {"num_warps": tile_values // (32 * _THREAD_VALUES), "enable_fp_fusion": False}

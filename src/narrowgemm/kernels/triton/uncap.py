@@ -1,4 +1,4 @@
-"""`uncap` of passes/rebase.py as one kernel. Under ordinary scales it never touches the result."""
+"""`uncap` of passes/rebase.py as one kernel. It reads only the scales, unless one is huge."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from narrowgemm.kernels.triton.arguments import launching_on
 
-_SIDE = 512
+_TILE_SIDE = 512
 
 
 @triton.jit
@@ -24,21 +24,24 @@ def uncap_kernel(
     n: tl.tensor,
     row_stride: tl.tensor,
     CAP: tl.constexpr,
-    SIDE: tl.constexpr,
+    TILE_SIDE: tl.constexpr,
 ) -> None:
-    first, columns = tl.program_id(0) * SIDE, tl.program_id(1) * SIDE + tl.arange(0, SIDE)
-    a_excess = _excess(a_scale, first + tl.arange(0, SIDE), m, CAP)
+    first, columns = (
+        tl.program_id(0) * TILE_SIDE,
+        tl.program_id(1) * TILE_SIDE + tl.arange(0, TILE_SIDE),
+    )
+    a_excess = _excess(a_scale, first + tl.arange(0, TILE_SIDE), m, CAP)
     b_excess = _excess(b_scale, columns, n, CAP)
     if tl.max(tl.maximum(a_excess, b_excess)) > 1:
-        for row in range(first, tl.minimum(first + SIDE, m)):
-            places = out + row * tl.cast(row_stride, tl.int64) + columns
-            values = tl.load(places, columns < n).to(tl.float32)
-            tl.store(places, values * b_excess * _excess(a_scale, row, m, CAP), columns < n)
+        for row in range(first, tl.minimum(first + TILE_SIDE, m)):
+            pointers = out + row * tl.cast(row_stride, tl.int64) + columns
+            values = tl.load(pointers, columns < n).to(tl.float32)
+            tl.store(pointers, values * b_excess * _excess(a_scale, row, m, CAP), columns < n)
 
 
 def uncap(out: Tensor, a_scale: Tensor, b_scale: Tensor, cap: float) -> None:
     m, n = out.shape
     with launching_on(out.device):
-        uncap_kernel[triton.cdiv(m, _SIDE), triton.cdiv(n, _SIDE)](
-            out, a_scale, b_scale, m, n, out.stride(0), cap, _SIDE
+        uncap_kernel[triton.cdiv(m, _TILE_SIDE), triton.cdiv(n, _TILE_SIDE)](
+            out, a_scale, b_scale, m=m, n=n, row_stride=out.stride(0), CAP=cap, TILE_SIDE=_TILE_SIDE
         )

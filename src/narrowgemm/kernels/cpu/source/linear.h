@@ -10,32 +10,38 @@
 #define aligned_free free
 #endif
 
-// Rows of bf16 or fp32, by `bytes`, with strides in bytes.
+// Rows of bf16 if `bytes` is 2, or of fp32 if it is 4. Strides are in bytes.
 typedef struct {
   int64_t bytes, row_stride, column_stride;
-} Plain;
+} PlainLayout;
 
 typedef struct {
   Weights weights;
-  Plain tokens, bias, out;
+  PlainLayout tokens, bias, out;
   int64_t m, n, k;
+} LinearLayout;
+
+typedef struct {
+  LinearLayout layout;
   // Only these change from call to call.
-  const uint8_t *tokens_at, *data_at, *scales_at;
-  const float* global_scales_at;
-  const uint8_t* bias_at;
-  uint8_t* out_at;
-} Linear;
+  const uint8_t *tokens, *data, *scales;
+  const float* global_scales;
+  const uint8_t* bias;
+  uint8_t* out;
+} LinearArguments;
 
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
-INLINE float read_plain(Plain plain, const uint8_t* row, int64_t column) {
+INLINE float read_plain(PlainLayout plain, const uint8_t* row, int64_t column) {
   return load_wide(row + column * plain.column_stride, plain.bytes == 4 ? 4 : 2, 1);
 }
 
-INLINE int is_adjacent_bf16(Plain plain) { return plain.bytes == 2 && plain.column_stride == 2; }
+INLINE int is_adjacent_bf16(PlainLayout plain) {
+  return plain.bytes == 2 && plain.column_stride == 2;
+}
 
-INLINE void read_row(Plain plain, const uint8_t* row, int64_t count, float* to) {
+INLINE void read_row(PlainLayout plain, const uint8_t* row, int64_t count, float* to) {
   int64_t i = 0;
   for (; is_adjacent_bf16(plain) && i + LANES <= count; i += LANES)
     *(words*)(to + i) = __builtin_convertvector(*(const halves*)(row + 2 * i), words) << 16;
@@ -50,7 +56,7 @@ INLINE halves round_to_bf16(const float* from) {
 }
 
 // Reads up to a vector past the row's end.
-INLINE void write_row(Plain plain, uint8_t* row, int64_t count, const float* from) {
+INLINE void write_row(PlainLayout plain, uint8_t* row, int64_t count, const float* from) {
   int64_t i = 0;
   for (; is_adjacent_bf16(plain) && i + LANES <= count; i += LANES)
     *(halves*)(row + 2 * i) = round_to_bf16(from + i);
@@ -59,23 +65,33 @@ INLINE void write_row(Plain plain, uint8_t* row, int64_t count, const float* fro
     else *(uint16_t*)(row + i * plain.column_stride) = round_to_bf16(from + i)[0];
 }
 
-EXPORT int32_t narrowgemm_linear(const Linear* given, ParallelFor* parallel_for) {
-  const Linear l = *given;
+EXPORT int32_t narrowgemm_linear(const LinearArguments* given, ParallelFor* parallel_for) {
+  const LinearArguments at = *given;
+  const LinearLayout l = at.layout;
   const int64_t room = ceil_div(l.m, STRIP_TOKENS) * STRIP_TOKENS * ceil_div(l.k, RUN) * RUN;
   float* const packed = aligned_alloc(64, ceil_div(room + l.m * (l.k + l.n) + LANES, 16) * 64);
   if (!packed) return 1;
-  float *const tokens = packed + room, *const sums = tokens + l.m * l.k;
+  float *const tokens = packed + room, *const acc = tokens + l.m * l.k;
   for (int64_t token = 0; token < l.m; ++token)
-    read_row(l.tokens, l.tokens_at + token * l.tokens.row_stride, l.k, tokens + token * l.k);
-  Product product = {l.weights, tokens, packed, sums, l.k, l.n, l.m, l.n, 0, l.k};
-  product.weights.data = l.data_at;
-  product.weights.scales = l.scales_at;
-  product.weights.global_scales = l.global_scales_at;
+    read_row(l.tokens, at.tokens + token * l.tokens.row_stride, l.k, tokens + token * l.k);
+  ProductArguments product = {.weights = l.weights,
+                              .tokens = tokens,
+                              .packed = packed,
+                              .out = acc,
+                              .token_stride = l.k,
+                              .out_stride = l.n,
+                              .m = l.m,
+                              .n = l.n,
+                              .k_begin = 0,
+                              .k_end = l.k};
+  product.weights.data = at.data;
+  product.weights.scales = at.scales;
+  product.weights.global_scales = at.global_scales;
   const int32_t status = narrowgemm_product(&product, parallel_for);
   for (int64_t token = 0; token < l.m; ++token) {
-    float* const row = sums + token * l.n;
-    for (int64_t i = 0; l.bias_at && i < l.n; ++i) row[i] += read_plain(l.bias, l.bias_at, i);
-    write_row(l.out, l.out_at + token * l.out.row_stride, l.n, row);
+    float* const row = acc + token * l.n;
+    for (int64_t i = 0; at.bias && i < l.n; ++i) row[i] += read_plain(l.bias, at.bias, i);
+    write_row(l.out, at.out + token * l.out.row_stride, l.n, row);
   }
   aligned_free(packed);
   return status;

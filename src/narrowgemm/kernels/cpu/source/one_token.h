@@ -1,32 +1,35 @@
 // One token times NVFP4, with AVX2: what generating text spends its time on.
 //
-// A register of codes holds 64 weights, eight in each 32-bit lane, so a lane lies within one block.
-// Codes become integers by a byte shuffle, and a lane's eight products are added up before they
-// meet its scale. Four rows go together, to share the token's loads and hide each other's latency.
+// A register of codes, a "span", holds 64 weights. Each 32-bit lane has eight, all from one block.
+// A byte shuffle turns codes into integers, and a lane's eight products are added up before they
+// are multiplied by its scale. Four rows, the "streams", are processed together, to share the
+// token's loads and to hide each other's latency.
 
 enum { SPAN = 64, STREAMS = 4, CHUNK_SPANS = 64 };
 enum { AHEAD = 1024 };  // bytes of codes between a prefetch and their use
 
-// Elements arrive times 2^25 and scales times 2^-8, with no lift, and the sums need room for that.
+// Elements are decoded times 2^25 and scales times 2^-8, with no lift. So the accumulator is 2^17
+// too large, and a token with values above this takes few_tokens.h, lest it overflow.
 #define LARGEST_TOKEN 0x1p60f
-#define SUM_FACTOR 0x1p-17
+#define RESULT_FACTOR 0x1p-17
 
-static int suits_one_token(const Product* p) {
+static int suits_one_token(const ProductArguments* p) {
   if (p->m != 1 || p->k_begin != 0 || p->k_end == 0 || p->k_end % SPAN) return 0;
   int fits = 1;
   for (int64_t k = 0; k < p->k_end; ++k) fits &= __builtin_fabsf(p->tokens[k]) <= LARGEST_TOKEN;
   return fits;
 }
 
-// Vector v of a span meets nibble v / 4 of byte v % 4 of each lane.
-static void pack_spans(const Product* p) {
+// Reorders the token so that vector v of a span lines up with nibble v / 4 of byte v % 4 of each
+// lane.
+static void pack_spans(const ProductArguments* p) {
   for (int64_t k = 0; k < p->k_end; k += SPAN)
     FOR_UNROLLED (int v = 0; v < SPAN / LANES; ++v)
       FOR_UNROLLED (int lane = 0; lane < LANES; ++lane)
         p->packed[k + v * LANES + lane] = p->tokens[k + 8 * lane + v % 4 * 2 + v / 4];
 }
 
-INLINE void widen_scales(const Product* p, const uint8_t* from, int64_t count, float* to) {
+INLINE void widen_scales(const ProductArguments* p, const uint8_t* from, int64_t count, float* to) {
   int64_t i = 0;
   for (; i + 16 <= count; i += 16) {
     const __m256i halves = as_fp16(_mm_loadu_si128((const __m128i*)(from + i)), 3, SPECIALS_fn);
@@ -36,7 +39,7 @@ INLINE void widen_scales(const Product* p, const uint8_t* from, int64_t count, f
   for (; i < count; ++i) to[i] = p->weights.scale_values[from[i]] * 0x1p-8f;
 }
 
-// Byte `byte` of each lane, as its top byte.
+// Moves byte `byte` of each lane to its top, where it reads as a signed integer times 2^24.
 INLINE __m256i on_top(__m256i bytes, int byte) {
   if (byte == 0) return _mm256_slli_epi32(bytes, 24);
   if (byte == 3) return _mm256_and_si256(bytes, _mm256_set1_epi32(0xFF000000));
@@ -45,7 +48,7 @@ INLINE __m256i on_top(__m256i bytes, int byte) {
                                         pick, pick + next, pick + 2 * next, pick + 3 * next)));
 }
 
-INLINE void add_span(vector sums[STREAMS], const Row rows[STREAMS], int64_t span,
+INLINE void add_span(vector acc[STREAMS], const Row rows[STREAMS], int64_t span,
                      const vector* token, const float* scales) {
   const __m256i doubled = _mm256_broadcastsi128_si256(
       _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
@@ -67,17 +70,17 @@ INLINE void add_span(vector sums[STREAMS], const Row rows[STREAMS], int64_t span
   }
   FOR_UNROLLED (int s = 0; s < STREAMS; ++s) {
     const __m256 four = _mm256_broadcast_ps((const __m128*)(scales + s * 4 * CHUNK_SPANS));
-    sums[s] +=
+    acc[s] +=
         unscaled[s] * (vector)_mm256_permutevar_ps(four, _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3));
   }
 }
 
-// Each stream walks its own quarter of the rows, which is one run of memory for the prefetcher.
+// Each stream walks its own quarter of the rows, which the prefetcher sees as one sequence.
 static void multiply_one(int64_t begin, int64_t end, void* context) {
-  const Product* const p = context;
+  const ProductArguments* const p = context;
   const int64_t length = ceil_div(end - begin, STREAMS), spans = p->k_end / SPAN;
   _Alignas(32) float scales[STREAMS * 4 * CHUNK_SPANS];
-  // A small matrix is over too soon to wait for the start of each stream in turn.
+  // Prefetches the starts of all the streams at once. A small matrix would spend its time on them.
   for (int offset = 0; offset < AHEAD; offset += 64)
     FOR_UNROLLED (int s = 0; s < STREAMS; ++s) {
       const Row row = row_of(&p->weights, smaller(begin + s * length, end - 1));
@@ -88,7 +91,7 @@ static void multiply_one(int64_t begin, int64_t end, void* context) {
     Row rows[STREAMS];
     FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
       rows[s] = row_of(&p->weights, smaller(begin + s * length + step, end - 1));
-    vector sums[STREAMS] = {0};
+    vector acc[STREAMS] = {0};
     for (int64_t first = 0; first < spans; first += CHUNK_SPANS) {
       const int64_t count = smaller(CHUNK_SPANS, spans - first);
       FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
@@ -97,17 +100,17 @@ static void multiply_one(int64_t begin, int64_t end, void* context) {
         FOR_UNROLLED (int s = 0; s < STREAMS; ++s)
           __builtin_prefetch(rows[s].data + span * SPAN / 2 + AHEAD);
         __builtin_prefetch(rows[span % STREAMS].scales + 4 * (span + CHUNK_SPANS));
-        add_span(sums, rows, span, (const vector*)(p->packed + span * SPAN),
+        add_span(acc, rows, span, (const vector*)(p->packed + span * SPAN),
                  scales + 4 * (span - first));
       }
     }
     const __m256 halves =
-        _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
+        _mm256_hadd_ps(_mm256_hadd_ps(acc[0], acc[1]), _mm256_hadd_ps(acc[2], acc[3]));
     const __m128 totals = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
     FOR_UNROLLED (int s = 0; s < STREAMS; ++s) {
       const int64_t row = begin + s * length + step;
       // In double, where no global scale is too large or too small.
-      if (row < end) p->sums[row] = totals[s] * SUM_FACTOR * global_scale(&p->weights, row);
+      if (row < end) p->out[row] = totals[s] * RESULT_FACTOR * global_scale(&p->weights, row);
     }
   }
 }

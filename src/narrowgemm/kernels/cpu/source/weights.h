@@ -1,10 +1,11 @@
-// Decodes weights to fp32, 32 at a time. The format is fixed by macros:
+// Dequantises weights to fp32, a "run" of 32 along K at a time. The format is fixed by macros:
 //
 // - BITS; for 8 of them MANTISSA_BITS, BIAS and SPECIALS; for 16, IS_BF16.
 // - SCALE_BYTES, which is 0 without scales; SCALE_IS_BF16; SCALE_IS_E8M0; SWIZZLED.
 // - HAS_GLOBAL_SCALE.
 // - ROW_SHIFT and COLUMN_SHIFT, the logarithms of the block's sides.
-// - ADJACENT, where the columns of data and of scales are; USE_AVX2, for such FP4 or FP8.
+// - ADJACENT, if the columns of the data and of the scales are contiguous.
+// - USE_AVX2, for weights_avx2.h, which needs that, and FP4 or FP8. IS_NVFP4, for one_token.h.
 #include <stdint.h>
 #include <string.h>
 
@@ -14,9 +15,14 @@
 enum { RUN = 32, LANES = 8, VECTORS = RUN / LANES, RUN_BYTES = RUN * BITS / 8 };
 enum { SPECIALS_none, SPECIALS_fn, SPECIALS_ieee, SPECIALS_fnuz };
 
+_Static_assert(BITS == 4 || BITS == 6 || BITS == 8 || BITS == 16 || BITS == 32,
+               "element_at lacks a width of element");
+_Static_assert(SCALE_BYTES == 0 || SCALE_BYTES == 1 || SCALE_BYTES == 2 || SCALE_BYTES == 4,
+               "scale_at lacks a width of scale");
+
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-// Strides are in bytes. Swizzled scales count a band of 128 rows as a row.
+// Strides are in bytes. For swizzled scales, `scale_row_stride` steps over 128 rows.
 typedef struct {
   const uint8_t *data, *scales;
   int64_t row_stride, column_stride, scale_row_stride, scale_column_stride;
@@ -51,7 +57,7 @@ INLINE float global_scale(const Weights* w, int64_t row) {
   return HAS_GLOBAL_SCALE ? w->global_scales[row * w->global_scale_stride] : 1.f;
 }
 
-// See formats/lifting.py. fp32 has subnormals enough to need no higher floor.
+// See formats/lifting.py. Weights are fp32 here, whose subnormals let a lift go down to 2^-126.
 INLINE float lift_of(float scale) {
   uint32_t bits;
   memcpy(&bits, &scale, sizeof bits);
@@ -67,7 +73,7 @@ INLINE Row row_of(const Weights* w, int64_t row) {
                lift_of(global_scale(w, row))};
 }
 
-// Of the first or the second half of a run.
+// The scale of the first or the second half of a run, which differ where blocks are 16 long.
 INLINE const uint8_t* scale_address(const Weights* w, Row row, uint64_t run, int half) {
   const uint64_t column =
       COLUMN_SHIFT == 4 ? 2 * run + half : run >> (COLUMN_SHIFT > 4 ? COLUMN_SHIFT - 5 : 0);
@@ -95,10 +101,10 @@ INLINE float element_at(const Weights* w, Row row, uint64_t run, int index) {
 #if USE_AVX2
 #include "weights_avx2.h"
 #else
-// Which of a run's weights lands in `slot`. The order along K is free, since the tokens follow it.
+// Which of a run's weights lands in `slot`. Any order will do, since tokens are packed to match.
 INLINE int weight_in_slot(int slot) { return slot; }
 
-INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VECTORS]) {
+INLINE void dequantize_run(const Weights* w, Row row, uint64_t run, vector values[VECTORS]) {
   FOR_UNROLLED (int v = 0; v < VECTORS; ++v) {
     vector elements;
     FOR_UNROLLED (int lane = 0; lane < LANES; ++lane)
@@ -108,9 +114,9 @@ INLINE void decode_run(const Weights* w, Row row, uint64_t run, vector values[VE
 }
 #endif
 
-// A run that reaches outside [begin, end), where it reads nothing and gives zeros.
-static void decode_edge(const Weights* w, Row row, int64_t k, int64_t begin, int64_t end,
-                        float* values) {
+// For a run that reaches outside [begin, end). There it reads nothing, and gives zeros.
+static void dequantize_edge(const Weights* w, Row row, int64_t k, int64_t begin, int64_t end,
+                            float* values) {
   for (int slot = 0; slot < RUN; ++slot) {
     const int index = weight_in_slot(slot), inside = k + index >= begin && k + index < end;
     values[slot] =
