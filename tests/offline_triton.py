@@ -2,22 +2,26 @@
 
 import re
 import sys
+from unittest import mock
 
+import pytest
 import torch
 import triton
 from support import BF16, E4M3, FP16, FP32, UNNAMED, gaussian
 from triton.backends.compiler import GPUTarget
 
 import narrowgemm as ng
+from narrowgemm.backends.triton import choose_tiling
 from narrowgemm.formats.format import as_format
 from narrowgemm.formats.rules import as_rule
+from narrowgemm.kernels.triton import launch
 from narrowgemm.kernels.triton.widen import widen
 from narrowgemm.operands.call import Call
 from narrowgemm.passes.epilogue import PendingScales, apply_epilogue_fused
 from narrowgemm.passes.quantize import quantize
 from narrowgemm.passes.rebase import rebase, uncap
 from narrowgemm.passes.route import combine, route
-from narrowgemm.problem import operand_spec
+from narrowgemm.problem import Problem, describe, operand_spec
 
 
 def compile_instead_of_launching(arch):
@@ -77,10 +81,10 @@ def products():
         "mixed long blocks": gemm("mxfp8", "mxfp6_e3m2", m=256, epilogue=long_blocks),
         "mxfp4": gemm("mxfp4", "mxfp4", k=141),
         "nvfp4": gemm("nvfp4", "nvfp4", m=256),
-        "mixed rows": grouped(
+        "mixed m_grouped": grouped(
             (300, 256), (2, 128, 256), ng.Groups.from_sizes(sizes), "mxfp8_e5m2", epilogue=gated
         ),
-        "rows": grouped(
+        "m_grouped": grouped(
             (9, 64),
             (2, 64, 64),
             ng.Groups.from_starts(sizes, 8),
@@ -88,7 +92,7 @@ def products():
             epilogue=gated,
         ),
         "masked": grouped((2, 9, 64), (2, 64, 64), ng.Groups.masked(sizes)),
-        "depth": grouped((9, 64), (64, 64), ng.Groups.from_sizes(sizes, "k")),
+        "k_grouped": grouped((9, 64), (64, 64), ng.Groups.from_sizes(sizes, "k")),
         "lists": lambda: ng.grouped_gemm(
             [gaussian(BF16, 9, 128)] * 2, [gaussian("nvfp4", 64, 128)] * 2, backend="triton"
         ),
@@ -113,12 +117,38 @@ def passes():
         "widen": lambda: widen(weights, operand_spec(weights), x.to(BF16), False),
         "rebase": lambda: rebase(gaussian("mxfp4", 4, 8320), capped=torch.empty(4, 1), fused=True),
         "uncap": lambda: uncap(x.to(BF16), torch.ones(64, 1), torch.ones(256, 1), fused=True),
-        "finish": lambda: apply_epilogue_fused(
+        "epilogue": lambda: apply_epilogue_fused(
             x, PendingScales(x[:, :1]), Call(x, x, out=x.to(BF16))
         ),
         "route": lambda: route(ids, 3, torch.arange(3), True),
         "combine": lambda: combine(x.to(BF16), ids.int(), ids.float(), True),
     }
+
+
+def build_with_new_members():
+    """Prints why the product does not build, for each enum that gains a member."""
+    compile_instead_of_launching("sm_90")
+    groups, epilogue = ng.Groups.from_sizes(torch.tensor([4])), ng.Epilogue(activation=ng.Gated())
+    a, b, out = gaussian(BF16, 4, 64), gaussian("mxfp4", 1, 32, 64), torch.empty(4, 16)
+    call = Call(a, b, groups=groups, epilogue=epilogue, out=out)
+    problem, gate, format = describe(call), ng.Gated(), ng.Format("e2m1", 32, "e8m0")
+    object.__setattr__(gate, "layout", "new")
+    object.__setattr__(format, "scale", "new")
+    tiling = choose_tiling(problem, ng.Target("sm_90"))
+    with mock.patch.object(Problem, "m_tiles", return_value=1):
+        for fields in (
+            {"activation": "new"},
+            {"gate": gate},
+            {"layout": "new"},
+            {"groups": problem.groups._replace(kind="new")},
+            {"b": problem.b._replace(format=format)},
+        ):
+            with pytest.raises(triton.CompilationError) as caught:
+                launch.prepare(problem._replace(**fields), tiling)(call)
+            error = caught.value
+            while error.__cause__:
+                error = error.__cause__
+            print(error.error_message)
 
 
 def matrix_instructions(kernel):

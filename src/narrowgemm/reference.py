@@ -82,7 +82,7 @@ def grouped_gemm(
         >>> ng.reference.grouped_gemm(torch.ones(3, 2), b, groups).tolist()  # row 2 is in no group
         [[2.0], [20.0], [0.0]]
     """
-    call = Call(a, b, groups, gather, bias, as_epilogue(epilogue))  # type: ignore[arg-type]
+    call = Call(a, b, groups=groups, gather=gather, bias=bias, epilogue=as_epilogue(epilogue))  # type: ignore[arg-type]
     if groups is None:
         calls = calls_of_lists(call)
         check_list([_checkable(each) for each in calls])

@@ -168,13 +168,13 @@ def compiled_by_triton(arch, *names):
 
 
 def test_triton_on_hopper():
-    in_bf16 = ("bf16", "mixed", "rows", "masked", "depth", "lists")
+    in_bf16 = ("bf16", "mixed", "m_grouped", "masked", "k_grouped", "lists")
     kernels = compiled_by_triton("sm_90", *in_bf16, "fp16", "tf32", "ieee", "fp8", *passes())
     for name in in_bf16:
         assert ".bf16" in kernels[name]
     assert ".f16" in kernels["fp16"] and ".tf32" in kernels["tf32"] and not kernels["ieee"]
     assert ".e4m3" in kernels["fp8"]
-    assert {"quantize nvfp4", "widen", "finish", "route", "combine"} < set(kernels)
+    assert {"quantize nvfp4", "widen", "epilogue", "route", "combine"} < set(kernels)
 
 
 MX, NVFP4 = "kind::mxf8f6f4.block_scale", "kind::mxf4nvf4.block_scale"
@@ -182,12 +182,12 @@ INSTRUCTIONS = {
     "sm_75": {"large": "", "quantize tiles": ""},
     "sm_80": {"large": ".bf16", "fp8": ".bf16"},
     "sm_89": {"large": ".bf16", "fp8": ".e4m3"},
-    "sm_100": {"mixed rows": MX, "nvfp4": NVFP4, "fp8": "kind::f8f6f4"},
+    "sm_100": {"mixed m_grouped": MX, "nvfp4": NVFP4, "fp8": "kind::f8f6f4"},
     "sm_103": {"mxfp4": "kind::mxf4.block_scale", "mxfp6": MX},
-    "sm_120": {"mixed rows": MX, "mxfp8": MX, "nvfp4": NVFP4},
+    "sm_120": {"mixed m_grouped": MX, "mxfp8": MX, "nvfp4": NVFP4},
     "sm_121": {"mixed": ".bf16"},
-    "gfx942": {"fnuz": "_fp8_fp8", "rows": "_bf16", "quantize tiles": ""},
-    "gfx950": {"mixed rows": "v_mfma_scale", "mxfp4": "v_mfma_scale", "nvfp4": "_bf16"},
+    "gfx942": {"fnuz": "_fp8_fp8", "m_grouped": "_bf16", "quantize tiles": ""},
+    "gfx950": {"mixed m_grouped": "v_mfma_scale", "mxfp4": "v_mfma_scale", "nvfp4": "_bf16"},
     "gfx1201": {"fp8": "_fp8_fp8", "long blocks": "v_wmma"},
 }
 

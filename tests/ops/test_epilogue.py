@@ -20,17 +20,10 @@ from support import (
 )
 
 import narrowgemm as ng
+from narrowgemm import enums
 
 GPT_OSS = ng.Gated("silu", layout="interleaved", alpha=1.702, limit=7.0, up_offset=1.0)
-ACTIVATIONS = [
-    "relu",
-    "gelu",
-    "gelu_tanh",
-    "silu",
-    ng.Gated(),
-    ng.Gated("gelu", limit=3.0),
-    GPT_OSS,
-]
+ACTIVATIONS = [*enums.ACTIVATIONS, ng.Gated(), ng.Gated("gelu", limit=3.0), GPT_OSS]
 
 
 def operands(m=21, n=150, k=96):
@@ -41,18 +34,17 @@ def test_the_reference_is_torchs_formula():
     a, b, c, bias = [torch.randn(shape) for shape in ((5, 8), (6, 8), (5, 6), (6,))]
     y = 0.5 * a.double() @ b.double().T + 2 * c.double() + bias.double()
     gate, up = y[:, ::2].clamp(max=7), y[:, 1::2].clamp(-7, 7)
-    expected = [
-        y.relu(),
-        F.gelu(y),
-        F.gelu(y, approximate="tanh"),
-        F.silu(y),
-        F.silu(y[:, :3]) * y[:, 3:],
-    ]
-    expected += [
-        F.gelu(y[:, :3].clamp(max=3)) * y[:, 3:].clamp(-3, 3),
-        gate * (1.702 * gate).sigmoid() * (up + 1),
-    ]
-    for activation, values in zip(ACTIVATIONS, expected, strict=True):
+    expected = {
+        "relu": y.relu(),
+        "gelu": F.gelu(y),
+        "gelu_tanh": F.gelu(y, approximate="tanh"),
+        "silu": F.silu(y),
+        ng.Gated(): F.silu(y[:, :3]) * y[:, 3:],
+        ng.Gated("gelu", limit=3.0): F.gelu(y[:, :3].clamp(max=3)) * y[:, 3:].clamp(-3, 3),
+        GPT_OSS: gate * (1.702 * gate).sigmoid() * (up + 1),
+    }
+    for activation in ACTIVATIONS:
+        values = expected[activation]
         epilogue = ng.Epilogue(0.5, 2.0, c, activation)
         torch.testing.assert_close(
             ng.reference.gemm(a, b, bias=bias, epilogue=epilogue), values, rtol=1e-12, atol=1e-14

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from narrowgemm.enums import GROUP_AXES, GROUP_KINDS, GroupKind, unhandled
-from narrowgemm.errors import require_one_of, require_tensor, wrong_type
+from narrowgemm.errors import require_memory, require_one_of, require_tensor, wrong_type
 from narrowgemm.torch_internals import pytree
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -77,6 +77,7 @@ class Groups:
 
     def to(self, device: torch.device | str | int) -> "Groups":
         """The same groups on another device."""
+        _require_memory(self)
         place = torch.device(device)
         total = self.total.to(place) if isinstance(self.total, Tensor) else self.total
         return Groups(self.kind, self.values.to(place), self.axis, total)
@@ -87,6 +88,7 @@ class Groups:
         Args:
             extent: the M, or the K, that the groups must fit in.
         """
+        _require_memory(self)
         values = self.values.tolist() + ([] if self.total is None else [int(self.total)])
         end = 0
         for i, value in enumerate(values):
@@ -149,6 +151,13 @@ def groups_ended_by(positions: Tensor, ends: Tensor) -> Tensor:
     # `ends - 1` in place of right=True makes a new tensor. `ends` is a slice, and before torch
     # 2.13, Inductor on a GPU ignores a slice's offset here.
     return torch.searchsorted(ends - 1, positions)
+
+
+def _require_memory(groups: Groups) -> None:
+    """Their storage may have been freed since they were checked."""
+    require_memory("groups.values", groups.values)
+    if isinstance(groups.total, Tensor):
+        require_memory("groups.total", groups.total)
 
 
 def _checked(kind: str, values: Tensor, axis: str, total: Tensor | int | None = None) -> Groups:

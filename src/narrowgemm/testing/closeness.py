@@ -59,7 +59,8 @@ def assert_gemm_close(
             f"{epilogue.out_format}; expected relu or none, and no out_format, "
             "since others have no bound: compare them with narrowgemm.reference"
         )
-    call = Call(a, b, groups, gather=gather, bias=bias, epilogue=epilogue, precision=precision)  # type: ignore[arg-type]
+    call = Call(a, b, groups=groups, gather=gather, bias=bias, epilogue=epilogue)  # type: ignore[arg-type]
+    call = call._replace(precision=precision)
     results: dict[str, Any] = {"": actual}
     calls = [call]
     if isinstance(a, list | tuple):

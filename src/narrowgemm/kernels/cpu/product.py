@@ -26,6 +26,7 @@ _PLAIN_DTYPES = (torch.bfloat16, torch.float32)
 _LINEAR_MAX_M = 32
 _STRIP_TOKENS, _RUN = 16, 32  # as in the C source
 _WHOLE_AXIS_SHIFT = 62  # the logarithm of a block's side, where it spans an axis
+_FAILURE = "the product ran out of memory, or torch's thread pool failed"
 _AVX2_OPTIONS = ("-mavx2", "-mfma", "-mf16c")
 
 
@@ -86,10 +87,11 @@ Multiply = Callable[[Tensor, Operand, Tensor, Iterable[GroupRows], range], None]
 class _EntryPoint:
     """A function of the library, built for the weights that `spec` describes."""
 
-    def __init__(self, name: str, argument_type: type, spec: OperandSpec, avx2: bool) -> None:
-        self._function = getattr(load(_options(spec, avx2)), f"narrowgemm_{name}")
-        self._function.argtypes = (argument_type, c_void_p)
-        self._parallel_for = _parallel_for()
+    def __init__(self, name: str, spec: OperandSpec, avx2: bool) -> None:
+        # It takes a pointer to its arguments and `parallel_for`, and returns 0 if all went well.
+        # Declaring that in `argtypes` would only slow each call.
+        self.function = getattr(load(_options(spec, avx2)), f"narrowgemm_{name}")
+        self.parallel_for = c_void_p(_parallel_for())
         # Held here, since `weights` has only their addresses.
         self._tables = tables = _tables(spec.element, spec.format and spec.format.scale)
         data, scale = _layout(spec.data), _layout(spec.scale or spec.data)
@@ -103,13 +105,9 @@ class _EntryPoint:
             **{name: table.data_ptr() for name, table in tables.items()},
         )
 
-    def run(self, arguments: bytes | _ProductArguments) -> None:
-        if self._function(arguments, self._parallel_for):
-            raise RuntimeError("the product ran out of memory, or torch's thread pool failed")
-
 
 def prepare(spec: OperandSpec, avx2: bool) -> Multiply:
-    kernel = _EntryPoint("product", ctypes.POINTER(_ProductArguments), spec, avx2)
+    kernel = _EntryPoint("product", spec, avx2)
     data_step, scale_step, global_step = [
         view.matrix_stride * view.dtype.itemsize if view else 0
         for view in (spec.data, spec.scale, spec.global_scale)
@@ -135,7 +133,8 @@ def prepare(spec: OperandSpec, avx2: bool) -> Multiply:
             arguments.tokens = first_token + 4 * start * token_stride
             arguments.out = first_out + 4 * start * out_stride
             arguments.m = end - start
-            kernel.run(arguments)
+            if kernel.function(ctypes.byref(arguments), kernel.parallel_for):
+                raise RuntimeError(_FAILURE)
 
     return multiply
 
@@ -154,7 +153,7 @@ def is_linear(problem: Problem) -> bool:
 
 def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
     """The whole call in C, from its addresses alone."""
-    kernel = _EntryPoint("linear", ctypes.c_char_p, problem.b, avx2)
+    kernel = _EntryPoint("linear", problem.b, avx2)
     layout = bytes(
         _LinearLayout(
             weights=kernel.weights,
@@ -178,7 +177,12 @@ def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
     }
     addresses_or_nulls = "".join("Q" if view else "8x" for view in views.values())
     pack = struct.Struct(f"={len(layout)}s{addresses_or_nulls}").pack
-    return LinearLaunch(lambda *addresses: kernel.run(pack(layout, *addresses)))
+
+    def at(*addresses: int) -> None:
+        if kernel.function(pack(layout, *addresses), kernel.parallel_for):
+            raise RuntimeError(_FAILURE)
+
+    return LinearLaunch(at)
 
 
 def _layout(view: View) -> _PlainLayout:

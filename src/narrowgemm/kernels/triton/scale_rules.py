@@ -262,8 +262,14 @@ def store_scales(
     # A block that is not finite keeps its NaN in the scale, and gets zeros for codes.
     not_finite = demand_bits >= INFINITY_BITS
     if block > 0 and not has_global_scale:
+        if ENCODING.scale == "e8m0":
+            # Under a bare power of two, every block's ceiling dequantises to the same constant.
+            limit = tl.full(values.shape, RULE.finite_limit, tl.float32)
+            ceiling = _rounded_down(limit, ENCODING.element)
+            scaled = times_blocks(tl.clamp(values, -ceiling, ceiling), inverse)
+        else:
+            scaled = _in_element_units(values, inverse, ENCODING, RULE)
         # No other block can hold NaN here, which saves a comparison for each value.
-        scaled = _in_element_units(values, inverse, ENCODING, RULE)
         scaled = tl.where(over_blocks(not_finite, values.shape[1]), 0.0, scaled)
     else:
         inverse = float_of(tl.where(not_finite, NAN_BITS, bits_of(inverse)))
