@@ -27,9 +27,3 @@ class Tiling(NamedTuple):
     stages: int
     dot: Dot
     native_fp8: bool  # whether the target has instructions that convert E4M3 and E5M2
-
-    def __str__(self) -> str:
-        return (
-            f"BLOCK_M {self.block_m}, BLOCK_N {self.block_n}, BLOCK_K {self.block_k}, "
-            f"{self.warps} warps, {self.stages} pipeline stages, {self.dot} instructions"
-        )
