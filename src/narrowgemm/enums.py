@@ -53,6 +53,7 @@ class Scaling(Choice):
 
 class Activation(Choice):
     relu = auto()
+    relu2 = auto()  # relu, squared
     gelu = auto()
     gelu_tanh = auto()
     silu = auto()

@@ -265,6 +265,8 @@ def _activate(x: Tensor, name: str, slope: float) -> Tensor:
     match activation := Activation(name):
         case Activation.relu:
             return torch.where(x < 0, 0.0, x)
+        case Activation.relu2:
+            return torch.where(x < 0, 0.0, x) ** 2
         case Activation.gelu:
             return x * torch.erfc(-x / math.sqrt(2)) / 2
         case Activation.gelu_tanh:

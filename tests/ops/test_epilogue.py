@@ -36,6 +36,7 @@ def test_the_reference_is_torchs_formula():
     gate, up = y[:, ::2].clamp(max=7), y[:, 1::2].clamp(-7, 7)
     expected = {
         "relu": y.relu(),
+        "relu2": y.relu().square(),
         "gelu": F.gelu(y),
         "gelu_tanh": F.gelu(y, approximate="tanh"),
         "silu": F.silu(y),

@@ -18,7 +18,7 @@ class Gated:
     """activation(gate) * (up + up_offset), half as wide as the product.
 
     Args:
-        activation: relu, gelu, gelu_tanh or silu.
+        activation: relu, relu2 (its square), gelu, gelu_tanh or silu.
         layout: "halves" has the gate's columns first; "interleaved" has them at even places.
         alpha: silu's slope, as in gate * sigmoid(alpha * gate).
         limit: clamps the gate from above, and up from both sides, before anything else.
@@ -57,7 +57,7 @@ class Epilogue:
     Args:
         alpha, beta: numbers, or tensors on the device: a scalar, or one per matrix or group.
         c: shaped like the product, before any gating. Unread when `beta` is the number 0.
-        activation: relu, gelu, gelu_tanh, silu, or a `Gated`.
+        activation: relu, relu2 (its square), gelu, gelu_tanh, silu, or a `Gated`.
         out_format: makes the result a `ScaledTensor`, with blocks along N.
         out_global_scale: the result's global scale. Without one, a format with E4M3 scales
             takes a second pass to find the amax.

@@ -27,6 +27,10 @@ _FORMULAS = {
         lambda x, _: x.relu(),
         lambda incoming, x, _: aten.threshold_backward(incoming, x, 0),
     ),
+    Activation.relu2.value: _Formulas(
+        lambda x, _: x.relu().square(),
+        lambda incoming, x, _: incoming * (2 * x.relu()),
+    ),
     Activation.gelu.value: _Formulas(
         lambda x, _: F.gelu(x),
         lambda incoming, x, _: aten.gelu_backward(incoming, x),

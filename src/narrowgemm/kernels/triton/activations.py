@@ -12,6 +12,9 @@ def activate(x: tl.tensor, slope: tl.tensor, NAME: tl.constexpr) -> tuple[tl.ten
     """
     if NAME == "relu":
         value, derivative = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
+    elif NAME == "relu2":
+        relu = tl.where(x < 0, 0.0, x)
+        value, derivative = relu * relu, 2 * relu
     elif NAME == "gelu":
         twice_cdf = 1 + tl.erf(x * 0.7071067812)
         value = 0.5 * x * twice_cdf

@@ -2,7 +2,7 @@
 // member, spelt as in Python, and its branch.
 #pragma once
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, relu2, gelu, gelu_tanh, silu };
 
 // x * sigmoid(argument)
 DEVICE float sigmoid_weighted(float x, float argument) {
@@ -14,6 +14,7 @@ template <Activation KIND>
 DEVICE float activate(float x, float slope) {
   if constexpr (KIND == Activation::none) return x;
   else if constexpr (KIND == Activation::relu) return x < 0.f ? 0.f : x;
+  else if constexpr (KIND == Activation::relu2) return x < 0.f ? 0.f : x * x;
   else if constexpr (KIND == Activation::gelu) return 0.5f * x * (1.f + erff(x * 0.7071067812f));
   else if constexpr (KIND == Activation::gelu_tanh)
     return sigmoid_weighted(x, 1.5957691216f * x * (1.f + 0.044715f * x * x));
