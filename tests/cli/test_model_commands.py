@@ -130,7 +130,8 @@ def test_quantize_accounts_for_every_matrix_and_file(source, tmp_path):
     report, before, after = report_of("quantize", source, "-o", out), load(source), load(out)
     names = ["layers.0.k_proj.weight", "layers.0.q_proj.weight"]
     assert [each["name"] for each in report["quantized"]] == names
-    assert_same_values(after, before | {name: ng.quantize(before[name], "nvfp4") for name in names})
+    fused = ng.quantize(torch.cat([before[name] for name in names]), "nvfp4")
+    assert_same_values(after, before | {names[0]: fused[:4], names[1]: fused[4:]})
     assert report["left"].keys() == before.keys() - {*names, "norm.weight"}
     assert "K is 24" in report["left"]["layers.0.experts.0.w1.weight"]
     assert "names alone" in report["note"]
@@ -159,7 +160,7 @@ def test_quantize_shows_its_progress_on_a_terminal(source, tmp_path, monkeypatch
 
 
 def test_quantize_needs_no_transformers(source, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "narrowgemm.integrations.transformers.skeleton", None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     edit_json(source / "config.json", lambda config: config.update(model_type="llama"))
     assert "names alone" in report_of("quantize", source, "-o", tmp_path / "out")["note"]
     assert len(quantized_names(tmp_path / "out")) == 2
@@ -180,6 +181,25 @@ def test_quantize_options(source, tmp_path):
     assert torch.equal(
         ng.cat(fused[1]).dequantize(), ng.quantize(torch.cat(fused[0]), "nvfp4").dequantize()
     )
+    run("quantize", source, "-o", tmp_path / "c", "--no-share-scales")
+    apart = {
+        name: ng.quantize(load(source)[name], "nvfp4") for name in quantized_names(tmp_path / "c")
+    }
+    assert_same_values(load(tmp_path / "c"), load(source) | apart)
+
+
+def test_quantize_ends_with_the_loaders_that_open_its_output(tmp_path):
+    tiny_model("granitemoe", BF16).save_pretrained(tmp_path / "in")
+    lines = run("quantize", tmp_path / "in", "-o", tmp_path / "out").stdout.splitlines()
+    assert lines[-3].startswith("Does not open in transformers: it finds none of this model's")
+    assert lines[-2].startswith("Does not open in SGLang: its nvfp4 experts need sizes")
+    assert lines[-1].startswith("Opens in: narrowgemm, vLLM.")
+
+
+def test_quantize_fails_early_on_tensors_that_do_not_fit_their_model(source, tmp_path):
+    edit_json(source / "config.json", lambda config: config.update(model_type="llama"))
+    assert "model needs" in run("quantize", source, "-o", tmp_path / "out", status=1).stderr
+    assert list(tmp_path.iterdir()) == [source]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +222,10 @@ def test_skip_names_the_layers_that_it_does_in_quantize_model(tmp_path, pattern,
         (["-f", "mxfp6_e3m2"], 2, "no layout for mxfp6_e3m2"),
         (["--activations", "fp8_128x128"], 2, "cannot describe"),
         (["--scale-rule", "even"], 2, "'four_over_six'"),
-        (["-f", "mxfp4", "--share-scales"], 2, "is for nvfp4"),
+        (["--for", "tgi"], 2, "'sglang'"),
+        (["-f", "mxfp8", "--for", "sglang"], 1, "SGLang would not open it: it has no kernel"),
+        (["--activations", "nvfp4"], 1, "need calibration"),
+        (["--shard-gb", "1e308"], 2, "--shard-gb"),
         (["--skip", "k_prj"], 2, "Did you mean 'k_proj'"),
         (["--shard-gb", "nan"], 2, "--shard-gb"),
         (["--skip", "layers"], 1, "nothing to quantise"),

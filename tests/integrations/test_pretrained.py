@@ -86,7 +86,7 @@ def test_golden_models_stay_packed_and_match_their_twins(golden, tmp_path):
     stored = sum(each.data.nbytes for each in tensors if isinstance(each, ng.ScaledTensor))
     assert stored == sum(model.get_submodule(n).packed.data.nbytes for n in packed_formats(model))
     torch.testing.assert_close(logits(model), logits(twin), rtol=1e-4, atol=1e-6)
-    ng.save_pretrained(model, tmp_path / "again")
+    ng.save_pretrained(model, tmp_path / "again", share_scales=golden != "modelopt_nvfp4_moe")
     again = ng.from_pretrained(tmp_path / "again")
     torch.testing.assert_close(logits(again), logits(model), rtol=1e-5, atol=1e-6)
 
@@ -132,7 +132,7 @@ def test_activations_are_quantised_only_when_asked_and_are_saved(mixture, tmp_pa
     assert torch.equal(
         model.get_submodule(EXPERTS).gate_up.input_scale, torch.tensor(scales).amax(1)
     )
-    ng.save_pretrained(model, tmp_path / "second")
+    ng.save_pretrained(model, tmp_path / "second", share_scales=False)
     assert_same_logits(ng.from_pretrained(tmp_path / "second", activations=True), model)
 
 
@@ -152,7 +152,7 @@ def test_round_trip(tmp_path, architecture, weights, activations):
     model = tiny_model(architecture)
     model.generation_config.max_new_tokens = 7
     ng.quantize_model(model, weights, activations)
-    ng.save_pretrained(model, tmp_path, shard_bytes=20_000)
+    ng.save_pretrained(model, tmp_path, shard_bytes=20_000, loader="narrowgemm")
     again = ng.from_pretrained(tmp_path, activations=activations is not None)
     assert packed_formats(again).keys() == packed_formats(model).keys()
     for name in packed_formats(model):

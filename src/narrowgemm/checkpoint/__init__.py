@@ -2,6 +2,6 @@
 
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.reader import load, stream
-from narrowgemm.checkpoint.writer import save
+from narrowgemm.checkpoint.saving import save
 
 __all__ = ["CheckpointError", "load", "save", "stream"]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from narrowgemm.checkpoint.contents import PackedLayer
 from narrowgemm.checkpoint.documents import Section
 from narrowgemm.checkpoint.schemes import Method, Scheme, declared_cache, fp8_blocks
 from narrowgemm.formats.format import (
@@ -117,35 +118,53 @@ def _read_format(arguments: Section) -> Format:
     raise arguments.fault(key, "4 bits in groups of 16 or 32, 6 bits in groups of 32, or 8 bits")
 
 
-def describe(layers: Mapping[Scheme, Sequence[str]], ignored: Iterable[str]) -> dict[str, Any]:
-    """The `quantization_config` for these layers. The commonest scheme targets their class."""
-    ranked = sorted(layers, key=lambda scheme: -len(layers[scheme]))
-    groups = [_group(each, ["Linear"] if each is ranked[0] else layers[each]) for each in ranked]
-    packings = {group["format"] for group in groups}
+def describe(
+    groups: Sequence[tuple[Sequence[PackedLayer], Sequence[str]]],
+    ignored: Sequence[str],
+    cache_scheme: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    """The `quantization_config`. Each group is layers of one scheme, and the targets for them."""
+    layers = [layer for members, _ in groups for layer in members]
+    described = [_group(members[0], targets, layers) for members, targets in groups]
+    packings = {group["format"] for group in described} or {"dense"}
     return {
         "quant_method": NAME,
         "quantization_status": "compressed",
         "format": packings.pop() if len(packings) == 1 else "mixed-precision",
-        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": sorted(ignored),
-    }
+        "config_groups": {f"group_{index}": group for index, group in enumerate(described)},
+        "ignore": list(ignored),
+    } | ({"kv_cache_scheme": cache_scheme} if cache_scheme else {})
 
 
-def _group(scheme: Scheme, targets: Sequence[str]) -> dict[str, Any]:
-    inputs = None
-    if scheme.activations is not None:
-        calibrated = "local" if scheme.activations == NVFP4 else False
-        inputs = _arguments(scheme.activations, "token")
-        inputs["dynamic"] = calibrated if scheme.input_scale else True
+def is_spelt_as_groups(format: Format, layers: Iterable[PackedLayer]) -> bool:
+    """Whether FP8 weights with blocks along K get the strategy "group", rather than "block".
+
+    The servers take any "block" for 128 x 128, and refuse "group". But compressed-tensors allows a
+    partial block at the end of a row only under "block".
+    """
+    block = format.block
+    lengths = (layer.shape[1] for layer in layers if layer.format == format)
+    return isinstance(block, int) and not any(length % block for length in lengths)
+
+
+def _group(
+    layer: PackedLayer, targets: Sequence[str], layers: Iterable[PackedLayer]
+) -> dict[str, Any]:
+    format, inputs = layer.format, None
+    if layer.activations is not None:
+        calibrated = "local" if layer.activations == NVFP4 else False
+        inputs = _arguments(layer.activations, "token", as_groups=True)
+        inputs["dynamic"] = True if layer.input_scale is None else calibrated
+    weights = _arguments(format, "channel", is_spelt_as_groups(format, layers))
     return {
         "targets": list(targets),
-        "format": _PACKINGS.get(scheme.format, _FP8_PACKING),
-        "weights": _arguments(scheme.format, "channel") | {"dynamic": False},
+        "format": _PACKINGS.get(format, _FP8_PACKING),
+        "weights": weights | {"dynamic": False},
         "input_activations": inputs,
     }
 
 
-def _arguments(format: Format, row: str) -> dict[str, Any]:
+def _arguments(format: Format, row: str, as_groups: bool) -> dict[str, Any]:
     """`row` is the strategy that gives each row a scale."""
     arguments: dict[str, Any] = {
         "type": "float",
@@ -156,8 +175,7 @@ def _arguments(format: Format, row: str) -> dict[str, Any]:
         arguments["scale_dtype"] = _SCALE_DTYPES[format.scale]
     if isinstance(format.block, str):
         return arguments | {"strategy": row if format.block == "row" else "tensor"}
-    # FP8 weights go as tiles, even of one row, since only those may be partial.
-    if format.scale == "fp32" and row == "channel":
+    if not as_groups:
         return arguments | {"strategy": "block", "block_structure": list(block_sides(format))}
     strategy = "tensor_group" if format == NVFP4 else "group"
     return arguments | {"strategy": strategy, "group_size": format.block}

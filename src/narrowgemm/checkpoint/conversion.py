@@ -1,123 +1,149 @@
 """Quantises a float checkpoint into another, holding one matrix at a time."""
 
-import re
-import shutil
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowgemm.checkpoint import experts
-from narrowgemm.checkpoint.faults import CheckpointError
-from narrowgemm.checkpoint.folders import CONFIG, MODELOPT_CONFIG, stays_within
+from narrowgemm.checkpoint.contents import Contents, PackedLayer
+from narrowgemm.checkpoint.experts import Member, Stack
+from narrowgemm.checkpoint.faults import CheckpointError, brief
+from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.planning import Role
+from narrowgemm.checkpoint.reader import Reader, layer_order
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.checkpoint.writer import Writer
-from narrowgemm.formats import rules
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.siblings import amax_of, shared_global_scale
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.passes.relative_error import RelativeError
 
-# Projections that servers join into one product.
-_SIBLINGS = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-)
-_REWRITTEN_OR_HIDDEN = re.compile(r"model[.-].*safetensors|\.")
-_WEIGHTS = re.compile(r"\.(safetensors|bin|pth?|ckpt|pkl|gguf|h5|msgpack|onnx\w*)(\.index\.json)?$")
 
-
-class Converted(NamedTuple):
-    """`error` is norm-wise, against the original. A stack has that of its worst expert."""
-
-    name: str
-    shape: tuple[int, ...]
-    error: float
-
-
-@dataclass(frozen=True)
-class Conversion:
-    tensors: Mapping[str, Stored]
-    roles: Mapping[str, Role]
+class Options(NamedTuple):
     format: Format
     scale_rule: str | None
     activations: Format | None
     share_scales: bool
     device: torch.device
-    _largest_of: dict[tuple[Stored, ...], Tensor] = field(default_factory=dict, init=False)
 
-    def write(self, name: str, writer: Writer) -> Converted | None:
-        """None for a tensor that is copied as it is."""
-        tensor, role = self.tensors[name], self.roles.get(name)
-        if role is None or role.left_because:
-            writer.add(name, tensor.read())
-            return None
-        if role.stack is None:
-            packed, error = self._quantized(tensor, role, self._shared_scale(name))
-            writer.add(name, packed, self.activations)
-            return Converted(name, tensor.shape, error)
-        errors = []
-        for expert in range(tensor.shape[0]):
-            packed, error = self._quantized(tensor.member(expert), role, None)
-            errors.append(error)
-            for projection, part in experts.split(packed, role.stack).items():
-                member = experts.Member(role.module, expert, projection)
-                writer.add(member.name, part, self.activations)
-        return Converted(name, tensor.shape, max(errors))
 
-    def _quantized(
-        self, tensor: Stored, role: Role, global_scale: float | None
-    ) -> tuple[ScaledTensor, float]:
-        matrix = tensor.read().to(self.device)
-        _largest(matrix, tensor)
-        matrix = matrix.T.contiguous() if role.transposed else matrix
+class _Matrix(NamedTuple):
+    """What is quantised at once: a layer's weight, or one expert's gate and up together.
+
+    `quantize_model` finds the latter as one matrix. Joining them here gives the same bytes.
+    """
+
+    parts: tuple[Stored, ...]
+    transposed: bool
+    stack: Stack | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.parts[0].shape[:: -1 if self.transposed else 1]
+        return rows * len(self.parts), columns
+
+
+class _Output(NamedTuple):
+    matrix: _Matrix
+    projection: str | None = None  # of `matrix.stack`
+
+
+class Conversion:
+    """`names` are those of the tensors to write, in order.
+
+    `errors` gathers the norm-wise error of each source tensor, or of the worst expert in a stack.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        tensors: Mapping[str, Stored],
+        roles: Mapping[str, Role],
+        view: ModelView,
+        options: Options,
+    ) -> None:
+        self._options, self.errors = options, dict[str, float]()
+        roles = {name: role for name, role in roles.items() if not role.left_because}
+        self._copies = {name: tensor for name, tensor in tensors.items() if name not in roles}
+        self._outputs = dict(_outputs(tensors, roles, view))
+        self.names = sorted([*self._copies, *self._outputs], key=layer_order)
+        self.contents = Contents(reader.config.entries)
+        for name, tensor in self._copies.items():
+            self.contents.add_float(name, len(tensor.shape))
+        for name, (matrix, _) in self._outputs.items():
+            layer, (rows, columns) = name.removesuffix(".weight"), matrix.shape
+            rows //= len(matrix.stack.projections) if matrix.stack else 1
+            self.contents.packed[layer] = PackedLayer(
+                layer, options.format, (rows, columns), options.activations
+            )
+        is_shared = options.share_scales and options.format.scale == "e4m3"
+        self._siblings: dict[_Matrix, tuple[_Matrix, ...]] = {}
+        for group in view.sibling_groups(self.contents) if is_shared else ():
+            matrices = tuple(self._outputs[f"{layer}.weight"].matrix for layer in group)
+            self._siblings |= {matrix: matrices for matrix in matrices if matrix.stack is None}
+        # Mixtral's w2 is written between w1 and w3, so two matrices are kept.
+        self._quantized = functools.lru_cache(maxsize=2)(self._quantize)
+        self._shared_scale: Callable[..., float] = functools.cache(self._find_shared_scale)
+
+    def write(self, name: str, writer: Writer) -> None:
+        if name in self._copies:
+            writer.add(name, self._copies[name].read())
+            return
+        matrix, projection = self._outputs[name]
+        writer.add(name, self._quantized(matrix)[projection], self._options.activations)
+
+    def _quantize(self, matrix: _Matrix) -> Mapping[str | None, ScaledTensor]:
+        options, siblings = self._options, self._siblings.get(matrix)
+        global_scale = self._shared_scale(siblings) if siblings else None
+        parts = [_finite(part, options.device) for part in matrix.parts]
+        if len(parts) > 1:
+            interleaved = matrix.stack is not None and matrix.stack.interleaved
+            parts = [torch.stack(parts, 1).flatten(0, 1) if interleaved else torch.cat(parts)]
+        values = parts[0].T.contiguous() if matrix.transposed else parts[0]
         packed = quantize(
-            matrix, self.format, scale_rule=self.scale_rule, global_scale=global_scale
+            values, options.format, scale_rule=options.scale_rule, global_scale=global_scale
         )
         error = RelativeError()
-        error.add_quantized(packed, matrix)
-        return packed, error.value
+        error.add_quantized(packed, values)
+        for part in matrix.parts:
+            self.errors[part.name] = max(error.value, self.errors.get(part.name, 0.0))
+        return {None: packed} if matrix.stack is None else {**experts.split(packed, matrix.stack)}
 
-    def _shared_scale(self, name: str) -> float | None:
-        parent, _, own = name.removesuffix(".weight").rpartition(".")
-        names = (f"{parent}.{each}.weight" for group in _SIBLINGS if own in group for each in group)
-        family = tuple(self.tensors[each] for each in names if each in self.roles)
-        if not (self.share_scales and family):
-            return None
-        if family not in self._largest_of:
-            self._largest_of[family] = max(
-                (_largest(each.read(), each) for each in family), key=float
-            )
-        reach = rules.global_range(self.format, rules.as_rule(self.scale_rule, self.format))
-        return rules.stretch_to(reach, self._largest_of[family]).reciprocal().item()
+    def _find_shared_scale(self, siblings: tuple[_Matrix, ...]) -> float:
+        options = self._options
+        amaxes = [amax_of(_finite(each.parts[0], options.device)) for each in siblings]
+        return shared_global_scale(amaxes, options.format, options.scale_rule)
 
 
-def copy_side_files(folder: Path, writer: Writer) -> dict[str, str | None]:
-    """The tokenizer and whatever else lies beside the weights. Says why any was not copied."""
-    reasons: dict[str, str | None] = {}
-    for file in sorted(folder.iterdir()):
-        if file.name in (CONFIG, MODELOPT_CONFIG) or _REWRITTEN_OR_HIDDEN.match(file.name):
-            continue
-        if not stays_within(file, folder):
-            reasons[file.name] = "it is a link out of the folder"
-        elif not file.is_file():
-            reasons[file.name] = "it is not a file"
-        elif _WEIGHTS.search(file.name):
-            reasons[file.name] = "it holds other weights, or a pickle"
+def _outputs(
+    tensors: Mapping[str, Stored], roles: Mapping[str, Role], view: ModelView
+) -> Iterator[tuple[str, _Output]]:
+    members = {role.member: tensors[name] for name, role in roles.items() if role.member}
+    for name, role in roles.items():
+        tensor, stack = tensors[name], role.stack
+        if stack is None:
+            yield name, _Output(_Matrix((tensor,), role.transposed, None))
+        elif role.member is not None:
+            wanted = [role.member._replace(projection=each) for each in stack.projections]
+            for member in wanted:
+                if member not in members or members[member].shape != tensor.shape:
+                    raise CheckpointError(f"{tensor} has no {brief(member.name)} of its shape")
+            parts = tuple(members[member] for member in wanted)
+            yield name, _Output(_Matrix(parts, False, stack), role.member.projection)
         else:
-            shutil.copyfile(file, writer.stage / file.name)
-            reasons[file.name] = None
-    return reasons
+            for expert in range(tensor.shape[0]):
+                matrix = _Matrix((tensor.member(expert),), role.transposed, stack)
+                for projection in stack.projections:
+                    member = Member(role.module, expert, projection)
+                    yield view.stored_name(member), _Output(matrix, projection)
 
 
-def _largest(matrix: Tensor, source: Stored) -> Tensor:
-    largest = torch.stack(matrix.aminmax()).float().abs().max()
-    if not largest.isfinite():
-        raise CheckpointError(f"{source} holds NaN or Inf; leave it unquantised with --skip")
-    return largest
+def _finite(tensor: Stored, device: torch.device) -> Tensor:
+    values = tensor.read().to(device)
+    if not amax_of(values).isfinite():
+        raise CheckpointError(f"{tensor} holds NaN or Inf; leave it unquantised with --skip")
+    return values

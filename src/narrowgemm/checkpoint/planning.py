@@ -4,18 +4,20 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from narrowgemm.checkpoint.experts import Stack, as_member
+from narrowgemm import conventions
+from narrowgemm.checkpoint.experts import Member, Stack, as_member
+from narrowgemm.checkpoint.parts import shape_refusal
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.checkpoint.writer import shape_refusal
 from narrowgemm.errors import require_one_of
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.names import matches
 
 _LEFT_BY_NAME = {
-    "it is the output head": r"(^|\.)(lm_head|embed_out)\.weight$",
-    "its name is that of an embedding": r"(embed\w*|_emb|wte|wpe|\bshared|_bias)\.weight$",
-    "its name is that of a router": r"\b(gate|router|router\.layer|shared_expert_gate)\.weight$",
+    "it is the output head": rf"(^|\.)({'|'.join(conventions.OUTPUT_HEADS)})$",
+    "its name is that of an embedding": conventions.EMBEDDING_PATTERN,
+    "its name is that of a router": rf"\b({'|'.join(conventions.ROUTERS)})(\.layer)?$",
+    "its name is that of a head": rf"(^|\.)({'|'.join(conventions.TASK_HEADS)})(\.[^\d.]+)?$",
 }
 
 
@@ -26,7 +28,8 @@ class Role:
     module: str
     left_because: str | None = None
     transposed: bool = False  # stored with N last
-    stack: Stack | None = None  # of fused experts
+    stack: Stack | None = None  # for experts: the projections that the model holds as one matrix
+    member: Member | None = None  # if the tensor is one expert's projection, not a whole stack
 
 
 def plan(
@@ -67,12 +70,13 @@ def _role_by_name(tensor: Stored) -> Role:
         )
     if not name.endswith(".weight"):
         return Role(name, "it is not a layer's weight")
-    reasons = (reason for reason, pattern in _LEFT_BY_NAME.items() if re.search(pattern, name))
+    layer = name.removesuffix(".weight")
+    reasons = (reason for reason, pattern in _LEFT_BY_NAME.items() if re.search(pattern, layer))
     return Role(module, next(reasons, None))
 
 
 def _refusal(tensor: Stored, role: Role, format: Format) -> str | None:
     if tensor.dtype not in WIDE_DTYPES:
         return f"it has dtype {tensor.dtype}"
-    shape = tensor.shape[1:] if role.stack else tensor.shape
+    shape = tensor.shape[1:] if role.stack and not role.member else tensor.shape
     return shape_refusal(format, shape[::-1] if role.transposed else shape)

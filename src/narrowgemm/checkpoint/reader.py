@@ -53,7 +53,7 @@ class Reader:
         self.cache_scales = [tensors.pop(name) for name in names]
         self._check_leftovers(tensors)
         entries: dict[str, Entry] = {**tensors, **self.packed}
-        self.entries = {name: entries[name] for name in sorted(entries, key=_layer_order)}
+        self.entries = {name: entries[name] for name in sorted(entries, key=layer_order)}
 
     def check_scales(self) -> None:
         """Reads the scales of every packed weight, one weight at a time."""
@@ -158,6 +158,6 @@ def _layer_of(tensor: Stored, method: Method) -> str | None:
     return next((tensor.name.removesuffix(ending) for ending in endings), None)
 
 
-def _layer_order(name: str) -> str:
+def layer_order(name: str) -> str:
     """Sorts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(10), name)

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -34,15 +34,20 @@ class SideFiles(NamedTuple):
     left: dict[str, str]  # with the reason for each
 
 
-def copy_side_files(source: Path, stage: Path, hub_name: str | None = None) -> SideFiles:
-    """Copies into `stage` all that `source` holds apart from its checkpoint.
+def copy_side_files(
+    source: Path,
+    stage: Path,
+    hub_name: str | None = None,
+    is_wanted: Callable[[str], bool] = lambda name: True,
+) -> SideFiles:
+    """Copies into `stage` the wanted files that `source` holds apart from its checkpoint.
 
     A file that `stage` already has is neither replaced nor listed. Given the `hub_name` that
     `source` is a snapshot of, the side files that loading did not need are fetched first.
     """
     own = {file.relative_to(source).as_posix() for file in own_files(source)}
-    left = _fetch(hub_name, source, own) if hub_name else {}
-    names = [name for name in _walk(source, source, stage) if name not in own]
+    left = _fetch(hub_name, source, own, is_wanted) if hub_name else {}
+    names = [name for name in _walk(source, source, stage) if name not in own and is_wanted(name)]
     left |= _left_by_name(names, source)
     left |= _left_by_content([name for name in names if not _is_left(name, left)], source)
     copied = [name for name in names if not _is_left(name, left) and not (stage / name).exists()]
@@ -60,14 +65,18 @@ def module_folders(folder: Path) -> set[str]:
     return set()
 
 
-def _fetch(hub_name: str, snapshot: Path, own: Collection[str]) -> dict[str, str]:
+def _fetch(
+    hub_name: str, snapshot: Path, own: Collection[str], is_wanted: Callable[[str], bool]
+) -> dict[str, str]:
     """Returns why each of the repository's other files was not fetched."""
     try:
         names = [name for name in hub.file_names(hub_name, snapshot.name) if name not in own]
     except CheckpointError as error:  # as offline, where the cached files must do
         return {"any file that is not in the cache": f"the hub listed none: {error.__cause__}"}
     left = _left_by_name(names, snapshot)
-    if wanted := [glob.escape(name) for name in names if not _is_left(name, left)]:
+    if wanted := [
+        glob.escape(name) for name in filter(is_wanted, names) if not _is_left(name, left)
+    ]:
         hub.fetch(hub_name, snapshot.name, wanted)
     return left
 

@@ -1,37 +1,39 @@
 """Writes the compressed-tensors layout, tensor by tensor."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from narrowgemm.checkpoint import compressed
+from narrowgemm.checkpoint.contents import Contents, Loader, PackedLayer
 from narrowgemm.checkpoint.faults import CheckpointError, brief
-from narrowgemm.checkpoint.folders import CONFIG, Location
+from narrowgemm.checkpoint.folders import CONFIG, WEIGHTS_KEY, Location
+from narrowgemm.checkpoint.kv_cache import KVCache
+from narrowgemm.checkpoint.loaders import Verdicts, judge, shut_out
 from narrowgemm.checkpoint.methods import KEY
-from narrowgemm.checkpoint.schemes import Scheme
+from narrowgemm.checkpoint.model_view import ModelView
+from narrowgemm.checkpoint.parts import input_parts, weight_parts
 from narrowgemm.checkpoint.shard_writer import ShardWriter, write_json
+from narrowgemm.checkpoint.shards import tensors_in
 from narrowgemm.checkpoint.staging import staged
-from narrowgemm.errors import wrong_type
-from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, Format, block_sides
-from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, linear_scale
+from narrowgemm.checkpoint.targets import every_name, ignored_names
+from narrowgemm.formats.elements import WIDE_DTYPES
+from narrowgemm.formats.format import Format
+from narrowgemm.operands.scaled_tensor import Operand
 
 SHARD_BYTES = 4_000_000_000
 
 
 class Writer:
-    """`stage` takes any other file that is to appear with the checkpoint.
+    """`stage` takes any other file that is to appear with the checkpoint."""
 
-    `unquantized` gathers the layers that a reader must not expect to find packed.
-    """
-
-    def __init__(self, stage: Path, shards: ShardWriter) -> None:
+    def __init__(self, stage: Path, shards: ShardWriter, config: Mapping[str, Any]) -> None:
         self.stage, self.shards = stage, shards
-        self.unquantized = {"lm_head"}  # which is not written at all where it is tied
-        self._layers: dict[Scheme, list[str]] = {}
+        self.contents = Contents(without_quantization(config))
 
     def add(
         self,
@@ -40,157 +42,106 @@ class Writer:
         activations: Format | None = None,
         input_scale: Tensor | None = None,
     ) -> None:
-        layer = name.removesuffix(".weight")
         if isinstance(tensor, Tensor):
-            self.unquantized |= {layer} if tensor.ndim == 2 and layer != name else set()
+            self.contents.add_float(name, tensor.ndim)
             self.shards.add({name: tensor})
             return
+        layer = name.removesuffix(".weight")
         scheme = compressed.scheme_for(tensor.format, activations, input_scale is not None)
         try:
             if layer == name:
                 raise CheckpointError("compressed-tensors packs only a layer's '.weight'")
-            parts = _weight_parts(tensor, scheme) | _input_parts(scheme, input_scale)
+            parts = weight_parts(tensor, scheme) | input_parts(scheme, input_scale)
         except CheckpointError as error:
             raise CheckpointError(f"{brief(name)} cannot be saved: {error}") from None
         self.shards.add({layer + ending: part for ending, part in parts.items()})
-        self._layers.setdefault(scheme, []).append(layer)
+        self.contents.packed[layer] = PackedLayer(
+            layer,
+            tensor.format,
+            tuple(tensor.shape),
+            activations,
+            global_scale=1 / parts[scheme.global_scale].item() if scheme.global_scale else None,
+            input_scale=None if input_scale is None else input_scale.flatten()[0].item(),
+        )
 
-    def finish(self, config: Mapping[str, Any]) -> None:
+    def add_cache(self, cache: KVCache | None) -> None:
+        if cache is not None:
+            self.contents.cache_scheme = cache.scheme
+            for name in sorted(cache.scales):
+                self.shards.add({name: cache.scales[name]})
+
+    def close_shards(self) -> None:
+        """Leaves a checkpoint that `Reader` opens, though its config is not yet fit for others."""
+        # Servers read every safetensors file, and a side file may hold a draft model's layers.
+        for file in self.stage.glob("*.safetensors"):
+            with contextlib.suppress(CheckpointError):  # it is not ours to check
+                for tensor in tensors_in(file).values():
+                    if tensor.dtype in WIDE_DTYPES:
+                        self.contents.add_float(tensor.name, len(tensor.shape))
         self.shards.finish()
-        config = without_quantization(config)
-        if self._layers:
-            ignored = self.unquantized.difference(*self._layers.values())
-            config[KEY] = compressed.describe(self._layers, ignored)
+        self._write_config(ModelView(), {})
+
+    def finish(
+        self, view: ModelView, wanted: Loader | None, own_scales: Collection[str] | None
+    ) -> Verdicts:
+        """Follows `close_shards`. The arguments are those of `judge`."""
+        verdicts = judge(self.contents, view, wanted, own_scales)
+        # Without a model type, no other loader can even begin.
+        is_model = self.contents.packed and self.contents.model_types
+        self._write_config(view, verdicts if is_model else {})
+        return verdicts
+
+    def _write_config(self, view: ModelView, verdicts: Verdicts) -> None:
+        contents, config = self.contents, dict(self.contents.config)
+        if contents.packed or contents.cache_scheme:
+            ignored = ignored_names(contents, view)
+            config[KEY] = compressed.describe(self._groups(view), ignored, contents.cache_scheme)
+            shut_out(config[KEY], verdicts)
         write_json(self.stage / CONFIG, config)
+
+    def _groups(self, view: ModelView) -> list[tuple[list[PackedLayer], list[str]]]:
+        """The layers of each scheme, and the targets for them.
+
+        The first scheme targets the class Linear. transformers and vLLM take it for the experts',
+        so theirs comes first, or else the commonest.
+        """
+        alike = defaultdict(list)
+        for layer in self.contents.packed.values():
+            alike[layer.format, layer.activations, layer.input_scale is None].append(layer)
+        ranked = sorted(
+            alike.values(),
+            key=lambda group: (-sum(bool(each.member) for each in group), -len(group)),
+        )
+        groups = [(layers, ["Linear"]) for layers in ranked[:1]]
+        for layers in ranked[1:]:
+            names = {layer.name for layer in layers}
+            others = self.contents.packed.keys() - names
+            groups.append((layers, sorted(every_name(names, view) - others)))
+        return groups
 
 
 @contextlib.contextmanager
 def writing(
-    folder: Location, config: Mapping[str, Any], overwrite: bool, shard_bytes: int
+    folder: Location,
+    config: Mapping[str, Any],
+    overwrite: bool,
+    shard_bytes: int,
+    source: Path | None = None,
 ) -> Iterator[Writer]:
+    """The block must end with `close_shards` and `finish`. See `staged` for `source`."""
     if type(shard_bytes) is not int or shard_bytes < 1:
         raise ValueError(f"shard_bytes is {shard_bytes!r}; expected a positive integer")
     with (
-        staged(Path(folder).expanduser(), overwrite) as stage,
+        staged(folder, overwrite, source) as stage,
         contextlib.closing(ShardWriter(stage, shard_bytes)) as shards,
     ):
-        writer = Writer(stage, shards)
-        yield writer
-        writer.finish(config)
-
-
-def save(
-    tensors: Mapping[str, Operand] | Iterable[tuple[str, Operand]],
-    folder: Location,
-    *,
-    config: Mapping[str, Any] | None = None,
-    overwrite: bool = False,
-    shard_bytes: int = SHARD_BYTES,
-) -> None:
-    """Writes the compressed-tensors layout. Nothing appears in `folder` until all is written.
-
-    Args:
-        tensors: by unquantised name, as `load` returns or `stream` yields them. Each
-            `ScaledTensor` must be a matrix whose name ends in ".weight".
-        config: the rest of config.json.
-        overwrite: replaces a checkpoint that is already in the folder.
-        shard_bytes: the most that a shard holds, unless one weight alone is larger.
-
-    Raises:
-        CheckpointError: for a weight that the layout cannot hold.
-    """
-    with writing(folder, config or {}, overwrite, shard_bytes) as writer:
-        for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
-            if not isinstance(tensor, Tensor | ScaledTensor):
-                raise wrong_type(f"tensors[{name!r}]", tensor, "a tensor or a ScaledTensor")
-            writer.add(name, tensor)
+        yield Writer(stage, shards, config)
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops what describes the folder that the config came from, rather than the model."""
     return {
         key: without_quantization(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if key != KEY
+        if key not in (KEY, WEIGHTS_KEY, "compression_config")
     }
-
-
-def format_refusal(format: Format) -> str | None:
-    if compressed.holds(format):
-        return None
-    held = ", ".join(name for name, each in NAMED_FORMATS.items() if compressed.holds(each))
-    return f"compressed-tensors has no layout for {format}; it holds {held}"
-
-
-def activations_refusal(format: Format) -> str | None:
-    if compressed.holds(format) and not isinstance(format.block, tuple):
-        return None
-    return f"compressed-tensors cannot describe activations in {format}"
-
-
-def shape_refusal(format: Format, shape: Sequence[int]) -> str | None:
-    block = block_sides(format)[1]
-    if len(shape) != 2 or not all(shape):
-        return f"its shape is {tuple(shape)}, and compressed-tensors packs only matrices"
-    if format.scale != "fp32" and shape[1] % block:
-        return f"K is {shape[1]}, and compressed-tensors needs a multiple of {block} for {format}"
-    return None
-
-
-def _weight_parts(weight: ScaledTensor, scheme: Scheme) -> dict[str, Tensor]:
-    format = weight.format
-    if refusal := format_refusal(format) or shape_refusal(format, weight.shape):
-        raise CheckpointError(refusal)
-    data = weight.data.view(torch.float8_e4m3fn if format.element == "e4m3" else torch.uint8)
-    scale, given = linear_scale(weight), weight.global_scale
-    global_scale = _one_value(torch.ones(1) if given is None else given).to(scale.device)
-    if format == NVFP4:
-        assert scheme.global_scale is not None
-        parts = {
-            scheme.scale: scale.view(torch.float8_e4m3fn),
-            scheme.global_scale: _divisor(global_scale),
-        }
-    elif format.scale == "fp32":
-        scale = scale if given is None else scale.float() * global_scale
-        parts = {scheme.scale: _one_value(scale) if format.block == "tensor" else scale}
-    elif global_scale == 1:
-        parts = {scheme.scale: scale.view(torch.uint8)}
-    else:
-        raise CheckpointError(f"it has a global scale, which compressed-tensors' {format} lacks")
-    return {scheme.data: data} | parts
-
-
-def _input_parts(scheme: Scheme, input_scale: Tensor | None) -> dict[str, Tensor]:
-    format = scheme.activations
-    if format is None:
-        return {}
-    if refusal := activations_refusal(format):
-        raise CheckpointError(refusal)
-    if scheme.input_scale is None or input_scale is None:
-        return {}
-    if format != NVFP4 and format.block != "tensor":
-        raise CheckpointError(f"compressed-tensors has no fixed scale for activations in {format}")
-    scale = _one_value(input_scale)
-    return {scheme.input_scale: _divisor(scale) if format == NVFP4 else scale}
-
-
-def _one_value(scale: Tensor) -> Tensor:
-    values = scale.flatten()
-    if not (values.isfinite() & (values > 0)).all():
-        raise CheckpointError("its global scale is not finite and above zero")
-    if (values != values[0]).any():
-        raise CheckpointError("its rows differ in global scale; compressed-tensors holds only one")
-    return values[:1]
-
-
-def _divisor(multiplier: Tensor) -> Tensor:
-    """In binary floating point 1 / (1 / (1 / x)) is 1 / x, so a reciprocal comes back exactly.
-
-    That covers the global scales that `quantize` finds, and those read from this layout. Any
-    other may come back one unit in the last place away.
-    """
-    multiplier = multiplier.float().cpu()
-    # A weight of next to nothing gets the reciprocal of fp32's largest, whose own overflows.
-    largest = torch.tensor(torch.finfo(torch.float32).max, dtype=torch.float32, device="cpu")
-    if multiplier < largest.reciprocal():
-        raise CheckpointError(f"its global scale, {multiplier.item()}, has no reciprocal in fp32")
-    return multiplier.reciprocal().minimum(largest)

@@ -1,7 +1,7 @@
 """`narrowgemm quantize`."""
 
+import importlib.util
 import json
-import math
 import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,38 +10,47 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from narrowgemm.checkpoint import writer as layout
-from narrowgemm.checkpoint.conversion import Conversion, copy_side_files
+from narrowgemm.checkpoint.contents import Loader, Outcome
+from narrowgemm.checkpoint.conversion import Conversion, Options
 from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.kv_cache import converted_cache
+from narrowgemm.checkpoint.loaders import as_loader, judge
+from narrowgemm.checkpoint.model_view import ModelView
+from narrowgemm.checkpoint.parts import HELD_FORMATS, activations_refusal, format_refusal
 from narrowgemm.checkpoint.planning import Role, plan
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.checkpoint.staging import is_occupied
+from narrowgemm.checkpoint.side_files import copy_side_files
+from narrowgemm.checkpoint.staging import is_occupied, resolve_output
+from narrowgemm.checkpoint.writer import SHARD_BYTES, Writer, writing
 from narrowgemm.cli import options
-from narrowgemm.cli.checkpoints import (
-    Model,
-    Revision,
-    byte_size,
-    handling_files,
-)
+from narrowgemm.cli.checkpoints import Model, Revision, byte_size, handling_files
 from narrowgemm.cli.report import plain_table, print_parts, printable, progress_bar
-from narrowgemm.formats.format import NVFP4, Format, as_format
+from narrowgemm.formats.format import NAMED_FORMATS, Format, as_format
 from narrowgemm.formats.rules import as_rule
+from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.nn.names import gathered
 from narrowgemm.nn.recipes.history import is_history
 
 _WORST = 5
+_INPUT_FORMATS = [name for name, each in NAMED_FORMATS.items() if not activations_refusal(each)]
 
 
 def quantize(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
-    format: Annotated[str, typer.Option("--format", "-f", help="Of the weights.")] = "nvfp4",
+    format: Annotated[
+        str,
+        typer.Option("--format", "-f", help=f"Of the weights. One of {', '.join(HELD_FORMATS)}."),
+    ] = "nvfp4",
     scale_rule: Annotated[
         str | None, typer.Option(help="Such as mse, or four_over_six for nvfp4.")
     ] = None,
     activations: Annotated[
-        str | None, typer.Option(help="Declare that inputs are quantised to this format.")
+        str | None,
+        typer.Option(
+            help=f"Declare that inputs are quantised. One of {', '.join(_INPUT_FORMATS)}."
+        ),
     ] = None,
     skip: Annotated[
         list[str] | None,
@@ -50,62 +59,75 @@ def quantize(
     share_scales: Annotated[
         bool,
         typer.Option(
-            "--share-scales", help="One global scale for q, k and v, and for gate and up."
+            help="Give one nvfp4 global scale to layers that servers fuse, such as q, k and v. "
+            "Without it, vLLM and SGLang refuse the output."
         ),
-    ] = False,
+    ] = True,
+    loader: Annotated[
+        str | None,
+        typer.Option(
+            "--for", help=f"Write nothing unless this loader opens it. One of {', '.join(Loader)}."
+        ),
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a checkpoint in the output folder.")
     ] = False,
-    shard_gb: Annotated[
-        float, typer.Option(help="The most that one file holds.")
-    ] = layout.SHARD_BYTES / 1e9,
+    shard_gb: Annotated[float, typer.Option(help="The most that one file holds.")] = SHARD_BYTES
+    / 1e9,
     revision: Revision = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantise a model into the compressed-tensors layout, one tensor at a time."""
     with options.parsing():
-        weights, inputs = _formats(format, activations, share_scales)
+        weights, inputs = _formats(format, activations)
         as_rule(scale_rule, weights)
-        if not 1e-9 <= shard_gb < math.inf:
-            raise ValueError(f"--shard-gb is {shard_gb}; expected a size above zero")
-        place, output, shard_bytes = options.as_device(device), output.expanduser(), shard_gb * 1e9
+        wanted = as_loader(loader, "--for")
+        if not 1e-9 <= shard_gb <= 1e6:
+            raise ValueError(f"--shard-gb is {shard_gb}; expected a size from 1e-9 to 1e6")
+        chosen = Options(weights, scale_rule, inputs, share_scales, options.as_device(device))
     with handling_files():
+        output = resolve_output(output)
         if is_occupied(output) and not overwrite:
             raise FileExistsError(f"{output} is not empty; choose another, or pass --overwrite")
         reader = Reader(model, revision)
-        tensors = _float_tensors(reader, output)
-        known, unpacked, note = _known_roles(reader, tensors)
+        tensors = _float_tensors(reader)
+        view, known, note = _ask_transformers(reader, tensors)
     with options.parsing():
         roles = plan(tensors, known, weights, skip or [])
     left = {name: role.left_because for name, role in roles.items() if role.left_because}
-    conversion = Conversion(tensors, roles, weights, scale_rule, inputs, share_scales, place)
     with handling_files():
         if len(left) == len(roles):
             reasons = "".join(f"\n{label}: {reason}" for label, reason, _ in gathered(left))
             raise CheckpointError(f"{reader.folder} has nothing to quantise{reasons}")
-        with (
-            layout.writing(output, reader.config.entries, overwrite, round(shard_bytes)) as writer,
-            progress_bar() as progress,
-        ):
-            files = copy_side_files(reader.folder, writer)
-            task, converted = progress.add_task("", total=len(tensors)), []
-            for name in tensors:
-                progress.update(task, description=printable(name), refresh=True)
-                converted.append(conversion.write(name, writer))
-                progress.advance(task)
-            writer.unquantized |= unpacked | {roles[name].module for name in left}
+        conversion = Conversion(reader, tensors, roles, view, chosen)
+        judge(conversion.contents, view, wanted, None)  # so that a refusal comes before the work
+        config, shard_bytes = reader.config.entries, round(shard_gb * 1e9)
+        with writing(output, config, overwrite, shard_bytes, reader.folder) as writer:
+            files = copy_side_files(reader.folder, writer.stage, reader.hub_name)
+            _write_tensors(reader, conversion, writer)
+            verdicts = writer.finish(view, wanted, () if share_scales else None)
+            check_loadable(writer.stage)
+            reader.check_unchanged()
     report = {
         "output": str(output),
         "format": str(weights),
         "source_bytes": reader.nbytes,
         "output_bytes": writer.shards.nbytes,
-        "quantized": [each._asdict() for each in converted if each],
+        "quantized": [
+            {"name": name, "shape": tensor.shape, "error": conversion.errors[name]}
+            for name, tensor in tensors.items()
+            if name in conversion.errors
+        ],
         "left": left,
         "dropped": [name for name in reader.entries if is_history(name)],
-        "files_copied": [name for name, reason in files.items() if reason is None],
-        "files_left": {name: reason for name, reason in files.items() if reason},
+        "files_copied": files.copied,
+        "files_left": files.left,
         "note": note,
+        "opens_in": [each for each in Loader if verdicts[each].outcome == Outcome.opens],
+        "refused_by": {
+            each: verdict.reason for each, verdict in verdicts.items() if verdict.reason
+        },
     }
     if as_json:
         print(json.dumps(report, indent=2))
@@ -113,19 +135,15 @@ def quantize(
         print_parts(_parts(report))
 
 
-def _formats(name: str, activations: str | None, shared: bool) -> tuple[Format, Format | None]:
+def _formats(name: str, activations: str | None) -> tuple[Format, Format | None]:
     weights = as_format(name, "--format")
     inputs = None if activations is None else as_format(activations, "--activations")
-    if refusal := layout.format_refusal(weights) or (inputs and layout.activations_refusal(inputs)):
+    if refusal := format_refusal(weights) or (inputs and activations_refusal(inputs)):
         raise ValueError(refusal)
-    if shared and weights != NVFP4:
-        raise ValueError(f"--share-scales is for nvfp4's global scales; --format is {weights}")
     return weights, inputs
 
 
-def _float_tensors(reader: Reader, output: Path) -> dict[str, Stored]:
-    if output.exists() and output.samefile(reader.folder):
-        raise CheckpointError(f"--output is {output}, the model's own folder; expected another")
+def _float_tensors(reader: Reader) -> dict[str, Stored]:
     for weight in reader.packed.values():
         raise CheckpointError(
             f"{weight} is already quantised, to {weight.scheme.format}; expected a float model, "
@@ -138,18 +156,38 @@ def _float_tensors(reader: Reader, output: Path) -> dict[str, Stored]:
     }
 
 
-def _known_roles(
+def _ask_transformers(
     reader: Reader, tensors: Mapping[str, Stored]
-) -> tuple[Mapping[str, Role], set[str], str | None]:
-    """What transformers knows of the tensors, the layers that it says to leave, or else why not."""
-    try:
-        from narrowgemm.integrations.transformers.skeleton import Skeleton
+) -> tuple[ModelView, Mapping[str, Role], str | None]:
+    """What transformers knows of the model and of each tensor, or else a note that it does not."""
+    why = "transformers is not installed"
+    if importlib.util.find_spec("transformers") is not None:
+        from narrowgemm.integrations.transformers.configs import is_known
+        from narrowgemm.integrations.transformers.placement import place_entries
+        from narrowgemm.integrations.transformers.skeleton_view import SkeletonView
 
-        skeleton = Skeleton.of(reader)
-    except (ImportError, CheckpointError) as error:
-        return {}, set(), f"Layers were told apart by their names alone: {error}"
-    roles = {name: role for name, each in tensors.items() if (role := skeleton.role(each))}
-    return roles, skeleton.left.keys() & skeleton.layers.keys(), None
+        why = "transformers lacks this architecture"
+        if is_known(reader.config):
+            view = SkeletonView.of(reader)
+            place_entries(reader, view.skeleton)  # which raises unless the tensors fit the model
+            roles = {name: view.skeleton.role(tensor) for name, tensor in tensors.items()}
+            return view, {name: role for name, role in roles.items() if role}, None
+    return ModelView(), {}, f"Layers were told apart by their names alone, since {why}."
+
+
+def _write_tensors(reader: Reader, conversion: Conversion, writer: Writer) -> None:
+    with progress_bar() as progress:
+        task = progress.add_task("", total=len(conversion.names))
+        for name in conversion.names:
+            progress.update(task, description=printable(name), refresh=True)
+            conversion.write(name, writer)
+            progress.advance(task)
+    if method := reader.method:
+        scales = {each.name: each.read() for each in reader.cache_scales}
+        writer.add_cache(
+            converted_cache(method.name, method.cache_scheme, scales, conversion.names)
+        )
+    writer.close_shards()
 
 
 def _parts(report: dict[str, Any]) -> Iterator[Table | str]:
@@ -172,3 +210,8 @@ def _parts(report: dict[str, Any]) -> Iterator[Table | str]:
         yield f"Copied {', '.join(report['files_copied'])}."
     yield from (f"Did not copy {name}: {reason}." for name, reason in report["files_left"].items())
     yield f"Wrote {report['output']}: {byte_size(after)}, from {byte_size(before)}."
+    for loader, reason in report["refused_by"].items():
+        yield f"Does not open in {loader.label}: {reason}."
+    has_server = not {Loader.vllm, Loader.sglang}.isdisjoint(report["opens_in"])
+    labels = ", ".join(loader.label for loader in report["opens_in"])
+    yield f"Opens in: {labels}." + " A server must also have the architecture." * has_server

@@ -4,6 +4,7 @@ An offloaded module holds meta tensors. Its hook, or that of a module around it,
 ones by name for each call.
 """
 
+import contextlib
 import itertools
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -76,3 +77,20 @@ def hand_over(modules: Iterable[Module], offloads: Mapping[Module, Offload]) -> 
 
 def _tensors(module: Module) -> Iterator[tuple[str, Tensor]]:
     return itertools.chain(module.named_parameters(), module.named_buffers())
+
+
+@contextlib.contextmanager
+def onloaded(model: Module) -> Iterator[None]:
+    """Within the block, offloaded modules hold their values, on the CPU."""
+    restore = []
+    try:
+        for module, offload in offloads(model).items():
+            for held in (module._parameters, module._buffers):
+                for name, tensor in held.items():
+                    if tensor is not None and tensor.is_meta:
+                        restore.append((held, name, tensor))
+                        held[name] = offload.read(name)  # type: ignore[assignment]
+        yield
+    finally:
+        for held, name, tensor in restore:
+            held[name] = tensor  # type: ignore[assignment]

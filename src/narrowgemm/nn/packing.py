@@ -66,7 +66,7 @@ def quantize_model(
     as_rule(scale_rule, format)
     if not isinstance(share_scales, bool):
         raise wrong_type("share_scales", share_scales, "a bool")
-    layers, left, optional = select_layers(model, skip)
+    layers, left, optional = select_layers(model, skip, format)
     require_layers(layers, left, "pack")
     packer = _Packer(format, input_format, scale_rule, offloads(model))
     if share_scales and format.scale == "e4m3":
@@ -156,9 +156,9 @@ class _Packer:
 
 @dataclass(frozen=True)
 class PackIfStoredPacked:
-    """A hook before `load_state_dict`, on the parent of a head or a router that was left in float.
+    """A hook before `load_state_dict`, on the parent of a layer that was left in float by choice.
 
-    In version 1 `state_dict`s those layers are packed. Pickled models hold this class.
+    In version 1 `state_dict`s such layers are packed. Pickled models hold this class.
     """
 
     child: str
@@ -166,8 +166,8 @@ class PackIfStoredPacked:
     activations: Format | None
 
     def __call__(self, parent: Module, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
-        codes = f"{prefix}{self.child}.{keys_for(self.format, self.activations).data}"
-        if codes in state:
+        codes = keys_for(self.format, self.activations).data
+        if any(f"{prefix}{self.child}.{part}{codes}" in state for part in ("", "down.")):
             module = parent.get_submodule(self.child)
             packer = _Packer(self.format, self.activations, None, {})
             layers = select_layers(module).layers

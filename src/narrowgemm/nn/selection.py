@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from narrowgemm import conventions
+from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.nn.fused import FusedExperts, Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.training import TrainingConv1D, TrainingExperts
@@ -18,27 +19,55 @@ _PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
 class Selection(NamedTuple):
     layers: list[Layer]
     left: dict[str, str]  # why each other module that holds a matrix is not packed
-    optional: list[Layer]  # those of `left` that would run packed: heads and routers
+    optional: list[Layer]  # those of `left` that would run packed, such as heads and routers
 
 
-def select_layers(model: Module, skip: str | Iterable[str] = ()) -> Selection:
+def select_layers(
+    model: Module, skip: str | Iterable[str] = (), format: Format | None = None
+) -> Selection:
+    """With `format`, it leaves the layers of a transformers model that could not then be saved."""
     found, left = find_layers(model, skip, _trained_layer)
-    kept_wide, rewritten = dict(_heads_and_routers(model)), dict(_rewritten(model))
+    kept_wide = dict(_heads_and_routers(model))
     layers, optional = [], []
     for layer in found:
-        if reason := _reason_for(layer, rewritten):
-            left |= dict.fromkeys(layer.names, reason)
+        if is_rewritten(model, layer.names[0]):
+            left |= dict.fromkeys(layer.names, "the model rewrites its weight in place")
         elif reason := _reason_for(layer, kept_wide):
             left |= dict.fromkeys(layer.names, reason)
             optional.append(layer)
         else:
             layers.append(layer)
+    partial = {each: why for each in layers if format and (why := _partial_block(each, format))}
+    # A model of which nothing could be saved can still run packed.
+    if len(partial) < len(layers) and any(map(is_pretrained, model.modules())):
+        layers = [layer for layer in layers if layer not in partial]
+        optional += partial
+        left |= {name: reason for layer, reason in partial.items() for name in layer.names}
     return Selection(_without_tied(model, layers, left), left, optional)
 
 
 def is_pretrained(module: object) -> bool:
     """Whether it is a model of transformers, which need not be installed."""
     return any((base.__module__, base.__name__) == _PRETRAINED for base in type(module).__mro__)
+
+
+def is_rewritten(model: Module, name: str) -> bool:
+    parent, _, leaf = name.rpartition(".")
+    return conventions.REWRITTEN_CHILDREN.get(type(model.get_submodule(parent)).__name__) == leaf
+
+
+def partial_block_refusal(format: Format, in_features: int) -> str | None:
+    block = block_sides(format)[1]
+    if format.scale == "fp32" or not block or in_features % block == 0:
+        return None
+    return f"K is {in_features}, and compressed-tensors needs a multiple of {block} for {format}"
+
+
+def _partial_block(layer: Layer, format: Format) -> str | None:
+    refusals = (
+        partial_block_refusal(format, each.k_last()[0].shape[-1]) for each in layer.matrices
+    )
+    return next(filter(None, refusals), None)
 
 
 def _reason_for(layer: Layer, reasons: dict[str, str]) -> str | None:
@@ -75,12 +104,6 @@ def _is_head(model: Any, name: str, child: Module) -> bool:
     has_base = model.base_model is not model and is_pretrained(model.base_model)
     is_beside_base = has_base and not any(map(is_pretrained, child.modules()))
     return is_beside_base or name in conventions.TASK_HEADS
-
-
-def _rewritten(model: Module) -> Iterator[tuple[str, str]]:
-    for name, parent, leaf, _ in _children(model):
-        if conventions.REWRITTEN_CHILDREN.get(type(parent).__name__) == leaf:
-            yield name, "the model rewrites its weight in place"
 
 
 def _trained_layer(names: tuple[str, ...], module: Any) -> Layer | str:

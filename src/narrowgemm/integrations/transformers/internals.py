@@ -17,6 +17,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 __all__ = [
     "ConversionOps",
@@ -72,3 +73,23 @@ class NeverRead:
 
     def to(self, device: object, dtype: torch.dtype | None) -> torch.Tensor:
         return torch.empty(self._shape, dtype=dtype, device="meta")
+
+
+def rebuilt_when_quantized(model: PreTrainedModel) -> str | None:
+    """A class in `model` that transformers swaps for another under compressed-tensors."""
+    for name in {type(module).__name__ for module in model.modules()}:
+        methods = MODULES_TO_PATCH_FOR_QUANTIZATION.get(name, {}).get("quantization_methods", ())
+        if "compressed-tensors" in methods:  # type: ignore[operator]
+            return name
+    return None
+
+
+def can_initialize(model: PreTrainedModel) -> bool:
+    """Runs the initialisation that `from_pretrained` runs on every module, loaded or not."""
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    try:
+        model.initialize_weights()
+    except AttributeError:
+        return False
+    return True

@@ -1,36 +1,46 @@
 """`save_pretrained`."""
 
 import copy
+import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from narrowgemm.checkpoint import experts
 from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.faults import CheckpointError
-from narrowgemm.checkpoint.folders import Location
+from narrowgemm.checkpoint.folders import GENERATION_CONFIG, Location
+from narrowgemm.checkpoint.kv_cache import converted_cache
+from narrowgemm.checkpoint.loaders import as_loader
+from narrowgemm.checkpoint.reader import layer_order
 from narrowgemm.checkpoint.writer import SHARD_BYTES, writing
 from narrowgemm.errors import wrong_type
-from narrowgemm.formats.format import Format
-from narrowgemm.integrations.transformers.configs import GENERATION_CONFIG
+from narrowgemm.formats.format import NVFP4, Format
+from narrowgemm.integrations.loadable import check_loadable
+from narrowgemm.integrations.transformers import internals
+from narrowgemm.integrations.transformers.carried import Carried, Inputs
+from narrowgemm.integrations.transformers.origin import carried_for, copy_side_weights
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
+from narrowgemm.integrations.transformers.skeleton_view import SkeletonView
 from narrowgemm.nn.experts import Experts
-from narrowgemm.nn.linear import Linear
+from narrowgemm.nn.linear import GroupedLinear, Linear
+from narrowgemm.nn.offloading import onloaded
+from narrowgemm.nn.packing import OWN_SCALE
 from narrowgemm.nn.recipes.history import is_history
-from narrowgemm.operands.scaled_tensor import ScaledTensor
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 
 Packed = Mapping[str, Linear | Experts]
 
 
-class _Weight(NamedTuple):
-    place: Place
-    matrix: ScaledTensor
-    activations: Format | None
-    input_scale: Tensor | None
+class _Entry(NamedTuple):
+    """A tensor to write. It is read only then, since splitting an expert may copy it."""
+
+    read: Callable[[], Operand]
+    activations: Format | None = None
+    input_scale: Tensor | None = None
 
 
 def save_pretrained(
@@ -39,40 +49,66 @@ def save_pretrained(
     *,
     overwrite: bool = False,
     shard_bytes: int = SHARD_BYTES,
+    share_scales: bool = True,
+    loader: str | None = None,
 ) -> None:
     """Writes a model in the compressed-tensors layout. Nothing appears until all is written.
+
+    transformers, vLLM and SGLang each read the folder rightly, or else raise on it.
 
     Args:
         overwrite: replaces a checkpoint that is already in the folder.
         shard_bytes: the most that a shard holds, unless one weight alone is larger.
+        share_scales: False allows layers that servers fuse to have different NVFP4 global scales.
+            Layers that `quantize_model` packed with `share_scales=False` always may.
+        loader: "narrowgemm", "transformers", "vllm" or "sglang". Raises unless that one would open
+            the folder.
 
     Raises:
-        CheckpointError: for a layer that the layout cannot hold.
+        CheckpointError: for a layer that the layout cannot hold, or a folder that would not load.
+
+    Example:
+        >>> from transformers import LlamaConfig, LlamaForCausalLM
+        >>> sizes = dict(hidden_size=64, intermediate_size=64, num_attention_heads=2)
+        >>> model = LlamaForCausalLM(LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes))
+        >>> report = ng.quantize_model(model, "nvfp4")
+        >>> ng.save_pretrained(model, "tiny", loader="vllm")
     """
     if not isinstance(model, PreTrainedModel):
         raise wrong_type("model", model, "a transformers model")
-    skeleton = Skeleton(type(model), model.config)
+    wanted, skeleton = as_loader(loader), Skeleton(type(model), model.config)
     packed = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, Experts) or (isinstance(module, Linear) and module.format)
     }
-    floats = _float_state(model, skeleton, packed)
-    customary = _customary_names(skeleton, packed)
-    with writing(folder, _config_of(model), overwrite, shard_bytes) as writer:
-        for name, tensor in revert_weight_conversion(skeleton.model, floats).items():
-            writer.add(name, tensor)
+    with onloaded(model), writing(folder, _config_of(model), overwrite, shard_bytes) as writer:
+        carried = carried_for(model, skeleton)
+        entries, own_scales = _float_entries(model, skeleton, packed), set()
         for module_name, module in packed.items():
-            for place, matrix, activations, input_scale in _weights_of(module_name, module):
-                name = customary.get(place) or _own_name(skeleton, place)
-                writer.add(name, matrix, activations, input_scale)
-        writer.unquantized |= skeleton.layers.keys() - packed.keys()
+            for place, entry in _packed_entries(module_name, module, carried):
+                entries[name := skeleton.stored_name(place)] = entry
+                if OWN_SCALE in vars(module):
+                    own_scales.add(name.removesuffix(".weight"))
+        if carried is not None:
+            entries = _unused_entries(carried) | entries
+            copy_side_weights(carried, writer.stage)
+        for name in sorted(entries, key=layer_order):
+            entry = entries[name]
+            writer.add(name, entry.read(), entry.activations, entry.input_scale)
+        if carried is not None:
+            writer.add_cache(
+                converted_cache(carried.method, carried.cache_scheme, carried.cache_scales, entries)
+            )
         if model.can_generate():
             model.generation_config.to_json_file(writer.stage / GENERATION_CONFIG)
+        writer.close_shards()
+        writer.finish(SkeletonView(skeleton), wanted, own_scales if share_scales else None)
+        check_loadable(writer.stage)
 
 
-def _float_state(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -> dict[str, Tensor]:
-    """All but the packed weights, under the names that the model had before it was packed."""
+def _float_entries(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -> dict[str, _Entry]:
+    """All but the packed weights, under the names that this architecture's checkpoints use."""
     state = model.state_dict()
     for name, module in packed.items():
         if name not in skeleton.layers:
@@ -82,51 +118,72 @@ def _float_state(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -> 
             )
         for key in module.state_dict():
             del state[f"{name}.{key}"]
-        biases = {"bias": module.bias} if isinstance(module, Linear) else {}
-        if isinstance(module, Experts):
-            pairs = zip(skeleton.layers[name].matrices, (module.gate_up, module.down), strict=True)
-            biases = {f"{matrix.name}_bias": layer.bias for matrix, layer in pairs}  # type: ignore[misc]
-        state |= {f"{name}.{key}": bias for key, bias in biases.items() if bias is not None}
-    for follower, leader in model.all_tied_weights_keys.items():
+        for matrix, layer in zip(skeleton.layers[name].matrices, _layers_of(module), strict=True):
+            if layer.bias is not None:
+                state[f"{name}.{matrix.bias_name}"] = layer.bias  # type: ignore[assignment]
+    for follower, leader in internals.tied_weights(model).items():
         if {follower, leader} <= state.keys() and state[follower].is_set_to(state[leader]):
             del state[follower]
-    if strangers := [key for key in state if key not in skeleton.state and not is_history(key)]:
-        raise CheckpointError(
-            f"{strangers[0]!r} cannot be saved: a {type(model).__name__} has no such tensor"
-        )
-    return state
+    for key, tensor in state.items():
+        if key not in skeleton.state and not is_history(key):
+            raise CheckpointError(
+                f"{key!r} cannot be saved: a {type(model).__name__} has no such tensor"
+            )
+        if tensor.is_meta:
+            raise CheckpointError(f"{key!r} cannot be saved: it is on the meta device")
+    stored = internals.revert_weight_conversion(skeleton.model, state)
+    return {name: _Entry(tensor.detach) for name, tensor in stored.items()}
 
 
-def _weights_of(name: str, module: Linear | Experts) -> Iterator[_Weight]:
+def _layers_of(module: Linear | Experts) -> tuple[Linear | GroupedLinear, ...]:
+    return (module,) if isinstance(module, Linear) else (module.gate_up, module.down)
+
+
+def _packed_entries(
+    name: str, module: Linear | Experts, carried: Carried | None
+) -> Iterator[tuple[Place, _Entry]]:
+    declared = carried.inputs if carried else {}
     if isinstance(module, Linear):
-        yield _Weight(Place(name, 0), module.packed, module.activations, module.input_scale)
+        inputs = _inputs(module.activations, module.input_scale, declared.get(f"{name}.weight"))
+        yield Place(name, 0), _Entry(lambda: module.packed, *inputs)
         return
-    stacks = experts.stacks_for(module.activation)
-    for index, layer in enumerate((module.gate_up, module.down)):
+    for index, stack in enumerate(experts.stacks_for(module.activation)):
+        layer = _layers_of(module)[index]
         for expert in range(module.num_experts):
             scale = layer.input_scale
             scale = scale[expert] if scale is not None and scale.ndim else scale
-            for projection, matrix in experts.split(layer.packed[expert], stacks[index]).items():
-                place = Place(name, index, Member(name, expert, projection))
-                yield _Weight(place, matrix, layer.activations, scale)
+            for projection in stack.projections:
+                member = Member(name, expert, projection)
+                inputs = _inputs(layer.activations, scale, declared.get(member.name))
+                read = functools.partial(_projection, layer, stack, member)
+                yield Place(name, index, member), _Entry(read, *inputs)
 
 
-def _customary_names(skeleton: Skeleton, packed: Packed) -> dict[Place, str]:
-    """The names that this architecture's checkpoints use, which other loaders look for."""
-    weights = {
-        f"{name}.{matrix.name}": matrix.weight
-        for name in packed
-        for matrix in skeleton.layers[name].matrices
+def _projection(
+    layer: Linear | GroupedLinear, stack: experts.Stack, member: Member
+) -> ScaledTensor:
+    return experts.split(layer.packed[member.expert], stack)[member.projection]
+
+
+def _inputs(
+    activations: Format | None, scale: Tensor | None, declared: Inputs | None
+) -> tuple[Format | None, Tensor | None]:
+    """A layer that was loaded weight-only keeps the inputs that its checkpoint declared."""
+    if activations is not None or declared is None:
+        return activations, scale
+    if declared.format == NVFP4 and declared.scale is None:
+        return None, None  # the checkpoint lacked the scale, and no server can run without it
+    return declared.format, declared.scale
+
+
+def _unused_entries(carried: Carried) -> dict[str, _Entry]:
+    return {
+        name: _Entry(
+            functools.partial(carried.unused.__getitem__, name),
+            *_inputs(None, None, carried.inputs.get(name)),
+        )
+        for name in carried.unused
     }
-    names = revert_weight_conversion(skeleton.model, weights)
-    return {place: name for name in names if (place := skeleton.place(name))}
-
-
-def _own_name(skeleton: Skeleton, place: Place) -> str:
-    name = place.member.name if place.member else f"{place.module}.weight"
-    if skeleton.place(name) != place:
-        raise CheckpointError(f"{name!r} cannot be saved: {skeleton.why_unpackable(name)}")
-    return name
 
 
 def _config_of(model: PreTrainedModel) -> dict[str, Any]:

@@ -1,26 +1,31 @@
 """A model without memory, which says where each tensor of a checkpoint belongs."""
 
 import copy
+import functools
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
+
+from narrowgemm.checkpoint.experts import Member, as_member, stacks_for
+from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.planning import Role
+from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.checkpoint.shards import Stored
+from narrowgemm.conventions import DOWN
+from narrowgemm.integrations.transformers.configs import blaming, model_class_and_config
+from narrowgemm.integrations.transformers.internals import (
     ConversionOps,
     Transpose,
     WeightConverter,
     WeightRenaming,
+    get_model_conversion_mapping,
     rename_source_key,
+    revert_weight_conversion,
 )
-
-from narrowgemm.checkpoint.experts import DOWN, Member, as_member, stacks_for
-from narrowgemm.checkpoint.planning import Role
-from narrowgemm.checkpoint.reader import Reader
-from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.integrations.transformers.configs import blaming, model_class_and_config
 from narrowgemm.nn.fused import Matrix
-from narrowgemm.nn.walking import Layer, find_layers
+from narrowgemm.nn.selection import is_rewritten, select_layers
+from narrowgemm.nn.walking import Layer
 
 
 class Place(NamedTuple):
@@ -32,7 +37,7 @@ class Place(NamedTuple):
 
 
 class Skeleton:
-    """`layers` are those that can be packed. `left` has the reason for every other."""
+    """`layers` are those that can run packed. `left` says why we would not pack a module."""
 
     def __init__(self, model_class: type[PreTrainedModel], config: PreTrainedConfig) -> None:
         self.config = config
@@ -43,11 +48,12 @@ class Skeleton:
         conversions = get_model_conversion_mapping(self.model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
-        found, self.left = find_layers(self.model)
-        self.layers = {name: layer for layer in found for name in layer.names}
+        found, self.left, optional = select_layers(self.model)
+        self.layers = {name: layer for layer in (*found, *optional) for name in layer.names}
         # We leave the output head alone, but a checkpoint may not have.
         for name in self.left:
-            if type(linear := self.model.get_submodule(name)) is torch.nn.Linear:
+            linear = self.model.get_submodule(name)
+            if type(linear) is torch.nn.Linear and not is_rewritten(self.model, name):
                 matrix = Matrix("weight", linear.weight, linear.bias, transposed=False)
                 self.layers[name] = Layer((name,), linear, (matrix,), None)
 
@@ -67,6 +73,12 @@ class Skeleton:
         matching = (each for each in self._converters if pattern in each.source_patterns)
         return own, next((each.operations for each in matching), [])
 
+    def renames(self, name: str, own: str) -> bool:
+        """Whether transformers loads the tensor `name`, as it is, into the model's `own`."""
+        prefix = self.model.base_model_prefix
+        found = rename_source_key(name, self._renamings, self._converters, prefix, {own: True})
+        return found == (own, None) or name == own
+
     def place(self, name: str) -> Place | None:
         own, rearranged = self.own_name(name)
         if member := as_member(name):
@@ -76,6 +88,25 @@ class Skeleton:
                 return Place(module, int(member.projection == DOWN), member._replace(module=module))
         return None if rearranged else self._place_of_own(own)
 
+    def stored_name(self, place: Place) -> str:
+        """The name that this architecture's checkpoints use, which other loaders look for."""
+        if place in self._customary_names:
+            return self._customary_names[place]
+        name = place.member.name if place.member else f"{place.module}.weight"
+        if self.place(name) != place:
+            raise CheckpointError(f"{name!r} cannot be saved: {self.why_unpackable(name)}")
+        return name
+
+    @functools.cached_property
+    def _customary_names(self) -> dict[Place, str]:
+        weights = {
+            f"{name}.{matrix.name}": matrix.weight
+            for name, layer in self.layers.items()
+            for matrix in layer.matrices
+        }
+        names = revert_weight_conversion(self.model, weights)
+        return {place: name for name in names if (place := self.place(name))}
+
     def why_unpackable(self, name: str) -> str:
         own, rearranged = self.own_name(name)
         module = own.rpartition(".")[0]
@@ -84,22 +115,24 @@ class Skeleton:
         return "transformers rearranges it as it loads" if rearranged else "it is no layer's weight"
 
     def role(self, tensor: Stored) -> Role | None:
-        """For quantising a float checkpoint. None for a bias, or what the model does not have."""
+        """For quantising a float checkpoint. None for a bias."""
         name, (own, operations) = tensor.name, self.own_name(tensor.name)
         place, flipped = self.place(name), False
         if len(tensor.shape) == 3 and own in self.state and _only_transposes(operations):
             place = self._place_of_own(own)
             is_exempt = operations[0].check_dims and tensor.shape == self.state[own].shape  # type: ignore[attr-defined]
             flipped = not is_exempt
-        if name.endswith("bias") or (place is None and own not in self.state):
+        if name.endswith("bias"):
             return None
+        if place is None and own not in self.state:
+            return Role(name, "the model does not use it")
         if place is None:
             return Role(name, self.why_unpackable(name))
         layer, reason = self.layers[place.module], self.left.get(place.module)
-        if place.member:
-            return Role(place.module, reason)
-        transposed = layer.matrices[place.matrix].transposed != flipped
         stack = stacks_for(layer.experts.activation)[place.matrix] if layer.experts else None
+        if place.member:
+            return Role(place.module, reason, stack=stack, member=place.member)
+        transposed = layer.matrices[place.matrix].transposed != flipped
         return Role(place.module, reason, transposed, stack)
 
     def _place_of_own(self, own: str) -> Place | None:

@@ -1,0 +1,47 @@
+"""What a writer knows of the model whose tensors it writes."""
+
+import re
+
+from narrowgemm import conventions
+from narrowgemm.checkpoint.contents import OPENS, Contents, Outcome, PackedLayer, Verdict
+from narrowgemm.checkpoint.experts import Member
+from narrowgemm.formats.format import NVFP4
+from narrowgemm.nn.siblings import sibling_groups
+
+# transformers keeps the names of a dense model that is built like Llama. Its head is lm_head.
+_LLAMA_LAYER = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj(_with_mqa)?")
+
+
+class ModelView:
+    """Goes by the checkpoint's names alone. A subclass asks transformers, if it is there."""
+
+    def other_names(self, layer: str) -> set[str]:
+        """What a loader's own model may call a layer of the checkpoint."""
+        return set()
+
+    def stored_name(self, member: Member) -> str:
+        """The name under which this architecture's checkpoints hold an expert's projection."""
+        return member.name
+
+    def float_layers(self, contents: Contents) -> set[str]:
+        """The model's unpacked Linear layers, some of which are tied and so are not stored."""
+        return {conventions.OUTPUT_HEADS[0]}
+
+    def sibling_groups(self, contents: Contents) -> list[list[str]]:
+        return sibling_groups({name: each.shape[1] for name, each in contents.packed.items()})
+
+    def transformers_verdict(self, contents: Contents) -> Verdict:
+        # A checkpoint's own code names its modules as they are stored, and fuses no experts. But
+        # transformers may gain the architecture later, and then drop NVFP4 experts' global scales.
+        has_own_code = "auto_map" in contents.config
+        is_untied = contents.config.get("tie_word_embeddings") is False
+
+        def is_known_to_load(layer: PackedLayer) -> bool:
+            if layer.member:
+                return has_own_code and layer.format != NVFP4
+            return (has_own_code and is_untied) or bool(_LLAMA_LAYER.fullmatch(layer.name))
+
+        if all(map(is_known_to_load, contents.packed.values())):
+            return OPENS
+        reason = "it is not installed, or lacks this architecture, so its result cannot be checked"
+        return Verdict(Outcome.unchecked, reason)

@@ -1,0 +1,71 @@
+"""What a model's checkpoint holds and the model does not, found again when it is saved."""
+
+import contextlib
+from pathlib import Path
+
+import huggingface_hub
+import torch
+from transformers import PreTrainedModel
+
+from narrowgemm.checkpoint import hub
+from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.folders import CONFIG
+from narrowgemm.checkpoint.reader import Entry, Reader
+from narrowgemm.checkpoint.shards import Stored
+from narrowgemm.checkpoint.side_files import copy_side_files
+from narrowgemm.integrations.transformers.carried import Carried, carried_by
+from narrowgemm.integrations.transformers.placement import place_entries
+from narrowgemm.integrations.transformers.skeleton import Skeleton
+
+
+def carried_for(model: PreTrainedModel, skeleton: Skeleton) -> Carried | None:
+    """transformers' own loader drops draft layers, so they are read from its folder again."""
+    if (carried := carried_by(model)) is not None:
+        return carried
+    with contextlib.suppress(CheckpointError):  # the folder has gone, or is not one that we read
+        if (folder := _source_folder(model.name_or_path)) is None:
+            return None
+        reader = Reader(folder)
+        if reader.config.entries.get("architectures") != [type(model).__name__] or reader.packed:
+            return None
+        placement = place_entries(reader, skeleton)
+        if _is_still_its_source(model, skeleton, placement.floats):
+            unused = {name: entry.read() for name, entry in placement.unused.items()}
+            return Carried(folder, None, unused, {}, {}, {}, None)
+    return None
+
+
+def copy_side_weights(carried: Carried, stage: Path) -> None:
+    """Copies a draft model's own file. The tokenizer and the like are not the model's to save."""
+
+    def is_wanted(name: str) -> bool:
+        is_weights = name.endswith(".safetensors") and "/" not in name
+        return is_weights and not name.startswith("adapter_")
+
+    if (carried.source / CONFIG).exists():
+        copy_side_files(carried.source, stage, carried.hub_name, is_wanted)
+
+
+def _source_folder(name: str) -> Path | None:
+    if name and Path(name, CONFIG).is_file():
+        return Path(name)
+    with contextlib.suppress(ValueError):  # it is no hub name either
+        if hub.NAME.fullmatch(name):
+            cached = huggingface_hub.try_to_load_from_cache(name, CONFIG)
+            return Path(cached).parent if isinstance(cached, str) else None
+    return None
+
+
+def _is_still_its_source(
+    model: PreTrainedModel, skeleton: Skeleton, floats: dict[str, Entry]
+) -> bool:
+    """Draft layers belong to the weights that they were trained with. The vectors stand for all."""
+    state = model.state_dict()
+    for name, entry in floats.items():
+        held = state.get(skeleton.own_name(name)[0])
+        is_vector = isinstance(entry, Stored) and len(entry.shape) == 1
+        if not is_vector or held is None or held.shape != entry.shape:
+            continue
+        if held.is_meta or not torch.equal(held.cpu(), entry.read().to(held.dtype)):  # type: ignore[arg-type]
+            return False
+    return True

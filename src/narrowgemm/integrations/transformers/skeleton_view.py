@@ -1,0 +1,137 @@
+"""What transformers calls a checkpoint's layers, and what its own loader would make of them.
+
+That loader fills a weight that it does not find at random, with only a log line. So a checkpoint
+counts as right there only if each packed layer takes a path that is known to be right.
+"""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+
+from narrowgemm.checkpoint import compressed
+from narrowgemm.checkpoint.contents import Contents, PackedLayer, Verdict, verdict_from
+from narrowgemm.checkpoint.experts import Member
+from narrowgemm.checkpoint.model_view import ModelView
+from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.conventions import DOWN
+from narrowgemm.formats.format import NVFP4, element_of, scale_grid
+from narrowgemm.integrations.transformers import internals
+from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
+from narrowgemm.nn.siblings import merged, sibling_groups
+
+
+class SkeletonView(ModelView):
+    def __init__(self, skeleton: Skeleton) -> None:
+        self.skeleton = skeleton
+        self._places: dict[str, Place | None] = {}
+
+    @classmethod
+    def of(cls, reader: Reader) -> "SkeletonView":
+        return cls(Skeleton.of(reader))
+
+    def other_names(self, layer: str) -> set[str]:
+        own = self.skeleton.own_name(f"{layer}.weight")[0]
+        if not own.endswith(".weight") or own not in self.skeleton.state:
+            return set()
+        # Another class may open the folder: the base model alone, or a head around it.
+        model, own = self.skeleton.model, own.removesuffix(".weight")
+        prefix = f"{model.base_model_prefix}."
+        return {own, prefix + own if model.base_model is model else own.removeprefix(prefix)}
+
+    def stored_name(self, member: Member) -> str:
+        return self.skeleton.stored_name(
+            Place(member.module, int(member.projection == DOWN), member)
+        )
+
+    def float_layers(self, contents: Contents) -> set[str]:
+        modules = self.skeleton.model.named_modules(remove_duplicate=False)
+        linears = {name for name, module in modules if isinstance(module, torch.nn.Linear)}
+        return super().float_layers(contents) | linears - self._dense(contents).keys()
+
+    def sibling_groups(self, contents: Contents) -> list[list[str]]:
+        """Those that `quantize_model` finds under the model's names, and each expert's own."""
+        dense = self._dense(contents)
+        in_features = {own: layer.shape[1] for own, layer in dense.items()}
+        groups = sibling_groups(in_features, self.skeleton.model)
+        stored = [[dense[own].name for own in group] for group in groups]
+        return merged([*stored, *super().sibling_groups(contents)])
+
+    def transformers_verdict(self, contents: Contents) -> Verdict:
+        return verdict_from(self._misreadings(contents), self._failures(contents))
+
+    def _misreadings(self, contents: Contents) -> Iterator[str]:
+        skeleton = self.skeleton
+        if contents.packed and (name := internals.rebuilt_when_quantized(skeleton.model)):
+            yield f"it rebuilds {name} under other names, and fills them at random"
+        if contents.cache_scheme and contents.cache_scheme.get("num_bits") != 8:
+            yield "it takes only an FP8 KV cache from this layout"
+        tied = internals.tied_weights(skeleton.model)
+        for layer in contents.packed.values():
+            place = self._place(layer.name)
+            own, operations = skeleton.own_name(f"{layer.name}.weight")
+            if place is None:
+                if own in skeleton.state:
+                    yield f"it does not unpack {layer.name}"
+            elif place.member:
+                if not operations or own not in skeleton.state:
+                    yield "it finds none of this model's packed experts, and fills them at random"
+                if layer.format == NVFP4:
+                    yield "it drops the global scales of nvfp4 experts"
+            elif not isinstance(skeleton.layers[place.module].module, torch.nn.Linear):
+                yield f"it unpacks only Linear layers, and fills {layer.name} at random"
+            elif not self._finds_parts(layer, place):
+                yield f"it renames the weight of {layer.name}, and not its scales"
+            elif own in tied or own in tied.values():
+                yield f"it ties the weight of {layer.name}, and not its scales"
+        if len({layer.format for layer in self._fused_experts(contents)}) > 1:
+            yield "it reads all experts in one format"
+        # It sends whatever it rearranges through the experts' unpacking, which drops a float.
+        for layer in self._fused_experts(contents)[:1] or contents.packed.values():
+            if element_of(layer.format).bits < 8:
+                for name in filter(self._is_rearranged, sorted(contents.floats)):
+                    yield f"it expects {name} to be packed, and fills it at random or fails"
+                break
+
+    def _failures(self, contents: Contents) -> Iterator[str]:
+        for layer in self._fused_experts(contents):
+            rows, columns = scale_grid(layer.format, *layer.shape)
+            is_broadcast = columns == 1 and rows in (1, layer.shape[0])
+            if element_of(layer.format).bits == 8 and not is_broadcast:
+                yield f"it cannot unpack experts in {layer.format}"
+        narrow = [
+            own for own, each in self._dense(contents).items() if element_of(each.format).bits < 8
+        ]
+        if narrow and not self._initialises_without(narrow):
+            yield "it initialises this model by reading the weights that FP4 and FP6 replace"
+        if narrow and self.skeleton.config.dtype != torch.bfloat16:
+            yield "it unpacks FP4 and FP6 to bf16, so this model opens only with dtype='bfloat16'"
+
+    def _place(self, layer: str) -> Place | None:
+        if layer not in self._places:
+            self._places[layer] = self.skeleton.place(f"{layer}.weight")
+        return self._places[layer]
+
+    def _is_rearranged(self, layer: str) -> bool:
+        own, operations = self.skeleton.own_name(f"{layer}.weight")
+        return bool(operations) and own in self.skeleton.state
+
+    def _dense(self, contents: Contents) -> dict[str, PackedLayer]:
+        """The packed layers that are modules of the model, by the model's names."""
+        places = ((self._place(name), layer) for name, layer in contents.packed.items())
+        return {place.module: layer for place, layer in places if place and not place.member}
+
+    def _fused_experts(self, contents: Contents) -> list[PackedLayer]:
+        places = ((self._place(name), layer) for name, layer in contents.packed.items())
+        return [layer for place, layer in places if place and place.member]
+
+    def _finds_parts(self, layer: PackedLayer, place: Place) -> bool:
+        scheme = compressed.scheme_for(layer.format, layer.activations, bool(layer.input_scale))
+        parts = filter(None, (scheme.data, scheme.scale, scheme.global_scale, scheme.input_scale))
+        return all(self.skeleton.renames(layer.name + each, place.module + each) for each in parts)
+
+    def _initialises_without(self, layers: list[str]) -> bool:
+        model = copy.deepcopy(self.skeleton.model)
+        for name in layers:
+            del model.get_submodule(name).weight
+        return internals.can_initialize(model)

@@ -1,0 +1,234 @@
+"""transformers' own loader reads each folder that we write rightly, or raises, as we say it does."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from checkpoint_support import edit_json
+from plain_transformers import outputs, plain_loader
+from support import BF16, FP32, ROOT
+from typer.testing import CliRunner
+
+import narrowgemm as ng
+from narrowgemm.cli.app import app
+
+pytest.importorskip("compressed_tensors")
+
+LOCK = "not_for_transformers_use_narrowgemm_from_pretrained"
+TOKENS = {"vocab_size": 48, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+BLOCKS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+BLOCKS |= {"num_attention_heads": 2}
+DECODER = TOKENS | BLOCKS | {"num_key_value_heads": 2, "head_dim": 32}
+# Every expert takes every token, so that rounding cannot change the routing.
+MIXTURE = DECODER | {"num_local_experts": 2, "num_experts_per_tok": 2}
+QWEN = DECODER | {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WHISPER = {"d_model": 64, "num_mel_bins": 8, "max_source_positions": 8, "decoder_start_token_id": 1}
+for side in ("encoder", "decoder"):
+    WHISPER |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 96}
+VISION = BLOCKS | {"image_size": 16, "patch_size": 8}
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 16}
+FAMILIES = {
+    "LlamaForCausalLM": DECODER | {"tie_word_embeddings": True},
+    "LlamaForSequenceClassification": DECODER,
+    "GPTNeoXForCausalLM": TOKENS | BLOCKS,
+    "GPT2LMHeadModel": TOKENS | BLOCKS,
+    "BertForMaskedLM": TOKENS | BLOCKS,
+    "ViTForImageClassification": VISION,
+    "WhisperForConditionalGeneration": TOKENS | WHISPER,
+    "T5ForConditionalGeneration": TOKENS | {"d_model": 64, "d_ff": 96, "num_layers": 1, "d_kv": 8},
+    "MambaForCausalLM": TOKENS | {"hidden_size": 64, "num_hidden_layers": 1},
+    "Gemma3ForConditionalGeneration": {
+        "text_config": DECODER,
+        "vision_config": VISION,
+        "mm_tokens_per_image": 4,
+    },
+    "Qwen3MoeForCausalLM": QWEN,
+    "Qwen2MoeForCausalLM": QWEN | {"shared_expert_intermediate_size": 32},
+    "MixtralForCausalLM": MIXTURE,
+    "PhimoeForCausalLM": MIXTURE | {"router_jitter_noise": 0.0},
+    "GraniteMoeForCausalLM": MIXTURE,
+    "GptOssForCausalLM": MIXTURE,
+    "Llama4ForCausalLM": MIXTURE | {"intermediate_size_mlp": 96},
+    "NemotronHForCausalLM": {k: v for k, v in QWEN.items() if k != "num_hidden_layers"}
+    | MAMBA
+    | {"layers_block_type": ["mamba", "moe"], "n_routed_experts": 2, "chunk_size": 8}
+    | {"moe_shared_expert_intermediate_size": 32},
+}
+# The formats in which each family opens, where that is not all of these.
+FORMATS = ("nvfp4", "mxfp4", "fp8_row")
+OPENS_ONLY_IN = {
+    **dict.fromkeys(["GPT2", "GraniteMoe", "GptOss", "Llama4"], ()),
+    **dict.fromkeys(["T5", "Mamba", "Gemma3"], ("fp8_row",)),
+    **dict.fromkeys(["Qwen", "Mixtral", "Phimoe", "NemotronH"], ("mxfp4", "fp8_row")),
+}
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with plain_loader() as run:
+        yield run
+
+
+def float_folder(folder, family, dtype=BF16, **changes):
+    """Its matrices differ in size, so that a scale in the wrong place shows."""
+    model_class = getattr(transformers, family)
+    model = model_class(model_class.config_class(**FAMILIES[family] | changes))
+    for weight in model.parameters():
+        if weight.ndim > 1 and weight.shape[-1] > 8:
+            weight.data.normal_(0, weight.shape[-1] ** -0.5).mul_(0.5 + torch.rand(()))
+    model.to(dtype).save_pretrained(folder)
+    # Loading widens the few tensors that transformers keeps in fp32.
+    model_class.from_pretrained(folder).save_pretrained(folder)
+    return folder
+
+
+def quantized(source, output, *options):
+    words = ["quantize", str(source), "-o", str(output), "--json", *options]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def error_of(result, folder, activations=False):
+    expected = outputs(ng.from_pretrained(folder, activations=activations))
+    return ((result - expected).norm() / expected.norm()).item()
+
+
+def opens(plain, folder, family, activations=False):
+    """False if it raises. bf16 explains a few percent, and rounding FP8 inputs again a few more."""
+    result = plain(folder, family)
+    if isinstance(result, str):
+        return False
+    assert error_of(result, folder, activations) < (0.12 if activations else 0.04)
+    return True
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_opens_rightly_or_raises_as_reported(plain, tmp_path, family):
+    source = float_folder(tmp_path / "float", family)
+    expected = next((v for k, v in OPENS_ONLY_IN.items() if family.startswith(k)), FORMATS)
+    for format in FORMATS:
+        is_claimed = (
+            "transformers" in quantized(source, tmp_path / format, "-f", format)["opens_in"]
+        )
+        assert opens(plain, tmp_path / format, family) == is_claimed == (format in expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_command_and_the_api_write_the_same_bytes(tmp_path, family):
+    source = float_folder(tmp_path / "float", family)
+    cases = [("nvfp4", True)]
+    if "num_experts_per_tok" in FAMILIES[family]:
+        cases += [("nvfp4", False), ("fp8_tensor", True), ("fp8_128x128", True)]
+    for format, share_scales in cases:
+        folders = [tmp_path / f"{how}-{format}-{share_scales}" for how in ("command", "api")]
+        quantized(source, folders[0], "-f", format, *["--no-share-scales"] * (not share_scales))
+        model = getattr(transformers, family).from_pretrained(source)
+        ng.quantize_model(model, format, share_scales=share_scales)
+        ng.save_pretrained(model, folders[1])
+        weights = [(folder / "model.safetensors").read_bytes() for folder in folders]
+        configs = [json.loads((folder / "config.json").read_text()) for folder in folders]
+        assert weights[0] == weights[1]
+        assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
+
+
+def manuals_table():
+    page = (ROOT / "docs" / "checkpoints.md").read_text()
+    return re.findall(
+        r"^\| `(\w+)` \| ?`?(\w*)`? \| (\w+) \| (\w+) \| (\w+) \|$", page, re.MULTILINE
+    )
+
+
+@pytest.fixture(scope="module")
+def whole_tiles(tmp_path_factory):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128}
+    families = {
+        "LlamaForCausalLM": sizes,
+        "Qwen3MoeForCausalLM": sizes | {"moe_intermediate_size": 128},
+    }
+    return {
+        family: float_folder(tmp_path_factory.mktemp("float"), family, **changes)
+        for family, changes in families.items()
+    }
+
+
+@pytest.mark.parametrize("row", manuals_table(), ids=lambda row: "-".join(filter(None, row[:2])))
+def test_the_manuals_table(plain, whole_tiles, tmp_path, row):
+    weights, inputs, *cells = row
+    counts = dict.fromkeys(("transformers", "vllm", "sglang"), 0)
+    for family, source in whole_tiles.items():
+        options = ["-f", weights, *["--activations", inputs] * bool(inputs)]
+        loaders = quantized(source, tmp_path / family, *options)["opens_in"]
+        assert opens(plain, tmp_path / family, family, bool(inputs)) == ("transformers" in loaders)
+        counts = {loader: count + (loader in loaders) for loader, count in counts.items()}
+    assert cells == [("none", "dense", "all")[count] for count in counts.values()]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Qwen3MoeForCausalLM", ["-f", "nvfp4"]),
+        ("GraniteMoeForCausalLM", ["-f", "fp8_row"]),
+        ("GPT2LMHeadModel", ["-f", "mxfp4"]),
+        ("NemotronHForCausalLM", ["-f", "mxfp4", "--skip", "experts"]),
+    ],
+)
+def test_it_is_the_config_that_stops_a_silent_misreading(plain, tmp_path, family, options):
+    folder = tmp_path / "out"
+    quantized(float_folder(tmp_path / "float", family), folder, *options)
+    assert LOCK in plain(folder, family)
+    edit_json(
+        folder / "config.json",
+        lambda config: config["quantization_config"]["config_groups"]["group_0"].pop(LOCK),
+    )
+    assert not error_of(plain(folder, family), folder) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "options", "is_opened"),
+    [
+        ("LlamaForCausalLM", FP32, ["-f", "nvfp4"], False),
+        ("LlamaForCausalLM", FP32, ["-f", "fp8_row"], True),
+        ("LlamaForCausalLM", BF16, ["--no-share-scales"], True),
+        ("LlamaForCausalLM", BF16, ["-f", "fp8_1x128"], True),
+        ("LlamaForCausalLM", BF16, ["-f", "fp8_row", "--skip", "k_proj", "--skip", "mlp"], True),
+        ("Qwen3MoeForCausalLM", BF16, ["-f", "mxfp4", "--skip", "experts"], False),
+        ("Qwen3MoeForCausalLM", BF16, ["-f", "fp8_row", "--skip", "experts"], True),
+        ("Gemma3ForConditionalGeneration", BF16, ["--skip", "vision_tower"], True),
+    ],
+)
+def test_options(plain, tmp_path, family, dtype, options, is_opened):
+    report = quantized(float_folder(tmp_path / "float", family, dtype), tmp_path / "out", *options)
+    is_claimed = "transformers" in report["opens_in"]
+    assert opens(plain, tmp_path / "out", family) == is_claimed == is_opened
+
+
+def test_a_float_layer_stays_float_under_another_class(plain, tmp_path):
+    source = float_folder(tmp_path / "float", "LlamaForCausalLM")
+    quantized(source, tmp_path / "out", "-f", "fp8_row", "--skip", "down_proj")
+    expected = outputs(ng.from_pretrained(tmp_path / "out").model)
+    assert (plain(tmp_path / "out", "LlamaModel") - expected).norm() < 0.04 * expected.norm()
+
+
+def test_mixed_formats_and_packed_heads(plain, tmp_path):
+    family = "MixtralForCausalLM"
+    model = ng.from_pretrained(float_folder(tmp_path / "float", family, num_hidden_layers=2))
+    ng.quantize_model(model.model.layers[0].self_attn, "nvfp4")
+    ng.quantize_model(model.lm_head, "fp8_row")
+    ng.quantize_model(model, "mxfp4")
+    ng.save_pretrained(model, tmp_path / "out", loader="transformers")
+    assert opens(plain, tmp_path / "out", family)
+
+
+@pytest.mark.parametrize(
+    ("family", "is_opened"),
+    [("BertForMaskedLM", True), ("GPT2LMHeadModel", False), ("GraniteMoeForCausalLM", False)],
+)
+def test_checkpoint_save_keeps_the_same_rules(plain, tmp_path, family, is_opened):
+    quantized(float_folder(tmp_path / "float", family), tmp_path / "first", "-f", "fp8_row")
+    config = json.loads((tmp_path / "first" / "config.json").read_text())
+    ng.checkpoint.save(ng.checkpoint.stream(tmp_path / "first"), tmp_path / "second", config=config)
+    assert json.loads((tmp_path / "second" / "config.json").read_text()) == config
+    assert opens(plain, tmp_path / "second", family) == is_opened

@@ -1,0 +1,217 @@
+"""Saving loses nothing that was loaded, and never lets transformers write a packed model."""
+
+import copy
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+import transformers
+from checkpoint_support import MODELOPT, logits, modelopt_layer, tiny_model, write_checkpoint
+from plain_transformers import outputs, plain_loader
+from safetensors.torch import load_file, save_file
+from support import BF16, run_python
+from typer.testing import CliRunner
+
+import narrowgemm as ng
+from narrowgemm.cli.app import app
+
+ATTENTION = "model.layers.0.self_attn"
+
+
+def stored(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def calibrated(folder, architecture, has_cache_scales=True):
+    """As ModelOpt writes it, with an input scale for each layer and an FP8 KV cache."""
+    tiny_model(architecture, BF16, num_hidden_layers=1).save_pretrained(folder)
+    tensors = {}
+    for name, tensor in stored(folder).items():
+        layer = name.removesuffix(".weight")
+        if not name.endswith("_proj.weight"):
+            tensors[name] = tensor
+            continue
+        tensors |= modelopt_layer(layer, ng.quantize(tensor, "nvfp4", global_scale=2**-11))
+        tensors[f"{layer}.input_scale"] = torch.tensor(2.0 ** -(5 + len(layer) % 3))
+    if has_cache_scales:
+        tensors[f"{ATTENTION}.k_proj.k_scale"] = torch.tensor(0.125)
+        tensors[f"{ATTENTION}.v_proj.v_scale"] = torch.tensor(0.25)
+    method = MODELOPT | {"kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False}}
+    return write_checkpoint(folder, tensors, method, **config_in(folder))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_input_scales_and_cache_scales_survive_a_weight_only_load(tmp_path, architecture):
+    folders = [calibrated(tmp_path / "0", architecture), tmp_path / "1", tmp_path / "2"]
+    before, expected = stored(folders[0]), ng.from_pretrained(folders[0], activations=True)
+    model = pickle.loads(pickle.dumps(ng.from_pretrained(folders[0])))
+    shutil.rmtree(folders[0])
+    ng.save_pretrained(model, folders[1])
+    ng.save_pretrained(ng.from_pretrained(folders[1]), folders[2])
+    for folder in folders[1:]:
+        after = stored(folder)
+        for name in (name for name in before if name.endswith("input_scale")):
+            assert after[name.replace("input_", "input_global_")] == 1 / before[name]
+        assert [after[f"{ATTENTION}.{part}_scale"].item() for part in "kv"] == [0.125, 0.25]
+        assert config_in(folder)["quantization_config"]["kv_cache_scheme"]["num_bits"] == 8
+        assert torch.equal(logits(ng.from_pretrained(folder, activations=True)), logits(expected))
+
+
+@pytest.mark.parametrize("has_cache_scales", [True, False])
+def test_transformers_finds_the_scales_that_were_carried_over(tmp_path, has_cache_scales):
+    pytest.importorskip("compressed_tensors")
+    source = calibrated(tmp_path / "in", "llama", has_cache_scales)
+    ng.save_pretrained(ng.from_pretrained(source), tmp_path / "out", loader="transformers")
+    _, outcome = transformers.LlamaForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not outcome["missing_keys"] and not outcome["unexpected_keys"]
+    with plain_loader() as plain:
+        result = plain(tmp_path / "out", "LlamaForCausalLM")
+    expected = outputs(ng.from_pretrained(source, activations=True))
+    assert torch.cosine_similarity(result.flatten(), expected.flatten(), 0) > 0.95
+
+
+@pytest.fixture
+def drafted(tmp_path):
+    """With one draft layer among its weights, and another in a file of its own."""
+    folder = tmp_path / "float"
+    tiny_model("llama", BF16).save_pretrained(folder)
+    draft = {"mtp.fc.weight": torch.randn(64, 128), "mtp.norm.weight": torch.randn(64)}
+    save_file(stored(folder) | draft, folder / "model.safetensors", {"format": "pt"})
+    save_file({"draft.fc.weight": torch.randn(8, 32)}, folder / "model-mtp.safetensors")
+    (folder / "notes.txt").write_text("not the model's")
+    return folder
+
+
+@pytest.mark.parametrize("how", ["narrowgemm", "transformers", "command"])
+def test_draft_layers_survive_in_float(drafted, tmp_path, how):
+    out = tmp_path / "out"
+    if how == "command":
+        assert CliRunner().invoke(app, ["quantize", str(drafted), "-o", str(out)]).exit_code == 0
+    else:
+        loader = ng if how == "narrowgemm" else transformers.LlamaForCausalLM
+        model = loader.from_pretrained(drafted)
+        ng.quantize_model(model)
+        ng.save_pretrained(model, out)
+    for name in ("mtp.fc.weight", "mtp.norm.weight"):
+        assert torch.equal(stored(out)[name], stored(drafted)[name])
+    side = "model-mtp.safetensors"
+    assert (out / side).read_bytes() == (drafted / side).read_bytes()
+    assert {"mtp.fc", "draft.fc"} <= set(config_in(out)["quantization_config"]["ignore"])
+    assert (out / "notes.txt").exists() == (how == "command")
+
+
+def test_draft_layers_survive_saving_over_the_source(drafted):
+    model = ng.from_pretrained(drafted)
+    ng.quantize_model(model)
+    ng.save_pretrained(model, drafted, overwrite=True)
+    assert "mtp.fc.weight" in stored(drafted) and (drafted / "model-mtp.safetensors").exists()
+    assert {"mtp.fc", "draft.fc"} <= set(config_in(drafted)["quantization_config"]["ignore"])
+
+
+def test_another_models_draft_layers_are_not_taken(drafted, tmp_path):
+    model = transformers.LlamaForCausalLM.from_pretrained(drafted)
+    model.model.norm.weight.data += 1
+    ng.save_pretrained(model, tmp_path / "out")
+    assert "mtp.fc.weight" not in stored(tmp_path / "out")
+
+
+def test_an_offloaded_model_is_saved_whole(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    plain = tiny_model("gpt_oss")
+    offloaded = accelerate.cpu_offload(copy.deepcopy(plain), "cpu")
+    for name, model in (("plain", plain), ("offloaded", offloaded)):
+        ng.quantize_model(model)
+        ng.save_pretrained(model, tmp_path / name)
+    torch.testing.assert_close(
+        stored(tmp_path / "offloaded"), stored(tmp_path / "plain"), rtol=0, atol=0
+    )
+    assert offloaded.lm_head.weight.is_meta and torch.equal(logits(offloaded), logits(plain))
+
+
+def pack_by_hand(model):
+    model.model.layers[0].mlp.up_proj = ng.nn.Linear.from_float(model.model.layers[0].mlp.up_proj)
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [lambda m: ng.quantize_model(m.model), lambda m: ng.quantize_model(m.lm_head), pack_by_hand],
+)
+def test_transformers_save_refuses_before_it_touches_the_source(tmp_path, pack):
+    tiny_model("qwen3_moe", mlp_only_layers=[0]).save_pretrained(tmp_path)
+    before = {
+        file.name: (file.read_bytes(), file.stat().st_mtime_ns) for file in tmp_path.iterdir()
+    }
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    pack(model)
+    with pytest.raises(RuntimeError, match=r"narrowgemm\.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    assert before == {f.name: (f.read_bytes(), f.stat().st_mtime_ns) for f in tmp_path.iterdir()}
+
+
+def test_the_guard_holds_if_transformers_is_imported_afterwards(tmp_path):
+    code = f"""
+import sys, narrowgemm as ng
+layer = ng.nn.Linear(64, 48)
+assert "transformers" not in sys.modules
+from checkpoint_support import tiny_model
+model = tiny_model("qwen3_moe")
+model.lm_head = layer
+try:
+    model.save_pretrained({str(tmp_path / "out")!r})
+except RuntimeError as error:
+    print(error)
+"""
+    assert "such as lm_head" in run_python(code) and not (tmp_path / "out").exists()
+
+
+class OwnModel(transformers.PreTrainedModel):
+    config_class = transformers.PreTrainedConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.packed, self.plain = ng.nn.Linear(32, 8), torch.nn.Linear(32, 8)
+        self.post_init()
+
+    def _init_weights(self, module):
+        """Its layers draw their own."""
+
+
+def test_a_class_that_builds_its_own_packed_layers_may_save_them(tmp_path):
+    model = OwnModel(transformers.PreTrainedConfig())
+    model.save_pretrained(tmp_path)
+    assert torch.equal(stored(tmp_path)["packed.weight_e2m1"], model.packed.weight_e2m1)
+    ng.quantize_model(model)
+    with pytest.raises(RuntimeError, match="such as plain"):
+        model.save_pretrained(tmp_path)
+
+
+def test_nvfp4_activations_are_saved_uncalibrated_only_for_a_loader_that_needs_no_scales(tmp_path):
+    model = tiny_model("llama")
+    ng.quantize_model(model, "nvfp4", "nvfp4")
+    for loader in (None, "vllm"):
+        with pytest.raises(ng.checkpoint.CheckpointError, match="need calibration"):
+            ng.save_pretrained(model, tmp_path / "out", loader=loader)
+    assert not list(tmp_path.iterdir())
+    ng.save_pretrained(model, tmp_path / "out", loader="narrowgemm")
+    assert list(config_in(tmp_path / "out")["quantization_config"]["refused_by"]) == [
+        "vllm",
+        "sglang",
+    ]
+
+
+def test_scales_that_were_left_unshared_by_accident_stop_a_save(tmp_path):
+    model = tiny_model("llama")
+    ng.quantize_model(model, skip="k_proj")
+    ng.quantize_model(model)
+    with pytest.raises(ng.checkpoint.CheckpointError, match=r"k_proj.*different global scales"):
+        ng.save_pretrained(model, tmp_path / "out")
+    ng.save_pretrained(model, tmp_path / "out", share_scales=False)
+    assert torch.equal(logits(ng.from_pretrained(tmp_path / "out")), logits(model))
