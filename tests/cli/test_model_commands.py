@@ -124,6 +124,7 @@ def test_quantize_accounts_for_every_matrix_and_file(source, tmp_path):
     (source / "tokenizer.json").write_text("tokens")
     (source / "pytorch_model.bin").write_text("pickle")
     (source / "original").mkdir()
+    (source / "original" / "consolidated.00.pth").write_text("pickle")
     (tmp_path / "private").write_text("not the model's")
     (source / "notes.txt").symlink_to(tmp_path / "private")
     out = tmp_path / "out"
@@ -198,7 +199,7 @@ def test_quantize_ends_with_the_loaders_that_open_its_output(tmp_path):
 
 def test_quantize_fails_early_on_tensors_that_do_not_fit_their_model(source, tmp_path):
     edit_json(source / "config.json", lambda config: config.update(model_type="llama"))
-    assert "model needs" in run("quantize", source, "-o", tmp_path / "out", status=1).stderr
+    assert "config.json" in run("quantize", source, "-o", tmp_path / "out", status=1).stderr
     assert list(tmp_path.iterdir()) == [source]
 
 

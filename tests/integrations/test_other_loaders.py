@@ -1,4 +1,4 @@
-"""transformers' own loader reads each folder that we write rightly, or raises, as we say it does."""
+"""transformers' own loader reads each folder that we write rightly, or raises, as we report."""
 
 import json
 import re
@@ -53,15 +53,15 @@ FAMILIES = {
     "Llama4ForCausalLM": MIXTURE | {"intermediate_size_mlp": 96},
     "NemotronHForCausalLM": {k: v for k, v in QWEN.items() if k != "num_hidden_layers"}
     | MAMBA
-    | {"layers_block_type": ["mamba", "moe"], "n_routed_experts": 2, "chunk_size": 8}
+    | {"layers_block_type": ["mamba", "attention", "moe"], "n_routed_experts": 2, "chunk_size": 8}
     | {"moe_shared_expert_intermediate_size": 32},
 }
 # The formats in which each family opens, where that is not all of these.
 FORMATS = ("nvfp4", "mxfp4", "fp8_row")
 OPENS_ONLY_IN = {
     **dict.fromkeys(["GPT2", "GraniteMoe", "GptOss", "Llama4"], ()),
-    **dict.fromkeys(["T5", "Mamba", "Gemma3"], ("fp8_row",)),
-    **dict.fromkeys(["Qwen", "Mixtral", "Phimoe", "NemotronH"], ("mxfp4", "fp8_row")),
+    **dict.fromkeys(["T5", "Mamba", "Gemma3", "NemotronH"], ("fp8_row",)),
+    **dict.fromkeys(["Qwen", "Mixtral", "Phimoe"], ("mxfp4", "fp8_row")),
 }
 
 

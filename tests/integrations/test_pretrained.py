@@ -86,7 +86,7 @@ def test_golden_models_stay_packed_and_match_their_twins(golden, tmp_path):
     stored = sum(each.data.nbytes for each in tensors if isinstance(each, ng.ScaledTensor))
     assert stored == sum(model.get_submodule(n).packed.data.nbytes for n in packed_formats(model))
     torch.testing.assert_close(logits(model), logits(twin), rtol=1e-4, atol=1e-6)
-    ng.save_pretrained(model, tmp_path / "again", share_scales=golden != "modelopt_nvfp4_moe")
+    ng.save_pretrained(model, tmp_path / "again", share_scales=golden != "ct_nvfp4")
     again = ng.from_pretrained(tmp_path / "again")
     torch.testing.assert_close(logits(again), logits(model), rtol=1e-5, atol=1e-6)
 
@@ -360,6 +360,6 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(TypeError, match="model is a Linear"):
         ng.save_pretrained(model.lm_head, tmp_path / "out")
     ng.quantize_model(model, "mxfp6_e3m2")
-    with pytest.raises(CheckpointError, match=r"q_proj.weight' cannot be saved.*mxfp6_e3m2"):
+    with pytest.raises(CheckpointError, match=r"down_proj.weight' cannot be saved.*mxfp6_e3m2"):
         ng.save_pretrained(model, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from checkpoint_support import MODELOPT, logits, modelopt_layer, tiny_model, write_checkpoint
-from plain_transformers import outputs, plain_loader
+from plain_transformers import outputs
 from safetensors.torch import load_file, save_file
 from support import BF16, run_python
 from typer.testing import CliRunner
@@ -68,12 +68,11 @@ def test_transformers_finds_the_scales_that_were_carried_over(tmp_path, has_cach
     pytest.importorskip("compressed_tensors")
     source = calibrated(tmp_path / "in", "llama", has_cache_scales)
     ng.save_pretrained(ng.from_pretrained(source), tmp_path / "out", loader="transformers")
-    _, outcome = transformers.LlamaForCausalLM.from_pretrained(
+    model, outcome = transformers.LlamaForCausalLM.from_pretrained(
         tmp_path / "out", output_loading_info=True
     )
     assert not outcome["missing_keys"] and not outcome["unexpected_keys"]
-    with plain_loader() as plain:
-        result = plain(tmp_path / "out", "LlamaForCausalLM")
+    result = outputs(model)
     expected = outputs(ng.from_pretrained(source, activations=True))
     assert torch.cosine_similarity(result.flatten(), expected.flatten(), 0) > 0.95
 
@@ -133,7 +132,9 @@ def test_an_offloaded_model_is_saved_whole(tmp_path):
     torch.testing.assert_close(
         stored(tmp_path / "offloaded"), stored(tmp_path / "plain"), rtol=0, atol=0
     )
-    assert offloaded.lm_head.weight.is_meta and torch.equal(logits(offloaded), logits(plain))
+    tokens = torch.arange(3, 9)[None]
+    assert offloaded.lm_head.weight.is_meta
+    assert torch.equal(offloaded(tokens).logits, plain(tokens).logits)
 
 
 def pack_by_hand(model):
@@ -215,3 +216,13 @@ def test_scales_that_were_left_unshared_by_accident_stop_a_save(tmp_path):
         ng.save_pretrained(model, tmp_path / "out")
     ng.save_pretrained(model, tmp_path / "out", share_scales=False)
     assert torch.equal(logits(ng.from_pretrained(tmp_path / "out")), logits(model))
+
+
+@pytest.mark.skipif("exaone" not in transformers.CONFIG_MAPPING, reason="needs EXAONE 3")
+def test_a_model_type_that_borrows_another_ones_class_survives(tmp_path):
+    model = tiny_model("exaone")
+    model.config.model_type = "exaone"
+    ng.quantize_model(model)
+    ng.save_pretrained(model, tmp_path)
+    assert "transformer.h.0.mlp.c_fc_0.weight_packed" in stored(tmp_path)
+    assert torch.equal(logits(ng.from_pretrained(tmp_path)), logits(model))

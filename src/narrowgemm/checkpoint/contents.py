@@ -67,11 +67,12 @@ class PackedLayer:
 
 @dataclass
 class Contents:
-    """`floats` names the layers whose matrices are not packed."""
+    """`floats` names the layers that are not packed, and `float_tensors` all such tensors."""
 
     config: Mapping[str, Any]
     packed: dict[str, PackedLayer] = field(default_factory=dict)
     floats: set[str] = field(default_factory=set)
+    float_tensors: set[str] = field(default_factory=set)
     cache_scheme: Mapping[str, Any] | None = None
 
     @property
@@ -85,6 +86,7 @@ class Contents:
         return {kind for each in configs if isinstance(kind := each.get("model_type"), str)}
 
     def add_float(self, name: str, axes: int) -> None:
+        self.float_tensors.add(name)
         layer, _, last = name.rpartition(".")
         if (axes == 2 and last == "weight") or (axes == 3 and "expert" in layer):
             self.floats.add(layer)

@@ -49,7 +49,7 @@ class _Matrix(NamedTuple):
 
 class _Output(NamedTuple):
     matrix: _Matrix
-    projection: str | None = None  # of `matrix.stack`
+    projection: str = ""  # of `matrix.stack`, if it has one
 
 
 class Conversion:
@@ -96,7 +96,7 @@ class Conversion:
         matrix, projection = self._outputs[name]
         writer.add(name, self._quantized(matrix)[projection], self._options.activations)
 
-    def _quantize(self, matrix: _Matrix) -> Mapping[str | None, ScaledTensor]:
+    def _quantize(self, matrix: _Matrix) -> Mapping[str, ScaledTensor]:
         options, siblings = self._options, self._siblings.get(matrix)
         global_scale = self._shared_scale(siblings) if siblings else None
         parts = [_finite(part, options.device) for part in matrix.parts]
@@ -111,7 +111,7 @@ class Conversion:
         error.add_quantized(packed, values)
         for part in matrix.parts:
             self.errors[part.name] = max(error.value, self.errors.get(part.name, 0.0))
-        return {None: packed} if matrix.stack is None else {**experts.split(packed, matrix.stack)}
+        return {"": packed} if matrix.stack is None else experts.split(packed, matrix.stack)
 
     def _find_shared_scale(self, siblings: tuple[_Matrix, ...]) -> float:
         options = self._options

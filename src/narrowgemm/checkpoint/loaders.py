@@ -10,7 +10,7 @@ from typing import Any
 from narrowgemm.checkpoint.contents import OPENS, Contents, Loader, Outcome, Verdict
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.model_view import ModelView
-from narrowgemm.checkpoint.servers import sglang_verdict, vllm_verdict
+from narrowgemm.checkpoint.servers import Hazards, sglang_verdict, vllm_verdict
 from narrowgemm.errors import require_one_of
 
 Verdicts = dict[Loader, Verdict]
@@ -56,11 +56,12 @@ def judge(
             "name a loader that finds those scales as it runs, with --for narrowgemm or "
             "loader='narrowgemm'"
         )
+    hazards = Hazards(unshared, view.split_layers(contents))
     verdicts = {
         Loader.narrowgemm: OPENS,
         Loader.transformers: view.transformers_verdict(contents),
-        Loader.vllm: vllm_verdict(contents, unshared),
-        Loader.sglang: sglang_verdict(contents, unshared),
+        Loader.vllm: vllm_verdict(contents, hazards),
+        Loader.sglang: sglang_verdict(contents, hazards),
     }
     if wanted is not None:
         if verdicts[wanted].outcome not in (Outcome.opens, Outcome.unchecked):

@@ -30,6 +30,10 @@ class ModelView:
     def sibling_groups(self, contents: Contents) -> list[list[str]]:
         return sibling_groups({name: each.shape[1] for name, each in contents.packed.items()})
 
+    def split_layers(self, contents: Contents) -> list[str]:
+        """The packed layers that the architecture's checkpoints hold as part of a larger tensor."""
+        return []
+
     def transformers_verdict(self, contents: Contents) -> Verdict:
         # A checkpoint's own code names its modules as they are stored, and fuses no experts. But
         # transformers may gain the architecture later, and then drop NVFP4 experts' global scales.

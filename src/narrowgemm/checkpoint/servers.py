@@ -55,11 +55,16 @@ _BUILT_IN_FLOAT = re.compile(r"\bindexer\.(wk|weights_proj)$|\bcompressor\.")
 _LLAMA4_PERMUTED = re.compile(r"\blayers\.\d+\.self_attn\.[qk]_proj$")
 
 
-def vllm_verdict(contents: Contents, unshared: Sequence[Sequence[str]]) -> Verdict:
-    """`unshared` are the groups of siblings whose global scales differ."""
+class Hazards(NamedTuple):
+    """What only the model, and not the checkpoint's names, can show."""
 
+    unshared: Sequence[Sequence[str]]  # groups of siblings whose global scales differ
+    split: Sequence[str]  # see `ModelView.split_layers`
+
+
+def vllm_verdict(contents: Contents, hazards: Hazards) -> Verdict:
     def misreadings() -> Iterator[str]:
-        yield from _misreadings_of_both(contents, unshared)
+        yield from _misreadings_of_both(contents, hazards)
         for layer in _llama4_permuted(contents):
             if block_sides(layer.format)[0] > 1:
                 yield f"it reorders the rows of {layer.name}, whose tiles then have other scales"
@@ -72,9 +77,9 @@ def vllm_verdict(contents: Contents, unshared: Sequence[Sequence[str]]) -> Verdi
     return verdict_from(misreadings(), failures())
 
 
-def sglang_verdict(contents: Contents, unshared: Sequence[Sequence[str]]) -> Verdict:
+def sglang_verdict(contents: Contents, hazards: Hazards) -> Verdict:
     def misreadings() -> Iterator[str]:
-        yield from _misreadings_of_both(contents, unshared)
+        yield from _misreadings_of_both(contents, hazards)
         for name in contents.packed:
             if _is_head(name) or not re.search(r"\.\d+\.", f".{name}."):
                 yield f"it may build {name} in float, as it does heads and projectors"
@@ -101,9 +106,11 @@ def sglang_verdict(contents: Contents, unshared: Sequence[Sequence[str]]) -> Ver
     return verdict_from(misreadings(), failures())
 
 
-def _misreadings_of_both(contents: Contents, unshared: Sequence[Sequence[str]]) -> Iterator[str]:
+def _misreadings_of_both(contents: Contents, hazards: Hazards) -> Iterator[str]:
     packed, model_types = contents.packed, contents.model_types
-    for group in unshared:
+    for name in hazards.split:
+        yield f"it expects {name} inside a larger tensor"
+    for group in hazards.unshared:
         yield f"it gives {group[0]} and the layers fused with it one global scale"
     for _, row, names in named_siblings([*packed, *sorted(contents.floats)]):
         if row.fused and len({_scheme_of(packed.get(name)) for name in names}) > 1:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import textwrap
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -70,14 +70,14 @@ def _fed_alike(model: Module) -> Iterator[list[str]]:
     for name, module in model.named_modules(remove_duplicate=False):
         # The second package holds the code that comes with a checkpoint.
         if type(module).__module__.startswith(("transformers.", "transformers_modules.")):
-            for children in _children_fed_alike(type(module)):
+            for children in _children_fed_alike(type(module).forward):
                 yield [f"{name}.{child}".lstrip(".") for child in children]
 
 
 @functools.cache
-def _children_fed_alike(kind: type[Module]) -> list[list[str]]:
+def _children_fed_alike(forward: Callable[..., object]) -> list[list[str]]:
     try:
-        source = inspect.getsource(kind.forward)
+        source = inspect.getsource(forward)
     except OSError:  # there is no source, and so vLLM cannot rewrite it either
         return []
     calls = _CallsByArgument()

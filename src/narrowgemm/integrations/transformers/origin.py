@@ -23,7 +23,7 @@ def carried_for(model: PreTrainedModel, skeleton: Skeleton) -> Carried | None:
     if (carried := carried_by(model)) is not None:
         return carried
     with contextlib.suppress(CheckpointError):  # the folder has gone, or is not one that we read
-        if (folder := _source_folder(model.name_or_path)) is None:
+        if (folder := _source_folder(model.name_or_path or "")) is None:
             return None
         reader = Reader(folder)
         if reader.config.entries.get("architectures") != [type(model).__name__] or reader.packed:

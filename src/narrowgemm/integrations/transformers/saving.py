@@ -120,7 +120,7 @@ def _float_entries(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -
             del state[f"{name}.{key}"]
         for matrix, layer in zip(skeleton.layers[name].matrices, _layers_of(module), strict=True):
             if layer.bias is not None:
-                state[f"{name}.{matrix.bias_name}"] = layer.bias  # type: ignore[assignment]
+                state[f"{name}.{matrix.bias_name}"] = layer.bias
     for follower, leader in internals.tied_weights(model).items():
         if {follower, leader} <= state.keys() and state[follower].is_set_to(state[leader]):
             del state[follower]
@@ -189,4 +189,5 @@ def _unused_entries(carried: Carried) -> dict[str, _Entry]:
 def _config_of(model: PreTrainedModel) -> dict[str, Any]:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    return json.loads(config.to_json_string())
+    # Several model types may share a class, whose own type is the one that transformers writes.
+    return json.loads(config.to_json_string()) | {"model_type": model.config.model_type}

@@ -65,13 +65,17 @@ class Skeleton:
 
     def own_name(self, name: str) -> tuple[str, list[ConversionOps]]:
         """The model's name for a tensor, and how transformers rearranges it on the way."""
+        own, converter = self.conversion_of(name)
+        return own, converter.operations if converter else []
+
+    def conversion_of(self, name: str) -> tuple[str, WeightConverter | None]:
         own, pattern = rename_source_key(
             name, self._renamings, self._converters, self.model.base_model_prefix, self.state
         )
         if own not in self.state and name in self.state:
-            return name, []
+            return name, None
         matching = (each for each in self._converters if pattern in each.source_patterns)
-        return own, next((each.operations for each in matching), [])
+        return own, next(matching, None)
 
     def renames(self, name: str, own: str) -> bool:
         """Whether transformers loads the tensor `name`, as it is, into the model's `own`."""
@@ -90,15 +94,16 @@ class Skeleton:
 
     def stored_name(self, place: Place) -> str:
         """The name that this architecture's checkpoints use, which other loaders look for."""
-        if place in self._customary_names:
-            return self._customary_names[place]
+        if place in self.customary_names:
+            return self.customary_names[place]
         name = place.member.name if place.member else f"{place.module}.weight"
         if self.place(name) != place:
             raise CheckpointError(f"{name!r} cannot be saved: {self.why_unpackable(name)}")
         return name
 
     @functools.cached_property
-    def _customary_names(self) -> dict[Place, str]:
+    def customary_names(self) -> dict[Place, str]:
+        """For each matrix that this architecture's checkpoints hold as a tensor of its own."""
         weights = {
             f"{name}.{matrix.name}": matrix.weight
             for name, layer in self.layers.items()

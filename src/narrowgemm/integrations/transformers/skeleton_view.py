@@ -57,6 +57,11 @@ class SkeletonView(ModelView):
         stored = [[dense[own].name for own in group] for group in groups]
         return merged([*stored, *super().sibling_groups(contents)])
 
+    def split_layers(self, contents: Contents) -> list[str]:
+        customary = self.skeleton.customary_names
+        dense = self._dense(contents).items()
+        return [layer.name for own, layer in dense if Place(own, 0) not in customary]
+
     def transformers_verdict(self, contents: Contents) -> Verdict:
         return verdict_from(self._misreadings(contents), self._failures(contents))
 
@@ -86,12 +91,11 @@ class SkeletonView(ModelView):
                 yield f"it ties the weight of {layer.name}, and not its scales"
         if len({layer.format for layer in self._fused_experts(contents)}) > 1:
             yield "it reads all experts in one format"
-        # It sends whatever it rearranges through the experts' unpacking, which drops a float.
-        for layer in self._fused_experts(contents)[:1] or contents.packed.values():
-            if element_of(layer.format).bits < 8:
-                for name in filter(self._is_rearranged, sorted(contents.floats)):
-                    yield f"it expects {name} to be packed, and fills it at random or fails"
-                break
+        # It unpacks what it rearranges in the experts' format, and under FP4 or FP6 drops a float.
+        layers = self._fused_experts(contents) or contents.packed.values()
+        if any(element_of(layer.format).bits < 8 for layer in layers):
+            for name, _ in self._rearranged_floats(contents):
+                yield f"it expects {name} to be packed, and fills it at random or fails"
 
     def _failures(self, contents: Contents) -> Iterator[str]:
         for layer in self._fused_experts(contents):
@@ -99,6 +103,9 @@ class SkeletonView(ModelView):
             is_broadcast = columns == 1 and rows in (1, layer.shape[0])
             if element_of(layer.format).bits == 8 and not is_broadcast:
                 yield f"it cannot unpack experts in {layer.format}"
+        for name, count in self._rearranged_floats(contents):
+            if contents.packed and count > 1:
+                yield f"it cannot split {name} in a quantised checkpoint"
         narrow = [
             own for own, each in self._dense(contents).items() if element_of(each.format).bits < 8
         ]
@@ -112,9 +119,13 @@ class SkeletonView(ModelView):
             self._places[layer] = self.skeleton.place(f"{layer}.weight")
         return self._places[layer]
 
-    def _is_rearranged(self, layer: str) -> bool:
-        own, operations = self.skeleton.own_name(f"{layer}.weight")
-        return bool(operations) and own in self.skeleton.state
+    def _rearranged_floats(self, contents: Contents) -> Iterator[tuple[str, int]]:
+        """Each float `.weight` that transformers joins or splits, and how many tensors it gives."""
+        for name in sorted(contents.float_tensors):
+            own, converter = self.skeleton.conversion_of(name)
+            is_weight = converter and converter.source_patterns[0].rstrip("$").endswith(".weight")
+            if converter and is_weight and own in self.skeleton.state:
+                yield name, len(converter.target_patterns)
 
     def _dense(self, contents: Contents) -> dict[str, PackedLayer]:
         """The packed layers that are modules of the model, by the model's names."""
