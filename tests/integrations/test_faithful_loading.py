@@ -34,7 +34,10 @@ _BART = {"d_model": 32, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "init_std"
 _BART |= {"encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": 16}
 _ZAMBA = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "n_mamba_heads": 2}
 _ZAMBA |= {"num_key_value_heads": 2, "num_hidden_layers": 3, "use_mamba_kernels": False}
+_NEO = {"hidden_size": 32, "num_layers": 1, "num_heads": 2, "max_position_embeddings": 16}
 _OTHERS = {
+    "AlbertModel": _BERT | {"embedding_size": 16},
+    "GPTNeoForCausalLM": _NEO | {"attention_types": [[["global"], 1]]},
     "BertForMaskedLM": _BERT | {"num_hidden_layers": 1, "initializer_range": 0.2},
     "BartForConditionalGeneration": _BART,
     "T5ForConditionalGeneration": {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 1},
@@ -270,6 +273,8 @@ def test_labels_come_back_in_order(tmp_path):
         ("qwen3", "num_hidden_layers", 10**9),
         ("qwen3_moe", "num_local_experts", 10**9),
         ("gptj", "n_positions", 10**9),
+        ("GPTNeoForCausalLM", "attention_types", [[["global"], 10**9]]),
+        ("AlbertModel", "num_hidden_layers", 10**9),
     ],
 )
 def test_an_absurd_size_is_refused_quickly(tmp_path, kind, key, size):

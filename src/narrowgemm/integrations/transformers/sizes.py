@@ -8,8 +8,11 @@ model are first built on trial, with large numbers capped, and what grows with t
 import contextlib
 import copy
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 from typing import Any
 
 import torch
@@ -43,26 +46,28 @@ def check_counts(
     """Raises if a number in `entries` counts far more things than the checkpoint holds."""
     most = _SLACK * len(reader.entries) + _SPARE_PARAMETERS
     values = sum(math.prod(entry.shape) for entry in reader.entries.values())
-    for trial in (_capped(entries), entries) if _large_numbers(entries) else (entries,):
-        try:
-            config = make_config(copy.deepcopy(trial))
-            if trial is not entries and _long_lists(config.to_dict()) > _long_lists(entries):
+
+    def build(trial: dict[str, Any]) -> PreTrainedModel:
+        config = make_config(copy.deepcopy(trial))
+        with _limiting_parameters(most), torch.device("meta"):
+            return model_class(config)
+
+    try:
+        if _large_numbers(entries):
+            stored = max(_length(value) for _, value in _values(entries))
+            if _longest_list(lambda: make_config(_capped(entries))) > max(stored, _CAP // 2):
                 raise _refusal(reader, "makes a list of that length")
-            with _limiting_parameters(most), torch.device("meta"):
-                model = model_class(config)
-        except _TooManyParameters:
-            effect = (
-                f"gives the model over {most:,} parameters, for {len(reader.entries):,} tensors"
-            )
-            raise _refusal(reader, effect) from None
-        except CheckpointError:
-            raise
-        except Exception:
-            if trial is entries:  # otherwise the cap may be what the model objects to
-                raise
-    if (
-        needed := sum(each.numel() for each in model.parameters())
-    ) > _SLACK * values + _SPARE_VALUES:
+            with contextlib.suppress(Exception):  # the cap may be what the model objects to
+                build(_capped(entries))
+        model = build(entries)
+    except _TooManyParameters:
+        effect = f"gives the model over {most:,} parameters, for {len(reader.entries):,} tensors"
+        raise _refusal(reader, effect) from None
+    # ALBERT runs one layer this many times, so nothing that is built grows with it.
+    if _is_large(getattr(model.config, "num_hidden_layers", None)):
+        raise _refusal(reader, "is the model's depth")
+    needed = sum(each.numel() for each in model.parameters())
+    if needed > _SLACK * values + _SPARE_VALUES:
         raise _refusal(reader, f"gives the model {needed:,} weights, where {values:,} are stored")
 
 
@@ -98,6 +103,30 @@ def _limiting_parameters(most: int) -> Iterator[None]:
         yield
 
 
+def _longest_list(make_config: Callable[[], PreTrainedConfig]) -> int:
+    """The longest list or dict that transformers makes for a config, if only to drop or reject it.
+
+    A profile hook sees what each function returns, and what a config holds by then. It is set in a
+    thread of its own, which leaves the caller's profiler alone.
+    """
+    longest = 0
+
+    def watch(frame: FrameType, event: str, result: object) -> None:
+        nonlocal longest
+        if event == "return" and frame.f_globals.get("__name__", "").startswith("transformers."):
+            owner = frame.f_locals.get("self")
+            held = vars(owner).values() if PreTrainedConfig in type(owner).__mro__ else ()
+            longest = max(longest, _length(result), *map(_length, held))
+
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as pool:
+        pool.submit(make_config)  # the real build reports any error
+    return longest
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, dict | list | tuple) else 0
+
+
 def _values(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """Every value at any depth, with its dotted key."""
     yield key, value
@@ -115,11 +144,6 @@ def _is_large(value: Any) -> bool:
 
 def _large_numbers(entries: dict[str, Any]) -> list[tuple[str, int]]:
     return [(key, value) for key, value in _values(entries) if _is_large(value)][:10]
-
-
-def _long_lists(entries: dict[str, Any]) -> int:
-    lists = (value for _, value in _values(entries) if isinstance(value, dict | list | tuple))
-    return sum(len(each) >= _CAP // 2 for each in lists)
 
 
 def _capped(value: Any) -> Any:
