@@ -71,6 +71,20 @@ def test_a_cast_of_any_stored_tensor_is_an_error(build, dtype, mode):
         assert_same(run(module), right)
 
 
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_layer_and_the_tensors_of_its_state_compile_with_inductor(copied):
+    """A deep copy's Parameters are a subclass, and a state's tensors carry their own methods."""
+    layer = MODULES["input scale"]()
+    layer = copy.deepcopy(layer) if copied else layer
+    (x,), state = inputs_for(layer), layer.state_dict()
+
+    def both(x, state):
+        return layer(x), torch.func.functional_call(layer, state, (x,))
+
+    for y in torch.compile(both, fullgraph=True)(x, state):
+        assert_near(y, layer(x))
+
+
 @pytest.mark.parametrize("name", ["nvfp4", "fp8_row", "experts with input scales"])
 def test_a_cast_is_an_error_in_compiled_and_exported_code(name):
     torch.compiler.reset()
@@ -211,6 +225,8 @@ def after_meta(layer):
 def test_a_hand_written_average_changes_nothing_or_raises(loop, history):
     (tensors, update), layer = LOOPS[loop], MODULES["input scale"]()
     averaged = history(copy.deepcopy(layer))
+    if loop == "data":  # which only a deep copy's own Parameters can refuse
+        averaged = copy.deepcopy(averaged).half()
     for _ in range(3):
         for pair in zip(tensors(averaged), tensors(layer), strict=True):
             update(*pair)
@@ -258,7 +274,7 @@ def test_multiprocessing_shares_a_layers_memory():
 
 
 def test_the_future_way_of_swapping_tensors_loads_and_moves():
-    layer, source = MODULES["input scale"](), MODULES["input scale"]()
+    layer, source = copy.deepcopy(MODULES["input scale"]()), MODULES["input scale"]()
     torch.__future__.set_swap_module_params_on_conversion(True)
     try:
         for assign in (False, True):

@@ -1,5 +1,7 @@
 """A packed layer's input: autocast, its quantiser, and the products that take it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -107,7 +109,7 @@ def grouped_product(
 ) -> Tensor:
     """A packed `GroupedLinear`'s product, in which each group has its own input scale."""
     if format is None:
-        y: Tensor = grouped_gemm(x, weight, groups, gather=gather, bias=bias, epilogue=epilogue)
+        y: Any = grouped_gemm(x, weight, groups, gather=gather, bias=bias, epilogue=epilogue)
         return y
     require_tensor("input", x)
     check_groups(groups)

@@ -60,9 +60,9 @@ class Linear(Weighted, torch.nn.Linear):
         input_scale: Tensor | float | None = None,
         recipe: Recipe | str | None = None,
     ) -> None:
-        tensors = initial_tensors((out_features, in_features), bias, device, dtype)
+        weight, drawn_bias = initial_tensors((out_features, in_features), bias, device, dtype)
         packing = {"weights": weights, "activations": activations, "input_scale": input_scale}
-        self._set_up(*tensors, recipe=recipe, dtype=dtype, **packing)
+        self._set_up(weight, drawn_bias, recipe=recipe, dtype=dtype, **packing)
 
     @classmethod
     def from_float(
@@ -121,9 +121,9 @@ class GroupedLinear(Weighted):
         input_scale: Tensor | float | None = None,
         recipe: Recipe | str | None = None,
     ) -> None:
-        tensors = initial_tensors((num_groups, out_features, in_features), bias, device, dtype)
+        weight, drawn_bias = initial_tensors((num_groups, out_features, in_features), bias, device, dtype)
         packing = {"weights": weights, "activations": activations, "input_scale": input_scale}
-        self._set_up(*tensors, recipe=recipe, dtype=dtype, **packing)
+        self._set_up(weight, drawn_bias, recipe=recipe, dtype=dtype, **packing)
 
     @classmethod
     def from_float(

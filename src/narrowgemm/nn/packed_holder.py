@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from narrowgemm.errors import require_memory
 from narrowgemm.formats.format import Format, block_sides, element_of
-from narrowgemm.nn import borrowing, stored
+from narrowgemm.nn import borrowing, overwriting, stored
 from narrowgemm.nn.holder import Conversion, Holder, Layer, bias_of
 from narrowgemm.nn.inputs import autocast, grouped_product, linear_product
 from narrowgemm.nn.read_only import READ_ONLY, ReadOnlyWeight
@@ -21,6 +21,7 @@ from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.operands.stored_bits import PLAIN_TYPES, StoredParameter, protect, unprotect
 from narrowgemm.ops.execution import repeat_layer
+from narrowgemm.ops.products import gemm
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.torch_internals import is_traced, may_autocast
 
@@ -29,11 +30,10 @@ _unpickled: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionar
 
 
 class PackedHolder(Holder):
-    """Codes and scales are frozen Parameters, since FSDP shards no buffers. The global scale and
-    the input's are buffers, since it cannot shard a scalar.
+    """Keeps a weight as integer tensors of the layer.
 
-    Codes, scales and the global scale only make sense together. So two layers share either all
-    three, as the same objects (they are *tied*), or nothing that either will overwrite.
+    Codes and scales are frozen Parameters, since FSDP shards no buffers. The global scale and the
+    input's are buffers, since it cannot shard a scalar.
 
     Attributes:
         padding: the codes at the end of each row that only fill its last bytes.
@@ -51,14 +51,17 @@ class PackedHolder(Holder):
 
     def hold(self, layer: Layer, weight: ScaledTensor, input_scale: Tensor | None) -> None:
         """Registers the tensors of a new layer."""
-        data, scale, global_scale = stored.stored_parts(weight)
-        scale, global_scale = self._own_common_scales(data, scale, global_scale)
-        for key, part in ((self.keys.data, data), (self.keys.scale, scale)):
-            layer.register_parameter(key, Parameter(part, requires_grad=False))
-        layer.register_buffer(GLOBAL_SCALE, None if global_scale is None else global_scale.detach())
+        keys, names = self.keys, (self.keys.data, self.keys.scale, GLOBAL_SCALE)
+        parts = zip(names, stored.stored_parts(weight), strict=True)
+        given = {name: part for name, part in parts if part is not None}
+        if input_scale is not None:
+            given[keys.input_scale] = stored.as_bits(input_scale)
+        kept = overwriting.to_keep(given, keys, self.format)
+        for name in (keys.data, keys.scale):
+            layer.register_parameter(name, Parameter(kept[name], requires_grad=False))
+        layer.register_buffer(GLOBAL_SCALE, kept.get(GLOBAL_SCALE))
         if layer.activations is not None:
-            bits = None if input_scale is None else stored.as_bits(input_scale).clone()
-            layer.register_buffer(self.keys.input_scale, bits)
+            layer.register_buffer(keys.input_scale, kept.get(keys.input_scale))
         self._protect(layer)
         guard_saving()
 
@@ -70,8 +73,7 @@ class PackedHolder(Holder):
 
     def parts(self, layer: Layer) -> list[Any]:
         """The stored codes, scales and global scale. The last may be None."""
-        parameters, keys = layer._parameters, self.keys
-        return [parameters[keys.data], parameters[keys.scale], layer._buffers[GLOBAL_SCALE]]
+        return overwriting.parts_of(layer, self.keys)
 
     def input_scale(self, layer: Layer) -> Tensor | None:
         bits = layer._buffers.get(self.keys.input_scale)
@@ -108,20 +110,22 @@ class PackedHolder(Holder):
 
     def forward_linear(self, layer: Layer, input: Tensor) -> Tensor:
         """On a CPU, a call like an earlier one goes straight to its kernel."""
-        parameters = layer._parameters
-        bias = parameters["bias"] if "bias" in parameters else bias_of(layer)
-        is_plain = layer.activations is None and not is_traced() and type(input) is Tensor
-        if is_plain and input.is_cpu and not may_autocast():
-            keys = self.keys
-            tensors = [input, parameters[keys.data], parameters[keys.scale]]
-            if (global_scale := layer._buffers[GLOBAL_SCALE]) is not None:
-                tensors.append(global_scale)
-            if bias is not None:
-                tensors.append(bias)
-            key = self._kind, input.numel(), len(tensors), bias is None
-            if (y := repeat_layer(key, tensors, layer._call_of)) is not None:
-                return y
-        return self.linear(layer, self.operand(layer), bias, input)
+        if not is_traced() and type(input) is Tensor and input.is_cpu and not may_autocast():
+            state, keys = layer.__dict__, self.keys  # a Module's attributes are slow to read
+            parameters = state["_parameters"]
+            if state["activations"] is None and "bias" in parameters:
+                tensors = [input, parameters[keys.data], parameters[keys.scale]]
+                if (global_scale := state["_buffers"][GLOBAL_SCALE]) is not None:
+                    tensors.append(global_scale)
+                if (bias := parameters["bias"]) is not None:
+                    tensors.append(bias)
+                key = self._kind, input.numel(), global_scale is None, bias is None
+                if (y := repeat_layer(key, tensors, layer._call_of)) is not None:
+                    return y
+        format, weight, bias = layer.activations, self.operand(layer), bias_of(layer)
+        if format is None:
+            return gemm(autocast(input), weight, bias=bias)
+        return self.linear(layer, weight, bias, input)
 
     def formats(self, layer: Layer) -> list[Format]:
         return [self.format] if layer.activations is None else [self.format, layer.activations]
@@ -162,8 +166,8 @@ class PackedHolder(Holder):
         data, scale, global_scale = stored.stored_parts(quantize(values, self.format))
         if global_scale is None and (old := layer._buffers[GLOBAL_SCALE]) is not None:
             global_scale = stored.as_bits(torch.ones_like(old))
-        self._ready_weight(layer, global_scale)
-        self._ready_bias(layer)
+        overwriting.ready_weight(layer, self.keys, global_scale)
+        overwriting.ready_bias(layer)
         for part, fresh in zip(self.parts(layer), (data, scale, global_scale), strict=True):
             if part is not None:
                 part.copy_(fresh)
@@ -174,18 +178,20 @@ class PackedHolder(Holder):
     def convert(self, layer: Layer, fn: Conversion, apply: Callable[[Conversion], Any]) -> None:
         def keeping_bits(tensor: Tensor) -> Tensor:
             """`Module.type` casts integers too."""
-            # torch can make a Parameter only of a plain tensor.
-            result = fn(Tensor.detach(tensor) if type(tensor) is StoredParameter else tensor)
+            if type(tensor) is StoredParameter:  # torch could make no new Parameter of it
+                tensor = Tensor.detach(tensor)
+            result = fn(tensor)
             is_cast = result.dtype != tensor.dtype and not tensor.is_floating_point()
-            return Tensor.detach(tensor).to(result.device) if is_cast else result
+            return tensor.to(result.device) if is_cast else result
 
         data, _, global_scale = self.parts(layer)
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=data.device)).dtype
+        self._unprotect(layer)
         apply(keeping_bits)
         # torch moves a Parameter in place and replaces a buffer, which would undo part of a tie.
         new_data, _, moved = self.parts(layer)
         if new_data is data and moved is not global_scale:
-            _replace_in_place(layer, global_scale, moved)
+            overwriting.set_global_scale(layer, global_scale, moved)
         self._protect(layer)
 
     def check(self, layer: Layer) -> None:
@@ -207,22 +213,21 @@ class PackedHolder(Holder):
     ) -> dict[str, Any]:
         entries, keys = self._checked_entries(layer, state, prefix, metadata), self.keys
         if metadata.get("assign_to_params_buffers"):
-            entries = self._to_assign(entries)
-            reshaped = [GLOBAL_SCALE, keys.input_scale]
+            kept = overwriting.to_keep(entries, keys, self.format)
+            # A state of Parameters, from `keep_vars=True`, ties the layer to their owner.
+            if isinstance(entries.get(keys.data), Parameter):
+                kept |= {name: each for name, each in entries.items() if name != keys.input_scale}
+            entries = kept
         else:
-            reshaped = [keys.input_scale]
             if entries:
                 self.check(layer)
             if entries.keys() - {keys.input_scale}:
-                self._ready_weight(layer, entries.get(GLOBAL_SCALE))
+                overwriting.ready_weight(layer, keys, entries.get(GLOBAL_SCALE))
             if f"{prefix}bias" in state:
-                self._ready_bias(layer)
-        # torch loads only into a buffer of the entry's shape.
-        for name in entries.keys() & reshaped:
-            if not _has_shape_of(layer._buffers[name], entries[name]):
-                layer._buffers[name] = entries[name].to(self.parts(layer)[0].device, copy=True)
-        for buffer in layer.buffers(recurse=False):
-            unprotect(buffer)
+                overwriting.ready_bias(layer)
+        for name in entries.keys() & layer._buffers.keys():
+            overwriting.ready_buffer(layer, keys, name, entries[name])
+        self._unprotect(layer)
         return state | {prefix + name: value for name, value in entries.items()}
 
     def after_loading(self, layer: Layer) -> None:
@@ -251,11 +256,17 @@ class PackedHolder(Holder):
         buffers = [name for name in (GLOBAL_SCALE, keys.input_scale) if name in layer._buffers]
         return dtypes | dict.fromkeys(buffers, torch.int32)
 
-    def _protect(self, layer: Layer) -> None:
+    def _integer_tensors(self, layer: Layer) -> list[Tensor]:
         tensors = layer._parameters | layer._buffers
-        for name in self._dtypes(layer):
-            if tensors[name] is not None:
-                protect(tensors[name])
+        return [tensors[name] for name in self._dtypes(layer) if tensors[name] is not None]
+
+    def _protect(self, layer: Layer) -> None:
+        for tensor in self._integer_tensors(layer):
+            protect(tensor)
+
+    def _unprotect(self, layer: Layer) -> None:
+        for tensor in self._integer_tensors(layer):
+            unprotect(tensor)
 
     def _checked_entries(
         self, layer: Layer, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
@@ -274,63 +285,3 @@ class PackedHolder(Holder):
             lengths = layer.in_features, metadata.get(stored.IN_FEATURES)
             stored.check_row_length(prefix + keys.data, codes, self.format, *lengths)
         return entries
-
-    def _to_assign(self, entries: dict[str, Tensor]) -> dict[str, Any]:
-        """What the layer keeps under `assign=True`: the state's memory, as `hold` would take it."""
-        keys = self.keys
-        kept: dict[str, Any] = dict(entries)
-        # A state of Parameters, from `keep_vars=True`, ties the layer to their owner.
-        if not isinstance(data := entries.get(keys.data), Parameter):
-            kept = {name: Tensor.detach(value) for name, value in entries.items()}
-            if data is not None:
-                scales = self._own_common_scales(data, kept.get(keys.scale), kept.get(GLOBAL_SCALE))
-                kept[keys.scale], kept[GLOBAL_SCALE] = scales
-        if keys.input_scale in kept:
-            kept[keys.input_scale] = kept[keys.input_scale].clone()
-        return {name: kept[name] for name in entries}
-
-    def _own_common_scales(self, data: Tensor, scale: Any, global_scale: Any) -> tuple[Any, Any]:
-        """Rows cut from a larger weight get copies of the scales that the other rows use too.
-
-        Copy-on-write cannot see a loader that writes into the tensors of a `state_dict`.
-        """
-        if not borrowing.is_part_of_more(data):
-            return scale, global_scale
-        if scale is not None and block_sides(self.format)[0] == 0:
-            scale = scale.clone()
-        return scale, None if global_scale is None else global_scale.clone()
-
-    def _ready_weight(self, layer: Layer, new_global_scale: Tensor | None) -> None:
-        """Makes it safe to overwrite the weight in place, and gives it room for a global scale."""
-        parts = self.parts(layer)
-        data, _, global_scale = parts
-        if new_global_scale is None or _has_shape_of(global_scale, new_global_scale):
-            if borrowing.any_shared(parts):
-                borrowing.move_to_copies(parts)
-            return
-        # Whatever else is over these codes would keep its old global scale, so it keeps them too.
-        room = new_global_scale.to(data.device, copy=True)
-        if global_scale is None:
-            for key in (self.keys.data, self.keys.scale):
-                layer._parameters[key] = Parameter(layer._parameters[key].clone(), False)
-            layer._buffers[GLOBAL_SCALE] = room
-        else:
-            borrowing.move_to_copies(parts)
-            _replace_in_place(layer, global_scale, room)
-
-    def _ready_bias(self, layer: Layer) -> None:
-        bias = [layer._parameters.get("bias")]
-        if borrowing.any_shared(bias):
-            borrowing.move_to_copies(bias)
-
-
-def _has_shape_of(buffer: Tensor | None, value: Tensor) -> bool:
-    return buffer is not None and buffer.shape == value.shape
-
-
-def _replace_in_place(layer: Layer, global_scale: Tensor, new: Tensor) -> None:
-    """Keeps the buffer the same object, for any tied layer, where torch can."""
-    if global_scale.is_meta == new.is_meta and type(new) in PLAIN_TYPES:
-        global_scale.data = new
-        new = global_scale
-    layer._buffers[GLOBAL_SCALE] = new

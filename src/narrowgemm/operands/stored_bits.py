@@ -2,11 +2,11 @@
 
 Those integers are codes, or the bits of floats. `AveragedModel` and its hand-written kin compute
 `decay * p + (1 - decay) * q` in floats and copy that back. The copy truncates, so the codes of a
-frozen weight would drift downwards. So these tensors, and what `detach()` and a Parameter's
-`.data` give of them, get a `copy_` that takes no floats.
+frozen weight would drift downwards. So these tensors, and what `detach()` gives of them, get a
+`copy_` that takes no floats.
 
-Nothing here uses `__torch_function__`, which would slow every product. torch.compile takes a
-subclass of Parameter, but not one of Tensor, so other tensors get their methods one by one.
+The methods are set on each tensor. A subclass would add a lookup of `__torch_function__` to every
+call of a method, which slows a small product by a tenth, and torch.compile takes none for a buffer.
 """
 
 import weakref
@@ -22,13 +22,10 @@ _METHODS = ("copy_", "detach", "__deepcopy__", "__getstate__")
 
 
 class StoredParameter(Parameter):
-    """It is pickled as a plain Parameter."""
+    """Also protects `p.data.copy_(...)`, which only a class can. It is pickled as a Parameter.
 
-    def copy_(self, other: Any, non_blocking: bool = False) -> Tensor:
-        return _copy(self, other, non_blocking)
-
-    def detach(self) -> Tensor:
-        return _with_methods(Tensor.detach(self), self)
+    Only the Parameters of a deep copy pay for that, since an average starts as one.
+    """
 
     @property
     def data(self) -> Tensor:
@@ -45,16 +42,14 @@ PLAIN_TYPES = (Tensor, Parameter, StoredParameter)
 
 def protect(tensor: Tensor) -> None:
     """In place, so that whatever is tied to it stays tied."""
-    if type(tensor) is Parameter:
-        tensor.__class__ = StoredParameter
-    elif type(tensor) is Tensor:
+    if type(tensor) in PLAIN_TYPES:
         _with_methods(tensor, None)
 
 
-def unprotect(buffer: Tensor) -> None:
+def unprotect(tensor: Tensor) -> None:
     """`torch.utils.swap_tensors` refuses a tensor that its own methods refer to."""
     for name in _METHODS:
-        vars(buffer).pop(name, None)
+        vars(tensor).pop(name, None)
 
 
 def _with_methods(tensor: Tensor, source: Tensor | None) -> Tensor:
@@ -73,10 +68,15 @@ def _with_methods(tensor: Tensor, source: Tensor | None) -> Tensor:
         copy_=copy_,
         detach=lambda: _with_methods(Tensor.detach(own()), own()),
         # Copies and pickles leave these methods behind.
-        __deepcopy__=lambda memo: own().clone(),
+        __deepcopy__=lambda memo: _deep_copy(own()),
         __getstate__=dict,
     )
     return tensor
+
+
+def _deep_copy(tensor: Tensor) -> Tensor:
+    copy = tensor.clone()
+    return StoredParameter(copy, requires_grad=False) if isinstance(tensor, Parameter) else copy
 
 
 def _copy(bits: Tensor, other: Any, non_blocking: bool) -> Tensor:
