@@ -221,7 +221,6 @@ def test_scales_that_were_left_unshared_by_accident_stop_a_save(tmp_path):
 @pytest.mark.skipif("exaone" not in transformers.CONFIG_MAPPING, reason="needs EXAONE 3")
 def test_a_model_type_that_borrows_another_ones_class_survives(tmp_path):
     model = tiny_model("exaone")
-    model.config.model_type = "exaone"
     ng.quantize_model(model)
     ng.save_pretrained(model, tmp_path)
     assert "transformer.h.0.mlp.c_fc_0.weight_packed" in stored(tmp_path)

@@ -76,7 +76,9 @@ def _model_class(section: Section, config_class: type[PreTrainedConfig]) -> type
     name = section.list_of("architectures", str)[0]
     with blaming(section.file):
         model_class: Any = getattr(transformers, name, None)
-    if getattr(model_class, "config_class", None) is not config_class:
+        # Some model types, such as EXAONE 3, have a config of their own and borrow another's model.
+        borrowed = getattr(transformers.MODEL_MAPPING.get(config_class, None), "config_class", None)
+    if getattr(model_class, "config_class", None) not in {config_class, borrowed or config_class}:
         raise section.fault("architectures", f"a model that takes a {config_class.__name__}")
     return model_class
 
