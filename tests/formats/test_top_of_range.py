@@ -8,8 +8,10 @@ from support import (
     FP32,
     GENERAL,
     INTERPRETED,
+    MMA,
     NAMES,
     UNNAMED,
+    WGMMA,
     assert_same,
     assert_same_bytes,
     on,
@@ -155,7 +157,7 @@ def test_the_hadamard_transform_may_leave_the_dtype_of_its_input(device):
         assert rotated.dequantize().max() == 4 * 49152
 
 
-@on(GENERAL)
+@on([*GENERAL, MMA, WGMMA])
 @pytest.mark.parametrize(
     ("format", "global_scale"),
     [

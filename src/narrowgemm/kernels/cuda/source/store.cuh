@@ -7,9 +7,14 @@
 // A thread handles a "vector" of this many adjacent results of one row at a time.
 constexpr int VECTOR = 8;
 
-// The nearest code, saturating.
-DEVICE u32 encode(float value, Element element) {
-  const float magnitude = fminf(fabsf(value), element.max);
+// Rounding must not take a finite value to one that dequantises above this. It is `finite_limit` of
+// fp32 in formats/rules.py, which also explains the two caps below.
+constexpr float FINITE_LIMIT = 0x1.fffffp127f;
+constexpr float LARGEST_AMAX = 0x1.ffffcp127f;  // from which an fp32 scale comes back finite
+
+// The nearest code, saturating at `ceiling`, which must be one of the element's values.
+DEVICE u32 encode(float value, Element element, float ceiling) {
+  const float magnitude = fminf(fabsf(value), ceiling);
   const int lowest = 128 - element.bias, exponent = max(__float_as_int(magnitude) >> 23, lowest);
   // Adding a number whose last place is the element's spacing rounds to nearest even.
   const int magic = (exponent + 23 - element.mantissa_bits) << 23;
@@ -21,6 +26,21 @@ DEVICE u32 encode(float value, Element element) {
 
 DEVICE float finite_quotient(float numerator, float denominator) {
   return fminf(__fdiv_rn(numerator, denominator), FLOAT_MAX);
+}
+
+// To the element's spacing, among its normal numbers and its subnormals. It does not saturate.
+DEVICE float round_down(float magnitude, Element element) {
+  const int smallest = 1 - element.bias - element.mantissa_bits;  // its exponent
+  const float normal =
+      __int_as_float(__float_as_int(magnitude) & -(1 << (23 - element.mantissa_bits)));
+  return fminf(normal, floorf(magnitude * power_of_two(-smallest)) * power_of_two(smallest));
+}
+
+// The largest element that stays finite under a block's scale, given the scale's inverse. Only an
+// E8M0 scale needs this cap: for the others, `store_block_scale` caps the scale instead.
+DEVICE float element_ceiling(float inverse_scale) {
+  if constexpr (OUT.scale != Type::e8m0) return OUT.element.max;
+  return fminf(OUT.element.max, round_down(fabsf(inverse_scale) * FINITE_LIMIT, OUT.element));
 }
 
 // Chooses and stores the scale of a block of the result. Returns what its values must be multiplied
@@ -42,18 +62,23 @@ DEVICE float store_block_scale(const Arguments& args, int group, int row, int co
   const float inverse = global != global ? global : finite_quotient(1.f, global);
   const float per_amax =
       SCALE == Type::fp32 ? inverse : __fmul_rn(inverse, float(1. / OUT.element.max));
-  const float wanted = __fmul_rn(__uint_as_float(amax_bits), per_amax);
-  const u32 wanted_bits = __float_as_uint(wanted) & 0x7FFFFFFF;
+  float most = FLOAT_MAX;
+  if constexpr (SCALE != Type::e8m0) most = fminf(fabsf(per_amax) * FINITE_LIMIT, FLOAT_MAX);
+  if constexpr (SCALE == Type::e4m3) most = round_down(most, E4M3);
+  float wanted = fabsf(__fmul_rn(__uint_as_float(amax_bits), per_amax));
+  if (wanted > most && amax_bits < INFINITY_BITS) wanted = most;
+  const u32 wanted_bits = __float_as_uint(wanted) & 0x7FFFFFFF;  // fabsf may keep a NaN's sign
   const bool not_finite = wanted_bits >= INFINITY_BITS;
 
   u32 stored;
   float multiplier;
   if constexpr (SCALE == Type::fp32) {
-    const float stretch = wanted_bits ? finite_quotient(OUT.element.max, wanted) : 1.f;
+    const float stretch =
+        wanted_bits ? finite_quotient(OUT.element.max, fminf(wanted, LARGEST_AMAX)) : 1.f;
     stored = not_finite ? NAN_BITS : __float_as_uint(finite_quotient(1.f, stretch));
     multiplier = fminf(__fmul_rn(stretch, inverse), FLOAT_MAX);
   } else if constexpr (SCALE == Type::e4m3) {
-    stored = not_finite ? E4M3.nan_code : encode(fabsf(wanted), E4M3);
+    stored = not_finite ? E4M3.nan_code : encode(wanted, E4M3, E4M3.max);
     multiplier = finite_quotient(1.f, __fmul_rn(from_fp16(stored << 7) * 256.f, global));
   } else if constexpr (SCALE == Type::e8m0) {  // rounded up to a power of two
     stored = not_finite               ? 255
@@ -119,10 +144,12 @@ DEVICE void store_vector(const Arguments& args, int group, int row, int column,
     float multiplier = 1.f;
     if constexpr (OUT.block_columns > 0)
       multiplier = store_block_scale(args, group, row, column, values);
+    const float ceiling = element_ceiling(multiplier);
     u32 codes[VECTOR];
     FOR_UNROLLED (int i = 0; i < VECTOR; ++i)
-      codes[i] =
-          multiplier != multiplier ? 0 : encode(__fmul_rn(values[i], multiplier), OUT.element);
+      codes[i] = multiplier != multiplier
+                     ? 0
+                     : encode(__fmul_rn(values[i], multiplier), OUT.element, ceiling);
     store_codes(to, column, count, codes);
   } else {
     static_assert(UNHANDLED<TYPE>);
