@@ -29,8 +29,7 @@ DEVICE float add_bias(const Arguments& args, const WorkTile& tile, int b_row, fl
   else return value + load_float<EPILOGUE.bias_type>(args.bias.at(tile.group, 0), b_row);
 }
 
-// One for each tile. `token` and `column` count the result's rows and columns from the tile's
-// first.
+// One for each tile. `token` and `column` are in the result, counted from the tile's corner.
 class Epilogue {
  public:
   const Rescaler rescaler;

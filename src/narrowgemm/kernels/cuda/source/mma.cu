@@ -2,8 +2,7 @@
 // the weights, so they go from global memory straight to registers, in checkpoint layout.
 //
 // A block computes one tile. Its warps split K, and then add their accumulators up through shared
-// memory, in a fixed order. Weights are the 16-row operand of m16n8k16, and tokens the 8-column
-// one.
+// memory, in a fixed order. In m16n8k16, weights take the side of 16 and tokens the side of 8.
 //
 // A thread loads a "chunk" of 16 bytes from each of its rows. The four lanes of a quad load
 // adjacent chunks of the same rows, and those 64 bytes are a "K step". The warps take K steps in

@@ -8,7 +8,7 @@
 constexpr int VECTOR = 8;
 
 // Rounding must not take a finite value to one that dequantises above this. It is `finite_limit` of
-// fp32 in formats/rules.py, which also explains the two caps below.
+// fp32 in formats/rules.py, which also explains the caps below.
 constexpr float FINITE_LIMIT = 0x1.fffffp127f;
 constexpr float LARGEST_AMAX = 0x1.ffffcp127f;  // from which an fp32 scale comes back finite
 

@@ -4,21 +4,24 @@
 // warpgroups multiply and run the epilogue. The roles meet only at the mbarriers of three
 // pipelines, each a ring of stages in shared memory (wgmma_pipeline.cuh):
 //
-//   producer warpgroup                  shared memory                         consumers
+//   PRODUCER WARPGROUP                 SHARED MEMORY                  CONSUMER WARPGROUPS
 //
-//   warp 0  runs the scheduler --full--> [ task stages   ] --full--> every other warp
-//              |              <--empty--                  <--empty--
-//              v
-//           loads the weights: --full--> [ weight stages ] --full--> read into registers, and
-//           codes by TMA, and <--empty--                  <--empty-- dequantise or rebase
-//           scales by cp.async                                              |
-//                                                                           v
-//   warp 1  loads the tokens,  --full--> [ token stages  ] --full-------> wgmma
-//           by TMA            <--empty--     |       |    <--empty------    |
-//                                           full     +--processed-->        v
-//                                            v       |  (replaces full)  epilogue, through a
-//   warps   permute the tokens in place,  ---+-------+                   buffer of its own
-//   2, 3    if the token order says so
+//   warp 0: the scheduler   -- full -->+---------------+-- full -->   every other warp, of
+//           finds a tile    <- empty --| task stages   |<- empty --   either side, reads it
+//                |                     +---------------+                      |
+//                v                                                            v
+//           codes by TMA,   -- full -->+---------------+-- full -->   load into registers, and
+//           scales by       <- empty --| weight stages |<- empty --   dequantise or rebase
+//           cp.async                   +---------------+                      |
+//                                                                             v
+//   warp 1: tokens by TMA   -- full -->+---------------+-- full -->   wgmma, for each K step
+//                           <- empty --| token stages  |<- empty --           |
+//   warps 2 and 3:                     |               |                      v
+//           permute them    <- full ---|               |              the epilogue, through
+//           in place        processed->+---------------+              a buffer of its own
+//
+// Warps 2 and 3 permute only under TokenOrder::permuted_in_place, and the consumers then wait for
+// `processed` instead of `full`. In the stored main loop, wgmma reads the weight stages itself.
 //
 // TMA cannot gather rows. With a gather, warp 1 loads tokens by cp.async instead, and so do warps 2
 // and 3 unless they permute.

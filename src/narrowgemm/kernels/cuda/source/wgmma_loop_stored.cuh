@@ -1,5 +1,4 @@
-// The main loop for FP8 times FP8. wgmma reads both operands from shared memory, as they are
-// stored.
+// The main loop for FP8 times FP8. wgmma reads both operands from shared memory, as stored.
 //
 // Unlike in the other loops, tokens are the 64-row operand, so that a thread's accumulators span
 // only two tokens for each instruction, and it needs few token scales. A K block is one K step, of

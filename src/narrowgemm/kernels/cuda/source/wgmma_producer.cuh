@@ -17,8 +17,7 @@ constexpr int TOKEN_STAGE_STEPS = WGMMA.steps_per_token_stage;
 
 // Loads one K block of scales, for the lane's rows of the tile: lane, lane + 32, and so on. Each
 // has `row_bytes` of them. This uses cp.async, since TMA needs a row stride that is a multiple of
-// 16 bytes, which few checkpoints' scales have. Past K it writes zeros, as a stray byte might be
-// NaN.
+// 16 bytes, which few checkpoints' scales have. Past K it writes zeros: a stray byte may be NaN.
 DEVICE void load_scales(u32 to, const u8* const (&rows)[BLOCK_N / 32], int k_block, int row_bytes) {
   constexpr int ALIGNED =
       PROBLEM.scale_alignment < ROW_SCALES ? PROBLEM.scale_alignment : ROW_SCALES;

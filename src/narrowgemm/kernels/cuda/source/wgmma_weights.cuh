@@ -14,8 +14,7 @@ DEVICE u32 keep_in_register(u32 value) { return __shfl_sync(WHOLE_WARP, value, t
 // A consumer thread's two rows of the weights. `r` is 0 or 1, as for `fragment_row`.
 class WeightRows {
  public:
-  // Later reads count from chunk `first_chunk` of a row's codes and byte `first_scale` of its
-  // scales.
+  // Reads count from chunk `first_chunk` of a row's codes, and byte `first_scale` of its scales.
   DEVICE WeightRows(const Arguments& args, const WorkTile& tile, int first_chunk, int first_scale)
       : code_offset(
             keep_in_register(fragment_row(0) * 128 + (fragment_row(0) % 8 ^ first_chunk) * 16)) {
