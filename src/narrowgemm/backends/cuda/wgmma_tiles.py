@@ -88,8 +88,8 @@ def candidates(work: Workload) -> Iterator[WgmmaTile]:
         is_largest = (block_m, block_n, split_k) == (256, 128, 1)
         multicasts = fills_gpu and is_largest and work.main_loop is MainLoop.dequantized
         yield replace(tile, multicast=2 if multicasts else 1)
-        # Two blocks on an SM, but only if the grid fills the GPU. Otherwise the next launch, which
-        # starts early, would find room on some SMs only, and its blocks would be spread unevenly.
+        # Two blocks on an SM, but only if the grid fills the GPU. A smaller grid, starting while
+        # the previous kernel ends, would double up on the first free SMs and leave others idle.
         if fills_gpu and block_n == 64 and block_m <= (64 if is_stored else 32):
             yield replace(_with_smaller_widths(work, tile) if is_stored else tile, blocks_per_sm=2)
 

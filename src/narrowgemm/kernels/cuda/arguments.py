@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import operator
 import struct
 from array import array
 from ctypes import c_float, c_int, c_int64, c_uint64
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from narrowgemm.enums import GroupKind
-from narrowgemm.kernels.addresses import number_of, total_of
+from narrowgemm.kernels.addresses import Slots, number_of, tensor_getter, total_of, views_of
 from narrowgemm.kernels.cuda.main_loops import MainLoop
 from narrowgemm.kernels.cuda.tokens import token_matrices, token_view
 from narrowgemm.operands.call import Call
@@ -76,20 +75,18 @@ class ArgumentPacker:
         )
         tokens, matrices = token_view(problem, main_loop), token_matrices(problem)
         _set_strides(arguments.tokens, tokens)
-        self._token_scales_offset = 0
+        self._token_scales_offset: int | None = None
         if main_loop is MainLoop.rebased:  # the scales follow the codes, in one allocation
             self._token_scales_offset = matrices * problem.a_rows * tokens.row_stride
             scales = View(torch.float32, problem.a_rows if matrices > 1 else 0, 1, 1, alignment=4)
             _set_strides(arguments.token_scales, scales)
 
-        self._words, attributes = [], []
-        for name, (view, attribute) in _tensor_slots(problem).items():
+        self._tensors, self._words = tensor_getter(problem), []
+        for slot, view in zip(_tensor_slots(arguments), views_of(problem), strict=True):
             if view is not None:
-                slot = operator.attrgetter(name)(arguments)
+                assert slot is not None
                 _set_strides(slot, view)
                 self._words.append((ctypes.addressof(slot) - ctypes.addressof(arguments)) // _WORD)
-                attributes.append(attribute)
-        self._tensors = operator.attrgetter(*attributes)
         self._template = array("Q", bytes(arguments) + bytes(padding))
         self._has_total = problem.groups is not None and problem.groups.kind == GroupKind.starts
         self._problem = problem
@@ -97,7 +94,8 @@ class ArgumentPacker:
     def pack(self, call: Call, tokens: Tensor) -> bytes:
         words, epilogue = self._template[:], call.epilogue
         words[_TOKENS] = address = tokens.data_ptr()
-        words[_TOKEN_SCALES] = address + self._token_scales_offset
+        if self._token_scales_offset is not None:
+            words[_TOKEN_SCALES] = address + self._token_scales_offset
         for word, tensor in zip(self._words, self._tensors(call)):  # noqa: B905, which is slower
             words[word] = tensor.data_ptr()
         if epilogue is not NO_EPILOGUE:
@@ -118,20 +116,23 @@ def _set_strides(slot: ViewSlot, view: View) -> None:
     slot.matrix_stride, slot.row_stride, slot.column_stride = byte_strides(view)
 
 
-def _tensor_slots(problem: Problem) -> dict[str, tuple[View | None, str]]:
-    """For each slot of `Arguments`: its view, and the attribute of a `Call` that is its tensor."""
-    groups = problem.groups
-    slots = {
-        "bias": (problem.bias, "bias"),
-        "c": (problem.c, "epilogue.c"),
-        "alphas": (problem.alpha, "epilogue.alpha"),
-        "betas": (problem.beta, "epilogue.beta"),
-        "group_values": (groups.values if groups else None, "groups.values"),
-        "total": (groups.total if groups else None, "groups.total"),
-        "gather": (problem.gather, "gather"),
-    }
-    for name, spec in (("a", problem.a), ("b", problem.b), ("out", problem.out)):
-        slots[f"{name}.data"] = (spec.data, f"{name}.data" if spec.format else name)
-        slots[f"{name}.scale"] = (spec.scale, f"{name}.scale")
-        slots[f"{name}.global_scale"] = (spec.global_scale, f"{name}.global_scale")
-    return slots
+def _tensor_slots(arguments: Arguments) -> Slots[ViewSlot]:
+    a, b, out = arguments.a, arguments.b, arguments.out
+    return Slots(
+        a_data=a.data,
+        a_scale=a.scale,
+        a_global_scale=a.global_scale,
+        b_data=b.data,
+        b_scale=b.scale,
+        b_global_scale=b.global_scale,
+        out_data=out.data,
+        out_scale=out.scale,
+        out_global_scale=out.global_scale,
+        bias=arguments.bias,
+        c=arguments.c,
+        alpha=arguments.alphas,
+        beta=arguments.betas,
+        group_values=arguments.group_values,
+        group_total=arguments.total,
+        gather=arguments.gather,
+    )

@@ -7,12 +7,13 @@ missing, misspelt or out of order fails to compile.
 import ctypes
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 import torch
 
-from narrowgemm.enums import Activation, GateLayout, GroupKind, Scaling
+from narrowgemm.enums import Activation, GateLayout, GroupKind, ScaleType, Scaling, Specials
 from narrowgemm.formats.elements import E4M3
 from narrowgemm.formats.format import block_sides
 from narrowgemm.kernels.cuda.arguments import Arguments
@@ -119,6 +120,7 @@ def _has_aligned_out(problem: Problem) -> bool:
 
 def _encoding(spec: OperandSpec) -> Struct:
     element, format = spec.element or E4M3, spec.format  # a wide operand's element goes unread
+    has_wide_scales = format is not None and format.scale == ScaleType.fp32
     block_rows, block_columns = block_sides(format) if format else (0, 0)
     return {
         "data": Type.narrow if spec.element else _type_of(spec.data),
@@ -127,11 +129,11 @@ def _encoding(spec: OperandSpec) -> Struct:
             "mantissa_bits": element.mantissa_bits,
             "bias": element.bias,
             "nan_code": element.nan_code,
-            "has_negative_zero": element.specials != "fnuz",
+            "has_negative_zero": element.specials != Specials.fnuz,
             "max": float(element.max),
         },
         # A format's "fp32" scales may be stored in any wide type.
-        "scale": Type(format.scale) if format and format.scale != "fp32" else _type_of(spec.scale),
+        "scale": Type(format.scale) if format and not has_wide_scales else _type_of(spec.scale),
         "scaling": spec.scaling,
         "block_rows": block_rows,
         "block_columns": block_columns,
@@ -148,20 +150,21 @@ def _type_of(view: View | None) -> Type:
 
 def _member(enum: type[Enum], value: str | None) -> str:
     """For an enum to which C++ adds the member `none`."""
-    return f"{enum.__name__}::{'none' if value is None else enum(value).name}"
+    return f"{enum.__name__}::{value or 'none'}"
 
 
 def _cpp(value: object, indent: str = "") -> str:
     match value:
-        case Mapping():
+        case bool():
+            return "true" if value else "false"
+        case int():
+            return str(value)
+        case float():
+            return f"{value}f"
+        case Enum():  # it has the same name in C++
+            return f"{type(value).__name__}::{value}"
+        case dict():
             inner = indent + "    "
             fields = [f"{inner}.{name} = {_cpp(each, inner)},\n" for name, each in value.items()]
             return "{\n" + "".join(fields) + indent + "}"
-        case Enum():  # it has the same name in C++
-            return f"{type(value).__name__}::{value.name}"
-        case bool():
-            return str(value).lower()
-        case float():
-            return f"{value}f"
-        case _:
-            return str(value)
+    return _cpp(vars(value), indent) if is_dataclass(value) else str(value)

@@ -3,11 +3,12 @@
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from enum import StrEnum, auto
+from enum import auto
 
 import torch
 from torch import Tensor
 
+from narrowgemm.enums import Choice
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.kernels.addresses import upload_table
 from narrowgemm.kernels.cuda.compiler import Variant
@@ -21,14 +22,12 @@ from narrowgemm.problem import Problem
 Packer = Callable[[Call, Tensor], bytes]
 
 
-class TokenOrder(StrEnum):
+class TokenOrder(Choice):
     """How the tokens are ordered along K when the tensor cores read them. As in config.cuh."""
 
     natural = auto()
     permuted_in_place = auto()  # by two producer warps, in shared memory
     prepermuted = auto()  # by an earlier launch, of prepermute.cu
-
-    __repr__ = str.__repr__  # for `explain`
 
 
 class Tile(ABC):

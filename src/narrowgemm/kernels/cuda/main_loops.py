@@ -3,13 +3,14 @@
 from enum import StrEnum, auto
 from typing import NamedTuple, assert_never
 
-from narrowgemm.enums import Precision, Scaling
+from narrowgemm.enums import Precision, ScaleType, Scaling, Specials
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, block_sides
 from narrowgemm.problem import OperandSpec, Problem
 
 # FP8 tensor cores accumulate with fewer bits than fp32. After this much of K, their partial product
 # is promoted: scaled, and added to the fp32 accumulators.
 PROMOTION_K = 128
+_REBASABLE = (MXFP4, NAMED_FORMATS["mxfp8"])
 
 
 class MainLoop(StrEnum):
@@ -31,7 +32,7 @@ def fp8_main_loop(problem: Problem) -> MainLoop | None:
             b.format is not None and block_sides(b.format)[0] >= 128
         )
         return MainLoop.stored if shares_scale else None
-    is_mx = problem.mma_scale_type == "e8m0" and b.format in (MXFP4, NAMED_FORMATS["mxfp8"])
+    is_mx = problem.mma_scale_type == ScaleType.e8m0 and b.format in _REBASABLE
     # With more than two consumer warpgroups, no registers are left for a partial product.
     fits = problem.min_block_n <= 128
     return MainLoop.rebased if problem.precision == Precision.fast and is_mx and fits else None
@@ -39,8 +40,9 @@ def fp8_main_loop(problem: Problem) -> MainLoop | None:
 
 def is_stored_fp8(spec: OperandSpec) -> bool:
     """Whether it is E4M3 or E5M2, with scales that change at most once for each promotion."""
-    is_ocp = spec.is_plain_fp8 and spec.element is not None and spec.element.specials != "fnuz"
-    return is_ocp and (spec.format is None or block_sides(spec.format)[1] in (0, PROMOTION_K))
+    if not spec.is_plain_fp8 or spec.element is None or spec.element.specials == Specials.fnuz:
+        return False
+    return spec.format is None or block_sides(spec.format)[1] in (0, PROMOTION_K)
 
 
 class Boosts(NamedTuple):

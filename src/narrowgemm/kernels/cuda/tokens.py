@@ -5,7 +5,7 @@ from typing import assert_never
 
 import torch
 
-from narrowgemm.enums import Layout
+from narrowgemm.enums import Layout, ScaleType
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.kernels.cuda.main_loops import PROMOTION_K, MainLoop
 from narrowgemm.problem import ALIGNMENT, Problem, View
@@ -42,7 +42,7 @@ def token_pass(problem: Problem, main_loop: MainLoop) -> TokenPass | None:
 
 def rows_per_token(problem: Problem) -> int:
     """fp16 cannot hold the range of E8M0 scales, so for MX weights split_fp16.cu makes two rows."""
-    is_mx = problem.b.format is not None and problem.b.format.scale == "e8m0"
+    is_mx = problem.b.format is not None and problem.b.format.scale == ScaleType.e8m0
     return 2 if is_mx and problem.a.data.dtype == torch.float16 else 1
 
 

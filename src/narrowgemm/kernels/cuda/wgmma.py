@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple, assert_never
 
 from torch import Tensor
@@ -167,7 +167,7 @@ class WgmmaTile(Tile):
             *problem_constants(problems, main_loop),
             Constant("TileConfig", "TILE", tile),
             Constant("WgmmaConfig", "WGMMA", wgmma),
-            Constant("SharedLayout", "SHARED", asdict(self.shared_layout(problems))),
+            Constant("SharedLayout", "SHARED", vars(self.shared_layout(problems))),
             is_list=is_list,
         )
         return Variant("wgmma", "sm_90a", (instance, ("wgmma_asm.cuh", self._assembly(problem))))

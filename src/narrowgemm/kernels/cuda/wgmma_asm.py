@@ -4,7 +4,10 @@ source/sample_wgmma_asm.cuh is an example. `types` is PTX's for the two operands
 The assembly's operands are the width / 2 accumulators, `accumulate`, and then the inputs.
 """
 
+import functools
 
+
+@functools.cache
 def from_registers(width: int, types: str) -> str:
     """The form whose 64-row operand is in registers."""
     fragments = [f'"r"(fragments[{i}][{j}])' for i in range(4) for j in range(4)]
@@ -15,6 +18,7 @@ def from_registers(width: int, types: str) -> str:
     return _definition(width, types, parameters, operands, fragments + descriptors)
 
 
+@functools.cache
 def from_shared_memory(width: int, types: str) -> str:
     """The form with both operands in shared memory. Each instruction is 32 bytes further on."""
     sides = ("descriptor_64", "descriptor")
