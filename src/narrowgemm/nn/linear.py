@@ -121,7 +121,9 @@ class GroupedLinear(Weighted):
         input_scale: Tensor | float | None = None,
         recipe: Recipe | str | None = None,
     ) -> None:
-        weight, drawn_bias = initial_tensors((num_groups, out_features, in_features), bias, device, dtype)
+        weight, drawn_bias = initial_tensors(
+            (num_groups, out_features, in_features), bias, device, dtype
+        )
         packing = {"weights": weights, "activations": activations, "input_scale": input_scale}
         self._set_up(weight, drawn_bias, recipe=recipe, dtype=dtype, **packing)
 

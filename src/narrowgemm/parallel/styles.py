@@ -35,7 +35,9 @@ class _OnBlocks(torch_styles.ParallelStyle):
             return super()._apply(module, device_mesh)  # type: ignore[safe-super]
         if type(module) not in _SHARDED:
             raise wrong_type("module", module, "a Linear or GroupedLinear that is not yet sharded")
-        if "bias" not in module._parameters or (module.recipe and "weight" not in module._parameters):
+        if "bias" not in module._parameters or (
+            module.recipe and "weight" not in module._parameters
+        ):
             raise ValueError(
                 "the module's weight or bias is computed, by pruning or a norm, and cannot be cut; "
                 "make it a Parameter first, as torch.nn.utils.prune.remove does"

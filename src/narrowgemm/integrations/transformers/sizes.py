@@ -25,7 +25,7 @@ from narrowgemm.checkpoint.reader import Reader
 
 # A loop of this many steps ends within seconds, so smaller numbers need no cap.
 _LARGE = 2**20
-_CAP = 2**16
+_CAP = 2**13
 # A model may have more than its checkpoint holds, as weights are tied or split. Within these bounds
 # it is built, and the error, if any, names the tensor that is missing or of another shape.
 _SLACK, _SPARE_PARAMETERS, _SPARE_VALUES = 4, 1000, 2**28
@@ -55,7 +55,7 @@ def check_counts(
     try:
         if _large_numbers(entries):
             stored = max(_length(value) for _, value in _values(entries))
-            if _longest_list(lambda: make_config(_capped(entries))) > max(stored, _CAP // 2):
+            if _makes_longer_list(lambda: make_config(_capped(entries)), max(stored, _CAP // 2)):
                 raise _refusal(reader, "makes a list of that length")
             with contextlib.suppress(Exception):  # the cap may be what the model objects to
                 build(_capped(entries))
@@ -103,8 +103,8 @@ def _limiting_parameters(most: int) -> Iterator[None]:
         yield
 
 
-def _longest_list(make_config: Callable[[], PreTrainedConfig]) -> int:
-    """The longest list or dict that transformers makes for a config, if only to drop or reject it.
+def _makes_longer_list(make_config: Callable[[], PreTrainedConfig], limit: int) -> bool:
+    """Whether building a config makes a list or dict over `limit`, if only to drop or reject it.
 
     A profile hook sees what each function returns, and what a config holds by then. It is set in a
     thread of its own, which leaves the caller's profiler alone.
@@ -117,10 +117,12 @@ def _longest_list(make_config: Callable[[], PreTrainedConfig]) -> int:
             owner = frame.f_locals.get("self")
             held = vars(owner).values() if PreTrainedConfig in type(owner).__mro__ else ()
             longest = max(longest, _length(result), *map(_length, held))
+            if longest > limit:
+                sys.setprofile(None)
 
     with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as pool:
         pool.submit(make_config)  # the real build reports any error
-    return longest
+    return longest > limit
 
 
 def _length(value: object) -> int:
