@@ -60,8 +60,8 @@ FAMILIES = {
 FORMATS = ("nvfp4", "mxfp4", "fp8_row")
 OPENS_ONLY_IN = {
     **dict.fromkeys(["GPT2", "GraniteMoe", "GptOss", "Llama4"], ()),
-    **dict.fromkeys(["T5", "Mamba", "Gemma3", "NemotronH"], ("fp8_row",)),
-    **dict.fromkeys(["Qwen", "Mixtral", "Phimoe"], ("mxfp4", "fp8_row")),
+    **dict.fromkeys(["T5", "Mamba", "Gemma3"], ("fp8_row",)),
+    **dict.fromkeys(["Qwen", "Mixtral", "Phimoe", "NemotronH"], ("mxfp4", "fp8_row")),
 }
 
 
