@@ -74,11 +74,12 @@ DEVICE float late_scale(const Operand& operand, int matrix, int row, int k = 0) 
 // One value, with all its scales, in a type that they cannot overflow.
 template <const Encoding& E>
 DEVICE double dequantize_one(const Operand& operand, int matrix, int row, int k) {
-  const i64 start = matrix * operand.data.matrix_stride + row * operand.data.row_stride;
-  const i64 stride = operand.data.column_stride;
-  const u8* const data = operand.data.base + start;
+  const View& view = operand.data;
+  const u8* const data = view.at(matrix, row);
+  const i64 stride = view.column_stride;
   if constexpr (E.data != Type::narrow) {
-    return load_float<E.data>(data + k * stride);
+    const i64 offset = matrix * view.matrix_stride + row * view.row_stride + k * stride;
+    return load_float<E.data>(view.base + offset);
   } else {
     // A row is one little-endian string of bits, so a code lies in at most two bytes.
     const u64 bits = E.element.bits, first = k * bits;
