@@ -118,6 +118,8 @@ def _linear(operand: TorchOperand) -> Tensor:
     grid, scale = _grid(operand), operand.scale
     leading, rows, columns = grid[:-2], grid[-2], grid[-1]
     if operand.format.block == "tensor":
+        if not leading and scale.numel() == 1:
+            return scale.reshape(grid)
         return one_or_each(operand.scale_name, scale, leading)[..., None, None].expand(grid)
     shapes = [grid]
     if operand.format.block == "row":
@@ -126,7 +128,7 @@ def _linear(operand: TorchOperand) -> Tensor:
         scale, shapes = _contiguous(operand), [grid, (*leading, rows * columns)]
     if not has_shape(scale, *shapes):
         raise _wrong_shape(operand, " or ".join(str(shape) for shape in shapes))
-    return scale.reshape(grid)
+    return scale if has_shape(scale, grid) else scale.reshape(grid)
 
 
 def _swizzled(operand: TorchOperand) -> Tensor:

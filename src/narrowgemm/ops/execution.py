@@ -38,6 +38,9 @@ _MOST_GUARDED = 8  # under one cache key
 Cached = TypeVar("Cached")
 _plans: dict[Hashable, Any] = {}
 _plans_lock = threading.Lock()
+# Unbound, since looking up a method is slow where the tensors are of several types.
+_address, _offset, _storage = Tensor.data_ptr, Tensor.storage_offset, Tensor.untyped_storage
+_nbytes = torch.UntypedStorage.nbytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,8 +137,8 @@ def run_directly(call: Call, source: Tensor | None, recorder: Recorder) -> Opera
             for index, element_size, span, misalignment in memory:
                 x = tensors[index]
                 if (
-                    x.untyped_storage().nbytes() < x.storage_offset() * element_size + span
-                    or x.data_ptr() % ALIGNMENT != misalignment
+                    _nbytes(_storage(x)) < _offset(x) * element_size + span
+                    or _address(x) % ALIGNMENT != misalignment
                 ):
                     break
             else:
@@ -170,7 +173,7 @@ def _runner(prepared: Prepared, call: Call, source: Tensor | None) -> Runner:
 
     def run_at_addresses(call: Call, tensors: Sequence[Tensor]) -> Tensor:
         out = fresh()
-        launch_at(*map(Tensor.data_ptr, tensors), out.data_ptr())
+        launch_at(*map(_address, tensors), _address(out))
         return out
 
     return run_at_addresses
@@ -188,19 +191,18 @@ def repeat_layer(
         layer: with the tensors' own properties, all that `call_of(input)` depends on.
         tensors: the input, then the memory of the weight's parts and the bias, under any dtype.
     """
-    key = layer, torch.is_grad_enabled()
-    guarded = _plans.get(key, ())
-    for fits, memory, fresh, launch_at in guarded:
+    guarded = _plans.get(layer, ())
+    for fits, requires_grad, memory, fresh, launch_at in guarded:
         if fits(*tensors):
-            addresses = []
+            if requires_grad and torch.is_grad_enabled():
+                return None
             for index, element_size, span in memory:
                 x = tensors[index]
-                if x.untyped_storage().nbytes() < x.storage_offset() * element_size + span:
+                offset = _offset(x)
+                if _nbytes(_storage(x)) < (offset * element_size + span if offset else span):
                     return None
-                addresses.append(x.data_ptr())
             out: Tensor = fresh()
-            addresses.append(out.data_ptr())
-            launch_at(*addresses)
+            launch_at(*map(_address, tensors), _address(out))
             return out
     if wants_gradient(tensors) or not (
         _are_distinct(tensors) and are_plain(tensors) and all(map(has_memory, tensors))
@@ -211,8 +213,9 @@ def repeat_layer(
     prepared = _cached(_signature(call_key, parts), _prepare, call)
     if isinstance(prepared.launch, LinearLaunch) and (fits := tensor_guard(tensors)):
         memory = [(index, x.element_size(), bytes_spanned(x)) for index, x in enumerate(tensors)]
-        entry = fits, memory, prepared.output.fresh, prepared.launch.at
-        _remember(key, (entry, *guarded)[:_MOST_GUARDED])
+        requires_grad = any(x.requires_grad for x in tensors)
+        entry = fits, requires_grad, memory, prepared.output.fresh, prepared.launch.at
+        _remember(layer, (entry, *guarded)[:_MOST_GUARDED])
     result = prepared.run(call, parts)
     assert isinstance(result, Tensor)
     return result
