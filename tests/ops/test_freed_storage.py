@@ -307,6 +307,37 @@ def test_a_layer_that_repeats_from_addresses(offset, keeps):
     spoil_each(case, "cpu", offset, keeps, warmed)
 
 
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"activations": "nvfp4"}, {"activations": "fp8_tensor", "input_scale": 0.5}],
+    ids=["weights", "dynamic", "static"],
+)
+@pytest.mark.parametrize("kind", ["linear", "grouped", "experts"])
+def test_every_tensor_of_every_packed_module(kind, options, autocasts):
+    def build():
+        """The call, and every tensor that it reads."""
+        inputs, first = [torch.randn(3, 64)], ng.nn.GroupedLinear(2, 64, 64, **options)
+        if kind == "linear":
+            module, arguments = ng.nn.Linear(64, 8, **options), inputs
+        elif kind == "grouped":
+            inputs += [ints(1, 2), ints(2, 0, 1)]
+            module, arguments = first, [inputs[0], ng.Groups.from_sizes(inputs[1]), inputs[2]]
+        else:
+            inputs += [torch.randint(2, (3, 2)), torch.rand(3, 2)]
+            down = ng.nn.GroupedLinear(2, 32, 64, **options)
+            module, arguments = ng.nn.Experts(first, down), inputs
+        return bound(module, *arguments), [*inputs, *module.parameters(), *module.buffers()]
+
+    for index in range(len(build()[1])):
+        call, tensors = build()
+        with torch.autocast("cpu", enabled=autocasts):
+            warmed(call, tensors)
+            tensors[index].untyped_storage().resize_(0)
+            with pytest.raises(ValueError, match="has a storage of 0 bytes"):
+                call()
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("name", ["b.data", "b.scale", "bias", "groups.values", "gather", "a"])
 def test_a_tensor_freed_between_the_forward_and_the_backward_pass(name, compiles):

@@ -29,13 +29,14 @@ from support import (
 from torch.autograd import forward_ad
 
 import narrowgemm as ng
+from narrowgemm.enums import ACTIVATIONS
 from narrowgemm.passes import pieces
 from narrowgemm.passes.activations import activation_gradient
 
 GPT_OSS = ng.Gated("silu", layout="interleaved", alpha=1.702, limit=1.5, up_offset=1.0)
 each_activation = pytest.mark.parametrize(
     "activation",
-    ["relu", "gelu", "gelu_tanh", "silu", ng.Gated(), ng.Gated("relu", limit=1.0), GPT_OSS],
+    [*ACTIVATIONS, ng.Gated(), ng.Gated("relu", limit=1.0), GPT_OSS],
     ids=str,
 )
 # Norm-wise. A 16-bit gradient is rounded at most three times: after the activation, the product,
@@ -45,9 +46,9 @@ LAYOUTS = {
     "dense": ((2, 5, 40), (24, 40), None),
     "vector": ((40,), (24, 40), None),
     "batched": ((3, 7, 40), (3, 24, 40), None),
-    "rows": ((19, 40), (3, 24, 40), ng.Groups.from_starts(ints(2, 9, 9), 17)),
+    "m_grouped": ((19, 40), (3, 24, 40), ng.Groups.from_starts(ints(2, 9, 9), 17)),
     "masked": ((3, 7, 40), (3, 24, 40), ng.Groups.masked(ints(7, 0, 3))),
-    "depth": ((7, 40), (24, 40), ng.Groups.from_starts(ints(3, 20, 20), 37, "k")),
+    "k_grouped": ((7, 40), (24, 40), ng.Groups.from_starts(ints(3, 20, 20), 37, "k")),
 }
 
 
@@ -126,7 +127,7 @@ def test_every_input_of_every_layout(site, layout):
 @pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=str)
 @each_activation
 def test_activations(activation, dtype, device):
-    for layout in ("dense", "rows", "masked"):
+    for layout in ("dense", "m_grouped", "masked"):
         assert_gradients_match(everything(layout, dtype, activation), device, dtype=dtype)
 
 
@@ -141,7 +142,7 @@ def test_the_activations_kernel_agrees_with_plain_pytorch(activation, device):
     torch.testing.assert_close(found.cpu(), activation_gradient(sums, incoming, activation, FP32))
 
 
-@pytest.mark.parametrize("layout", ["batched", "rows", "masked", "depth"])
+@pytest.mark.parametrize("layout", ["batched", "m_grouped", "masked", "k_grouped"])
 def test_addends_that_all_groups_share(layout):
     shared = {"bias": torch.randn(24), "alpha": torch.rand(1), "beta": torch.randn(())}
     assert_gradients_match(everything(layout) | shared)
@@ -151,7 +152,7 @@ def test_addends_that_all_groups_share(layout):
 @on_each_device
 @pytest.mark.parametrize("kind", [FP32, "nvfp4", E4M3], ids=str)
 def test_gather_repeats_skips_and_leaves_the_range(kind, device):
-    inputs = everything("rows") | {"a": gaussian(kind, 6, 40)}
+    inputs = everything("m_grouped") | {"a": gaussian(kind, 6, 40)}
     gather = torch.tensor([0, 1, -1, 4, 4, 9, 2, 0, 4, 1] * 2)[:19]
     assert_gradients_match(inputs | {"gather": gather}, device)
 
@@ -175,7 +176,7 @@ def test_a_packed_weight_passes_gradients_through_its_exact_values(
 ):
     """Requantising the transpose would miss by per cents. Here each piece is one block."""
     monkeypatch.setattr(pieces, "PIECE_VALUES", {"other": 1})
-    for shape, groups in (((24, 300), None), ((3, 24, 300), LAYOUTS["rows"][2])):
+    for shape, groups in (((24, 300), None), ((3, 24, 300), LAYOUTS["m_grouped"][2])):
         inputs = {"a": gaussian(dtype, 19, 300), "b": gaussian(format, *shape), "groups": groups}
         assert_gradients_match(inputs | {"alpha": 0.5}, device, dtype=dtype)
 
@@ -186,7 +187,7 @@ def test_a_packed_weight_passes_gradients_through_its_exact_values(
 def test_either_operand_may_be_the_packed_one(layout, format, device, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_VALUES", {"other": 1})
     *shapes, groups = LAYOUTS[layout]
-    if layout == "depth":
+    if layout == "k_grouped":
         groups = dataclasses.replace(groups, total=150)
     for kinds in ((format, BF16), (BF16, format)):
         a, b = [gaussian(kind, *shape[:-1], 160) for kind, shape in zip(kinds, shapes, strict=True)]
@@ -282,7 +283,7 @@ def test_empty_axes(m, n, k, count, device):
 
 
 @on([CPU[0], *TRITON])
-@pytest.mark.parametrize("layout", ["rows", "masked"])
+@pytest.mark.parametrize("layout", ["m_grouped", "masked"])
 def test_nan_in_spare_rows_reaches_no_gradient(site, layout):
     inputs = everything(layout, activation=ng.Gated())
     spare = (product(ng, inputs["a"], inputs["b"], inputs["groups"]) == 0).all(-1, keepdim=True)
@@ -314,13 +315,15 @@ def test_an_unread_c_gets_no_gradient():
 
 
 @on_each_device
-@pytest.mark.parametrize("layout", ["dense", "rows", "masked", "depth"])
+@pytest.mark.parametrize("layout", ["dense", "m_grouped", "masked", "k_grouped"])
 def test_compiled_gradients(layout, device):
     torch.compiler.reset()
     inputs = everything(layout, activation=GPT_OSS)
-    if layout == "rows":
+    if layout == "m_grouped":
         inputs |= {"b": gaussian("nvfp4", 3, 24, 40), "gather": torch.randint(19, (19,))}
-    compiled = torch.compile(product, fullgraph=True, dynamic=layout == "rows", backend="aot_eager")
+    compiled = torch.compile(
+        product, fullgraph=True, dynamic=layout == "m_grouped", backend="aot_eager"
+    )
     assert_gradients_match(inputs, device, function=compiled)
 
 

@@ -53,18 +53,18 @@ def test_a_graph_sees_updated_weights_and_outlives_other_calls(site):
     [
         pytest.param(*site.values, layout, marks=site.marks, id=f"{site.id}-{layout}")
         for site in ON_GPU
-        for layout in ("rows", "masked", "depth")
-        if (site, layout) != (WGMMA, "depth")
+        for layout in ("m_grouped", "masked", "k_grouped")
+        if (site, layout) != (WGMMA, "k_grouped")
     ],
 )
 def test_a_graph_replays_with_new_group_sizes(site, layout):
     sizes = torch.tensor([32, 32, 64], dtype=torch.int32, device="cuda")
     a = site.put(integers(BF16, *[3] * (layout == "masked"), 128, 128))
-    b = site.put(integers("nvfp4", *[3] * (layout != "depth"), 48, 128))
+    b = site.put(integers("nvfp4", *[3] * (layout != "k_grouped"), 48, 128))
     groups = (
         ng.Groups.masked(sizes)
         if layout == "masked"
-        else ng.Groups.from_sizes(sizes, "k" if layout == "depth" else "m")
+        else ng.Groups.from_sizes(sizes, "k" if layout == "k_grouped" else "m")
     )
     graph, result = captured(lambda: site.grouped_gemm(a, b, groups, out_dtype=FP32))
     sizes.copy_(torch.tensor([0, 127, 1]))
@@ -121,15 +121,15 @@ def test_each_launch_waits_for_what_the_one_before_wrote(m, size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["rows", "masked", "depth", "lists"])
+@pytest.mark.parametrize("layout", ["m_grouped", "masked", "k_grouped", "lists"])
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 def test_each_layout_is_one_launch(backend, layout):
     sizes = torch.tensor([5, 0, 20], device="cuda")
     a, b = integers(BF16, 3, 32, 64).cuda(), integers("nvfp4", 3, 64, 64).to("cuda")
     arguments = {
-        "rows": (a[0], b, ng.Groups.from_sizes(sizes)),
+        "m_grouped": (a[0], b, ng.Groups.from_sizes(sizes)),
         "masked": (a, b, ng.Groups.masked(sizes)),
-        "depth": (a[0], b[0], ng.Groups.from_sizes(sizes, "k")),
+        "k_grouped": (a[0], b[0], ng.Groups.from_sizes(sizes, "k")),
         "lists": ([a[0], a[1, :5]], [b[0], b[1, :32]]),
     }[layout]
     options = {

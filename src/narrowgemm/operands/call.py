@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 import torch
 from torch import Tensor
@@ -256,13 +256,17 @@ def _dense_shape(call: Call) -> tuple[int, ...]:
 def _grouped_shape(call: Call, groups: Groups) -> tuple[int, ...]:
     check_groups(groups)
     a, b, count, layout = call.a, call.b, groups.values.shape[0], layout_of(call)
-    if layout == Layout.k_grouped:
-        _require_axes(call, 2, 2, "groups along K")
-        return (count, a.shape[0], b.shape[0])
-    if layout == Layout.masked:
-        _require_axes(call, 3, 3, "masked groups")
-    else:
-        _require_axes(call, 2, 3, "groups along M")
+    assert layout != Layout.dense
+    match layout:
+        case Layout.k_grouped:
+            _require_axes(call, 2, 2, "groups along K")
+            return (count, a.shape[0], b.shape[0])
+        case Layout.masked:
+            _require_axes(call, 3, 3, "masked groups")
+        case Layout.m_grouped:
+            _require_axes(call, 2, 3, "groups along M")
+        case _:
+            assert_never(layout)
     for name, operand in (("a", a), ("b", b)):
         if operand.ndim == 3 and operand.shape[0] != count:
             raise ValueError(

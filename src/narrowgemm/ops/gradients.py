@@ -7,7 +7,7 @@ same call gives the same bits.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
@@ -157,10 +157,16 @@ def _allocate(
 
 
 def _in_live_rows(values: Tensor, call: Call) -> Tensor:
-    if call.groups is None or layout_of(call) == Layout.k_grouped:
-        return values
-    spare = group_of_rows(call.groups, values.shape[-2]) == len(call.groups)
-    return values.masked_fill(spare[..., None], 0)
+    """Zeroes the rows that are in no group."""
+    match layout := layout_of(call):
+        case Layout.dense | Layout.k_grouped:
+            return values
+        case Layout.m_grouped | Layout.masked:
+            assert call.groups is not None
+            is_spare = group_of_rows(call.groups, values.shape[-2]) == len(call.groups)
+            return values.masked_fill(is_spare[..., None], 0)
+        case _:
+            assert_never(layout)
 
 
 def _by_row(number: Tensor | float, call: Call, like: Tensor) -> Tensor | float:
@@ -169,9 +175,15 @@ def _by_row(number: Tensor | float, call: Call, like: Tensor) -> Tensor | float:
         return number
     if number.numel() == 1:
         return number.reshape(())
-    if call.groups is None or layout_of(call) != Layout.m_grouped:
-        return number[:, None, None]
-    return torch.cat([number, number.new_zeros(1)])[group_of_rows(call.groups, len(like)), None]
+    match layout := layout_of(call):
+        case Layout.dense | Layout.k_grouped | Layout.masked:
+            return number[:, None, None]
+        case Layout.m_grouped:
+            assert call.groups is not None
+            group = group_of_rows(call.groups, len(like))
+            return torch.cat([number, number.new_zeros(1)])[group, None]
+        case _:
+            assert_never(layout)
 
 
 DERIVATIVE = Derivative(_gradients, _unread)

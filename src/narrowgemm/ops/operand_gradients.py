@@ -6,6 +6,7 @@ would add an error. So it is dequantised exactly, a bounded piece of its columns
 
 import math
 from collections.abc import Callable
+from typing import assert_never
 
 import torch
 from torch import Tensor
@@ -54,12 +55,16 @@ def multiply(
 
 def gradient_of_a(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
     """`incoming` is the gradient before any activation. Leading axes may come back merged."""
-    if layout_of(call) == Layout.k_grouped:
-        return _k_grouped_gradient(call, call.b, incoming, dtype)
-    incoming = _as_rows(incoming) if call.b.ndim == 2 else incoming
-    out = incoming.new_empty((*incoming.shape[:-1], call.b.shape[-1]), dtype=dtype)
-    _fill(call, out, call.b, incoming, lambda b, _: (incoming, b.mT, call.groups))
-    return out if call.gather is None else sum_into_rows(out, call.gather, call.a.shape[0])
+    match layout := layout_of(call):
+        case Layout.k_grouped:
+            return _k_grouped_gradient(call, call.b, incoming, dtype)
+        case Layout.dense | Layout.m_grouped | Layout.masked:
+            rows = _as_rows(incoming) if call.b.ndim == 2 else incoming
+            out = rows.new_empty((*rows.shape[:-1], call.b.shape[-1]), dtype=dtype)
+            _fill(call, out, call.b, rows, lambda b, _: (rows, b.mT, call.groups))
+            return out if call.gather is None else sum_into_rows(out, call.gather, call.a.shape[0])
+        case _:
+            assert_never(layout)
 
 
 def gradient_of_b(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
@@ -69,13 +74,20 @@ def gradient_of_b(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
         return _k_grouped_gradient(call, call.a, incoming.mT, dtype)
 
     def arrange(a: Tensor, first: int) -> tuple[Tensor, Tensor, Groups | None]:
-        if groups is not None and layout == Layout.m_grouped:
-            return incoming.T, take_rows(a, call.gather).T, along(groups, GroupAxis.k.value)
-        if groups is not None:
-            a = a.masked_fill((group_of_rows(groups, a.shape[1]) == len(groups))[..., None], 0)
-        if call.b.ndim == 2:
-            return _as_rows(incoming).T, _as_rows(a).T, None
-        return incoming.mT, a.mT, None
+        match layout:
+            case Layout.dense if call.b.ndim == 2:
+                return _as_rows(incoming).T, _as_rows(a).T, None
+            case Layout.dense:
+                return incoming.mT, a.mT, None
+            case Layout.m_grouped:
+                assert groups is not None
+                return incoming.T, take_rows(a, call.gather).T, along(groups, GroupAxis.k.value)
+            case Layout.masked:
+                assert groups is not None
+                is_spare = group_of_rows(groups, a.shape[1]) == len(groups)
+                return incoming.mT, a.masked_fill(is_spare[..., None], 0).mT, None
+            case _:
+                assert_never(layout)
 
     out = incoming.new_empty(call.b.shape, dtype=dtype)
     _fill(call, out, call.a, incoming, arrange)
