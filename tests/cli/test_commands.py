@@ -104,7 +104,7 @@ def test_explain_gives_the_librarys_plan():
         ("explain --layout masked", 2, "expected --groups too"),
         ("explain --layout dense --groups 2", 2, "expected no --groups"),
         ("explain --gated -n 3", 2, "expected an even number"),
-        ("explain --target sm_90 --groups 2 --layout depth --backend cuda.wgmma", 1, "inside K"),
+        ("explain --target sm_90 --groups 2 --layout depth --backend cuda.wgmma", 1, "K-grouped"),
         ("check --backend trition", 2, "Did you mean 'triton'"),
         ("check -f int4", 2, "--format is 'int4'"),
         ("check --device cpu --backend cuda", 1, "nothing can run: cuda.mma needs an NVIDIA GPU"),

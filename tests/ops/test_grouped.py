@@ -159,7 +159,7 @@ def test_more_groups_than_a_warp_has_lanes(site, axis):
             ng.Groups.from_sizes(sizes),
         )
     elif site.kernel == "cuda.wgmma":
-        with pytest.raises(ng.UnsupportedError, match="inside K"):
+        with pytest.raises(ng.UnsupportedError, match="K-grouped"):
             site.grouped_gemm(
                 ones(BF16, 4, 320), ones("nvfp4", 8, 320), ng.Groups.from_sizes(sizes, "k")
             )
