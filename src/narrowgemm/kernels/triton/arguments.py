@@ -5,6 +5,7 @@ comparisons ends in a `tl.static_assert`, which stops the build on a member that
 """
 
 import contextlib
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, dataclass_transform
@@ -84,6 +85,7 @@ class ElementConfig(Constants):
     native: bool  # whether the target has an instruction that converts it
 
     @staticmethod
+    @functools.cache
     def of(element: Element, native_fp8: bool = False) -> "ElementConfig":
         return ElementConfig(
             bits=element.bits,
@@ -146,6 +148,7 @@ class RuleConfig(Constants):
     caps_elements: bool
 
     @staticmethod
+    @functools.cache
     def of(rule: Rule, format: Format, dtype: torch.dtype) -> "RuleConfig":
         """`dtype` is the one in which the values must stay finite."""
         return RuleConfig(

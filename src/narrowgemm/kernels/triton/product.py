@@ -74,9 +74,9 @@ def _run_tile(
     n: tl.tensor,
     k: tl.tensor,
     a_height: tl.tensor,
+    gather: Strided,
+    accumulated: Strided,
     CONFIG: tl.constexpr,
-    gather: Strided = None,
-    accumulated: Strided = None,
 ) -> None:
     a_rows = tl.minimum(work.m_begin + tl.arange(0, CONFIG.block_m), m - 1).to(tl.int64)[:, None]
     b_rows = b_rows_of(work, n, CONFIG)[:, None]
@@ -221,4 +221,6 @@ def list_kernel(
             k=k,
             a_height=m,
             CONFIG=CONFIG,
+            gather=None,  # type: ignore[arg-type]
+            accumulated=None,  # type: ignore[arg-type]
         )

@@ -65,15 +65,14 @@ INLINE void write_row(PlainLayout plain, uint8_t* row, int64_t count, const floa
     else *(uint16_t*)(row + i * plain.column_stride) = round_to_bf16(from + i)[0];
 }
 
-EXPORT int32_t narrowgemm_linear(const LinearArguments* given, ParallelFor* parallel_for) {
-  const LinearArguments at = *given;
-  const LinearLayout l = at.layout;
+EXPORT int32_t narrowgemm_linear(const LinearArguments* call, ParallelFor* parallel_for) {
+  const LinearLayout l = call->layout;
   const int64_t room = ceil_div(l.m, STRIP_TOKENS) * STRIP_TOKENS * ceil_div(l.k, RUN) * RUN;
   float* const packed = aligned_alloc(64, ceil_div(room + l.m * (l.k + l.n) + LANES, 16) * 64);
   if (!packed) return 1;
   float *const tokens = packed + room, *const acc = tokens + l.m * l.k;
   for (int64_t token = 0; token < l.m; ++token)
-    read_row(l.tokens, at.tokens + token * l.tokens.row_stride, l.k, tokens + token * l.k);
+    read_row(l.tokens, call->tokens + token * l.tokens.row_stride, l.k, tokens + token * l.k);
   ProductArguments product = {.weights = l.weights,
                               .tokens = tokens,
                               .packed = packed,
@@ -84,14 +83,14 @@ EXPORT int32_t narrowgemm_linear(const LinearArguments* given, ParallelFor* para
                               .n = l.n,
                               .k_begin = 0,
                               .k_end = l.k};
-  product.weights.data = at.data;
-  product.weights.scales = at.scales;
-  product.weights.global_scales = at.global_scales;
+  product.weights.data = call->data;
+  product.weights.scales = call->scales;
+  product.weights.global_scales = call->global_scales;
   const int32_t status = narrowgemm_product(&product, parallel_for);
   for (int64_t token = 0; token < l.m; ++token) {
     float* const row = acc + token * l.n;
-    for (int64_t i = 0; at.bias && i < l.n; ++i) row[i] += read_plain(l.bias, at.bias, i);
-    write_row(l.out, at.out + token * l.out.row_stride, l.n, row);
+    for (int64_t i = 0; call->bias && i < l.n; ++i) row[i] += read_plain(l.bias, call->bias, i);
+    write_row(l.out, call->out + token * l.out.row_stride, l.n, row);
   }
   aligned_free(packed);
   return status;
