@@ -90,8 +90,8 @@ def _accumulate(
     work: WorkTile,
     k: tl.tensor,
     CONFIG: tl.constexpr,
-    A_PART: tl.constexpr = "whole",
-    B_PART: tl.constexpr = "whole",
+    A_PART: tl.constexpr,
+    B_PART: tl.constexpr,
 ) -> tl.tensor:
     precision: tl.constexpr = "tf32" if CONFIG.dot == "tf32" else "ieee"
     k_blocks = tl.where(work.k_begin < work.k_end, tl.cdiv(work.k_end, CONFIG.block_k), 0)
@@ -140,7 +140,7 @@ def multiply(
     The caller must still apply `scale_accumulator`, unless each K block has had its scales.
     """
     accumulator = tl.zeros((CONFIG.block_n, CONFIG.block_m), tl.float32)
-    accumulator = _accumulate(accumulator, a, b, work, k, CONFIG)
+    accumulator = _accumulate(accumulator, a, b, work, k, CONFIG, "whole", "whole")
     # Under the very smallest E8M0 scales, FP8 has bits below bf16's range, which the loop above has
     # lost. A tile with such a scale runs it again on what was lost, the residue, times
     # RESIDUE_FACTOR. The other operand, its partner, is divided by as much.
