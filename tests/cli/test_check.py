@@ -66,7 +66,7 @@ def test_a_right_kernel_passes(small):
     assert all("nvfp4" in each["trial"] and each["status"] == "right" for each in trials)
 
 
-class Broken(eager.Tiles):
+class Broken(eager.EagerTiles):
     name = "eager.broken"
 
     def __init__(self, spoil):

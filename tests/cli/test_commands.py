@@ -132,7 +132,10 @@ def test_help_lists_the_formats_wherever_one_is_taken():
         (name, option.opts[0]): option.help
         for name, command in typer.main.get_command(app).commands.items()
         for option in command.params
-        if {"--format", "--activations"} & set(option.opts) and name != "quantize"
+        if {"--format", "--activations"} & set(option.opts)
     }
-    assert {name for name, _ in helps} >= {"bench", "check", "explain"}
-    assert not [option for option, text in helps.items() if options.FORMATS not in text]
+    assert {name for name, _ in helps} >= {"bench", "check", "explain", "quantize"}
+    for (name, option), text in helps.items():
+        # A checkpoint cannot hold every format, so `quantize` lists those that it can.
+        listed = "One of nvfp4, mxfp4," if name == "quantize" else options.FORMATS
+        assert listed in text, (name, option)

@@ -13,7 +13,7 @@ from narrowgemm.cli import options
 from narrowgemm.cli.machine import machine_facts, machine_lines
 from narrowgemm.cli.report import printable, progress_bar
 from narrowgemm.diagnostics.coverage import Coverage, cover
-from narrowgemm.diagnostics.isolation import Outcome, Verdict, run_trials
+from narrowgemm.diagnostics.isolation import TrialResult, TrialStatus, run_trials
 from narrowgemm.diagnostics.trials import Trial
 from narrowgemm.errors import UnsupportedError, require_one_of
 from narrowgemm.formats.format import as_format
@@ -61,18 +61,18 @@ def check(
         processes = min(os.cpu_count() or 1, _MOST_PROCESSES) if place.type == "cuda" else 0
 
     facts = machine_facts(target, place)
-    outcomes: dict[Trial, Outcome] = {}
+    outcomes: dict[Trial, TrialResult] = {}
     with progress_bar() as progress:
         task = progress.add_task("", total=len(trials))
 
-        def note(outcome: Outcome) -> None:
+        def note(outcome: TrialResult) -> None:
             outcomes[outcome.trial] = outcome
             progress.update(task, advance=1, description=outcome.trial.kernel, refresh=True)
 
         run_trials(trials, place, processes, note)
 
     report = facts | {
-        "passed": all(outcome.status == Verdict.right for outcome in outcomes.values()),
+        "passed": all(outcome.status == TrialStatus.right for outcome in outcomes.values()),
         "seconds": round(time.monotonic() - started, 1),
         "kernels": {each.kernel: _kernel_report(each, outcomes) for each in coverages},
     }
@@ -80,7 +80,7 @@ def check(
     raise typer.Exit(0 if report["passed"] else 1)
 
 
-def _kernel_report(coverage: Coverage, outcomes: dict[Trial, Outcome]) -> dict[str, Any]:
+def _kernel_report(coverage: Coverage, outcomes: dict[Trial, TrialResult]) -> dict[str, Any]:
     trials = [
         {"trial": str(trial), "status": outcomes[trial].status, "message": outcomes[trial].message}
         for trial in coverage.trials
@@ -93,7 +93,7 @@ def _lines(report: dict[str, Any]) -> Sequence[str]:
     width = max(map(len, report["kernels"]))
     for kernel, each in report["kernels"].items():
         count = len(each["trials"])
-        bad = [trial for trial in each["trials"] if trial["status"] != Verdict.right]
+        bad = [trial for trial in each["trials"] if trial["status"] != TrialStatus.right]
         verdict = f"FAILS {len(bad)} of {count}" if bad else f"right in all {count}"
         lines.append(f"{kernel:<{width}}  {verdict if count else 'not run: ' + each['refusal']}")
         faults += [(kernel, trial) for trial in bad]

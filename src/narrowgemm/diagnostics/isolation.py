@@ -22,20 +22,23 @@ _TRIALS_PER_PROCESS = 9
 _PATIENCE_SECONDS = 120
 
 
-class Verdict(Choice):
+class TrialStatus(Choice):
     right = auto()
     wrong = auto()
     failed = auto()  # there was no result
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     trial: Trial
-    status: Verdict
+    status: TrialStatus
     message: str = ""
 
 
 def run_trials(
-    trials: Sequence[Trial], device: torch.device, processes: int, tell: Callable[[Outcome], None]
+    trials: Sequence[Trial],
+    device: torch.device,
+    processes: int,
+    tell: Callable[[TrialResult], None],
 ) -> None:
     """Calls `tell` with each outcome: from other threads, unless `processes` is 0."""
     if not processes:
@@ -60,15 +63,19 @@ def run_trials(
             ended.set()  # an interruption kills the processes, and none must take their place
 
 
-def _attempt(trial: Trial, device: torch.device) -> Outcome:
+def _attempt(trial: Trial, device: torch.device) -> TrialResult:
     try:
         fault = trial.fault(device)
     except Exception as error:
-        return Outcome(trial, Verdict.failed, f"{type(error).__name__}: {error}")
-    return Outcome(trial, Verdict.wrong, fault) if fault else Outcome(trial, Verdict.right)
+        return TrialResult(trial, TrialStatus.failed, f"{type(error).__name__}: {error}")
+    return (
+        TrialResult(trial, TrialStatus.wrong, fault)
+        if fault
+        else TrialResult(trial, TrialStatus.right)
+    )
 
 
-def _in_a_process(trials: Sequence[Trial], device: torch.device) -> Iterator[Outcome]:
+def _in_a_process(trials: Sequence[Trial], device: torch.device) -> Iterator[TrialResult]:
     """Yields outcomes until a trial hangs, kills the process or loses its CUDA context."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
@@ -78,16 +85,16 @@ def _in_a_process(trials: Sequence[Trial], device: torch.device) -> Iterator[Out
     try:
         for trial in trials:
             if not receiver.poll(_PATIENCE_SECONDS):
-                yield Outcome(
-                    trial, Verdict.failed, f"It had not ended after {_PATIENCE_SECONDS} s."
+                yield TrialResult(
+                    trial, TrialStatus.failed, f"It had not ended after {_PATIENCE_SECONDS} s."
                 )
                 return
             try:
                 outcome, usable = receiver.recv()
             except EOFError:
                 child.join()
-                yield Outcome(
-                    trial, Verdict.failed, f"Its process died, with status {child.exitcode}."
+                yield TrialResult(
+                    trial, TrialStatus.failed, f"Its process died, with status {child.exitcode}."
                 )
                 return
             yield outcome
