@@ -6,6 +6,7 @@ comparisons ends in a `tl.static_assert`, which stops the build on a member that
 
 import contextlib
 import functools
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, dataclass_transform
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from narrowgemm.enums import Scaling, Specials
 from narrowgemm.formats.elements import E4M3, Element
-from narrowgemm.formats.format import Format, block_sides
+from narrowgemm.formats.format import Format, block_sides, element_of
 from narrowgemm.formats.rules import (
     Rule,
     caps_elements,
@@ -145,19 +146,23 @@ class RuleConfig(Constants):
     four_over_six: bool
     trials: int  # how many more scales a search tries, after the base rule's
     finite_limit: float
+    largest_value: float  # that limit, rounded down to the element's mantissa
     caps_elements: bool
 
     @staticmethod
     @functools.cache
     def of(rule: Rule, format: Format, dtype: torch.dtype) -> "RuleConfig":
         """`dtype` is the one in which the values must stay finite."""
+        limit = finite_limit(dtype)
+        spacing = 2.0 ** (math.floor(math.log2(limit)) - element_of(format).mantissa_bits)
         return RuleConfig(
             base=rule.base,
             exponent_carry=exponent_carry(format, rule),
             global_range=global_range(format, rule),
             four_over_six=rule.four_over_six,
             trials=1 if rule.four_over_six else len(rule.steps),
-            finite_limit=finite_limit(dtype),
+            finite_limit=limit,
+            largest_value=limit // spacing * spacing,
             caps_elements=caps_elements(format, rule),
         )
 

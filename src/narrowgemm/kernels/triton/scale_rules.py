@@ -264,9 +264,8 @@ def store_scales(
     if block > 0 and not has_global_scale:
         if ENCODING.scale == "e8m0":
             # Under a bare power of two, every block's ceiling dequantises to the same constant.
-            limit = tl.full(values.shape, RULE.finite_limit, tl.float32)
-            ceiling = _rounded_down(limit, ENCODING.element)
-            scaled = times_blocks(tl.clamp(values, -ceiling, ceiling), inverse)
+            clamped = tl.clamp(values, -RULE.largest_value, RULE.largest_value)
+            scaled = times_blocks(clamped, inverse)
         else:
             scaled = _in_element_units(values, inverse, ENCODING, RULE)
         # No other block can hold NaN here, which saves a comparison for each value.
