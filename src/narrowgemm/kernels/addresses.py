@@ -157,6 +157,6 @@ def upload_table(entries: Sequence[bytes], device: torch.device) -> Tensor:
         if torch.cuda.is_current_stream_capturing():
             raise UnsupportedError(
                 "lists of operands cannot be captured in a CUDA graph, since their addresses "
-                "travel through host memory; ragged and masked Groups can"
+                "travel through host memory; products with Groups can"
             )
     return table.pin_memory().to(device, non_blocking=True)
