@@ -16,6 +16,7 @@ from support import BF16, FP32, assert_same, gaussian, ints
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.utils import prune
 
 import narrowgemm as ng
 from narrowgemm.parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
@@ -211,12 +212,23 @@ def packing_needs_no_transformers(mesh):
 
 
 @case()
+def sharding_leaves_a_borrowed_weight_alone(mesh):
+    weight = ng.quantize(torch.randn(64, 64) * (1 + mesh.get_local_rank()), "nvfp4")
+    before = weight.dequantize()
+    parallelize_module(ng.nn.Linear.from_weight(weight), mesh, ColwiseParallel())
+    assert torch.equal(weight.dequantize(), before)
+
+
+@case()
 def misuse_is_refused(mesh):
     model = split(Mlp(64), mesh)
     with pytest.raises(ValueError, match="spread over ranks"):
         model.up.weight.sum()
     with pytest.raises(TypeError, match="not yet sharded"):
         parallelize_module(model, mesh, {"up": ColwiseParallel()})
+    with pytest.raises(ValueError, match="computed, by pruning"):
+        pruned = prune.identity(ng.nn.Linear(64, 64, recipe="mxfp8"), "weight")
+        parallelize_module(pruned, mesh, ColwiseParallel())
     with pytest.raises(ValueError, match="block is 0"):
         ColwiseParallel(block=0)
     with pytest.raises(ValueError, match="3 experts; expected a multiple of the 2 ranks"):

@@ -1,7 +1,9 @@
 """A packed layer owns what it holds: writing to one changes nothing else but a tied layer."""
 
 import copy
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -212,3 +214,15 @@ def test_a_layer_moves_off_borrowed_memory_under_inference_mode_and_still_trains
         load(layer)
     layer(x).sum().backward()
     torch.testing.assert_close(x.grad, values(layer).sum(0).expand(2, -1), rtol=1e-5, atol=1e-3)
+
+
+def test_dropping_a_layer_frees_its_memory_without_a_collection():
+    layer = copy.deepcopy(ng.nn.Linear(64, 8))
+    storages = [weakref.ref(each.untyped_storage()) for each in layer.state_dict().values()]
+    assert all(storage() is not None for storage in storages)
+    gc.disable()
+    try:
+        del layer
+        assert [storage() for storage in storages] == [None] * 4
+    finally:
+        gc.enable()

@@ -452,3 +452,25 @@ def test_converting_an_offloaded_model_for_training(kind, way, tmp_path):
 def test_jit_tracing_is_refused_by_name(options):
     with pytest.raises(ng.UnsupportedError, match="jit"):
         torch.jit.trace(ng.nn.Linear(64, 8, **options), torch.ones(2, 64))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_experts_offloaded_from_a_gpu_give_the_same_bits():
+    accelerate, module = pytest.importorskip("accelerate"), experts(**STATIC)
+    inputs = [each.cuda() for each in inputs_for(module)]
+    right = copy.deepcopy(module).cuda()(*inputs)
+    accelerate.cpu_offload(module, "cuda", offload_buffers=True)
+    for _ in range(2):
+        assert_same(module(*inputs), right)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_an_average_on_a_gpu_keeps_its_codes_and_runs_in_compiled_cuda_graphs():
+    layer, x = ng.nn.Linear(64, 64, False, "cuda"), torch.randn(3, 64, device="cuda")
+    averaged = swa_utils.AveragedModel(layer, use_buffers=True, **AVERAGES["multi ema"])
+    compiled = torch.compile(averaged, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        averaged.update_parameters(layer)
+        assert_same(compiled(x), layer(x))

@@ -38,7 +38,11 @@ def check_routed(x: Tensor, ids: Tensor, weights: Tensor) -> None:
 
 
 def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
-    """A result with the leading axes of `x`. FSDP loses its hook on a view changed in place."""
+    """A result with the leading axes of `x`.
+
+    Autograd must not see it as a view: if the caller then changed it in place, FSDP would lose the
+    backward hook that it puts on a module's output.
+    """
     shape = (*x.shape[:-1], rows.shape[-1])
     return unsafe_view(rows, shape) if rows.requires_grad else rows.view(shape)
 
@@ -46,7 +50,7 @@ def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
 def checked_input_scale(
     scale: Tensor | float, format: Format | None, weight: ScaledTensor
 ) -> Tensor:
-    """A scalar, or one for each matrix of `weight`."""
+    """The scale as a tensor on the weight's device: a scalar, or one for each of its matrices."""
     stack, device = tuple(weight.shape[:-2]), weight.device
     if format is None or not (format.scale == "e4m3" or _has_one_scale(format)):
         raise ValueError(
@@ -67,7 +71,7 @@ def checked_input_scale(
 def quantize_input(
     x: Tensor, format: Format, scale: Tensor | None, groups: Groups | None = None
 ) -> ScaledTensor:
-    """With `scale`, a calibrated one takes the place of the amax, and larger values saturate."""
+    """A calibrated `scale` replaces the one from the amax. Values beyond its range saturate."""
     if scale is None or not _has_one_scale(format):
         return quantize(x, format, global_scale=scale, groups=groups)
     by_row = global_scale_for("input_scale", scale, x.shape, x.device, groups)

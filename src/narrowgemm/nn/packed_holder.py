@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from narrowgemm.errors import require_memory
-from narrowgemm.formats.format import Format, block_sides, element_of
+from narrowgemm.formats.format import Format, element_of
 from narrowgemm.nn import borrowing, overwriting, stored
 from narrowgemm.nn.holder import Conversion, Holder, Layer, bias_of
 from narrowgemm.nn.inputs import autocast, grouped_product, linear_product
@@ -19,7 +19,7 @@ from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.nn.stored import GLOBAL_SCALE
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
-from narrowgemm.operands.stored_bits import PLAIN_TYPES, StoredParameter, protect, unprotect
+from narrowgemm.operands.stored_bits import StoredParameter, protect, unprotect
 from narrowgemm.ops.execution import repeat_layer
 from narrowgemm.ops.products import gemm
 from narrowgemm.ops.quantization import quantize

@@ -18,44 +18,45 @@ from narrowgemm.formats.format import block_sides, element_of, scale_grid
 from narrowgemm.nn.stored import GLOBAL_SCALE
 from narrowgemm.nn.weighted import Weighted, packed_holder
 
-ROWS, COLUMNS = -2, -1
+N_AXIS, K_AXIS = -2, -1
 
 
 class Cut(NamedTuple):
-    """One rank's part of an axis of `size`. Every rank holds `room`, padding included."""
+    """One rank's part of an axis of a weight."""
 
     axis: int
-    size: int
-    room: int
+    size: int  # of the whole axis
+    padded_length: int  # what every rank stores, padding included
     start: int
-    length: int
-    is_even: bool
+    length: int  # what this rank multiplies
+    is_even: bool  # whether no rank has padding
 
 
 def cut_of(module: Weighted, axis: int, block: int, mesh: DeviceMesh) -> Cut:
-    """Both axes take the same unit, so that one layer's rows line up with the next's columns."""
+    """N and K are cut in the same unit, so that one layer's outputs line up with the next's K."""
     formats = module._holder.formats(module)
     sides = [side or 1 for format in formats for side in block_sides(format)]
     unit = math.lcm(block, *sides, *(element_of(format).pack_codes for format in formats))
-    size = module.out_features if axis == ROWS else module.in_features
-    room = ceil_div(size, unit * mesh.size()) * unit
-    start = min(mesh.get_local_rank() * room, size)
-    return Cut(axis, size, room, start, min(room, size - start), room * mesh.size() == size)
+    size = module.out_features if axis == N_AXIS else module.in_features
+    each = ceil_div(size, unit * mesh.size()) * unit
+    start = min(mesh.get_local_rank() * each, size)
+    length, is_even = min(each, size - start), each * mesh.size() == size
+    return Cut(axis, size, padded_length=each, start=start, length=length, is_even=is_even)
 
 
 def extents(module: Weighted, axis: int, length: int) -> dict[str, tuple[int, int]]:
-    """For each tensor that a cut along `axis` divides: its axis, and its part of `length`."""
-    found = {"bias": (-1, length)} if axis == ROWS else {}
+    """For each tensor that `axis` divides: its own axis, and its extent for `length` values."""
+    found = {"bias": (-1, length)} if axis == N_AXIS else {}
     format = module.format
     if format is None:
         return found | {"weight": (axis, length)}
     holder = packed_holder(module)
     data, _, global_scale = holder.parts(module)
-    stored_length = length if axis == ROWS else element_of(format).row_bytes(length)
+    stored_length = length if axis == N_AXIS else element_of(format).row_bytes(length)
     found[holder.keys.data] = axis, stored_length
     if block_sides(format)[axis]:
         found[holder.keys.scale] = axis, scale_grid(format, length, length)[axis]
-    if axis == ROWS and global_scale is not None and global_scale.ndim == data.ndim - 1:
+    if axis == N_AXIS and global_scale is not None and global_scale.ndim == data.ndim - 1:
         found[GLOBAL_SCALE] = -1, length
     return found
 
@@ -65,16 +66,16 @@ def distribute(
 ) -> None:
     """Replaces the module's tensors. Their values come from rank `source`, unless that is None.
 
-    `divided` gives the axis, and each rank's room on it, of those that are not replicated.
+    `divided` gives the axis, and each rank's length on it, of those that are not replicated.
     """
 
     def distributed(name: str, tensor: Tensor) -> DTensor:
-        if name not in divided:
+        if name not in divided:  # a broadcast writes in place, and the memory may be borrowed
             return distribute_tensor(
-                Tensor.detach(tensor), mesh, [Replicate()], src_data_rank=source
+                tensor.detach().clone(), mesh, [Replicate()], src_data_rank=source
             )
-        axis, room = divided[name]
-        whole = padded(Tensor.detach(tensor), axis, room * mesh.size())
+        axis, length = divided[name]
+        whole = padded(Tensor.detach(tensor), axis, length * mesh.size())
         return distribute_tensor(whole, mesh, [Shard(axis % whole.ndim)], src_data_rank=source)
 
     for name, parameter in list(module.named_parameters(recurse=False)):

@@ -30,8 +30,8 @@ class Exchange(NamedTuple):
 class Send(torch.autograd.Function):
     """Sends the rows of `x` that `picked` lists, and returns those that arrive.
 
-    Where their values travel by `send_quantized`, `only_gradient` makes this the way back alone:
-    the result then has the right shape and no values.
+    With `only_gradient`, the forward pass sends nothing, because `send_quantized` carries the
+    values. The result is then a placeholder of the right shape, whose gradient is sent back.
     """
 
     @staticmethod
@@ -69,5 +69,5 @@ def send_quantized(x: ScaledTensor, picked: Tensor, exchange: Exchange) -> Scale
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """`contiguous` would keep a single row's odd offset and strides, which no wider view takes."""
+    """Unlike `contiguous`, it realigns a single row, so that it can be viewed in a wider dtype."""
     return tensor.clone(memory_format=torch.contiguous_format)

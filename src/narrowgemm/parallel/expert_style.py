@@ -17,7 +17,19 @@ from narrowgemm.parallel.experts import moe
 
 
 class ExpertParallel(ParallelStyle):
-    """Gives each rank an equal share of a `narrowgemm.nn.Experts`. Each brings its own tokens."""
+    """Gives each rank an equal share of a `narrowgemm.nn.Experts`. Each brings its own tokens.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> from torch.distributed.tensor.parallel import parallelize_module
+        >>> mesh = dist.init_device_mesh("cpu", (1,))
+        >>> experts = ng.nn.Experts(ng.nn.GroupedLinear(4, 64, 64), ng.nn.GroupedLinear(4, 32, 64))
+        >>> experts = parallelize_module(experts, mesh, ng.parallel.ExpertParallel())
+        >>> experts(torch.randn(2, 64), torch.tensor([[0], [3]]), torch.ones(2, 1)).shape
+        torch.Size([2, 64])
+        >>> dist.destroy_process_group()
+    """
 
     def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
         if type(module) is not Experts:
@@ -44,6 +56,8 @@ class ExpertParallel(ParallelStyle):
 
 
 class ShardedExperts(Experts):
+    """What an `Experts` becomes under `ExpertParallel`."""
+
     mesh: DeviceMesh
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -42,6 +42,15 @@ def moe(
         topk_ids: count through all ranks' experts: rank r holds those from r * E.
         group: by default, all ranks.
         input_format: as in `narrowgemm.moe`. Tokens also travel to their experts in it.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> gate_up, down = [ng.quantize(torch.randn(4, 64, k), "nvfp4") for k in (64, 32)]
+        >>> ids, weights = torch.tensor([[0], [3]]), torch.ones(2, 1)
+        >>> ng.parallel.moe(torch.randn(2, 64), gate_up, down, ids, weights).shape
+        torch.Size([2, 64])
+        >>> dist.destroy_process_group()
     """
     format = None if input_format is None else as_format(input_format, "input_format")
     if format is not None and block_sides(format)[0] > 1:
@@ -67,7 +76,7 @@ def moe(
 
     experts = gate_up.shape[0] * dist.get_world_size(group)
     outgoing = route(topk_ids.reshape(count, top_k), experts, None, backend)
-    exchange, incoming = _agree(outgoing.sizes, group, backend)
+    exchange, incoming = _exchange_counts(outgoing.sizes, group, backend)
     picked = outgoing.tokens[: sum(exchange.sent)]
     arrived = Send.apply(tokens, picked, exchange, format is not None)
     a = layer.quantized(tokens, outgoing.places)
@@ -75,16 +84,16 @@ def moe(
     results = layer.multiply(arrived, a, incoming)
 
     rows = Send.apply(results, incoming.places[:, 0], exchange.reversed(), False)
-    if not len(rows):  # a dropped choice still points at a row
+    if not len(rows):  # `combine` reads row 0 even for a choice that was dropped
         rows = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
     y = combine(rows, outgoing.places, topk_weights.reshape(count, top_k), backend)
     return y.reshape(*x.shape[:-1], down.shape[1])
 
 
-def _agree(
+def _exchange_counts(
     sizes: Tensor, group: dist.ProcessGroup | None, backend: str | None
 ) -> tuple[Exchange, Routing]:
-    """Tells each rank what is coming. Rows arrive by sender; the routing sorts them by expert."""
+    """Exchanges the counts. Rows will arrive sorted by sender; the routing sorts them by expert."""
     ranks, coming = dist.get_world_size(group), torch.empty_like(sizes)
     dist.all_to_all_single(coming, sizes, group=group)
     sent, received = torch.stack([sizes, coming]).view(2, ranks, -1).sum(-1).tolist()

@@ -12,7 +12,7 @@ from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.stored import GLOBAL_SCALE, from_stored
 from narrowgemm.nn.weighted import Weighted, packed_holder
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
-from narrowgemm.parallel.cuts import COLUMNS, ROWS, Cut, extents, local, padded
+from narrowgemm.parallel.cuts import K_AXIS, N_AXIS, Cut, extents, local, padded
 
 
 class Sharding(NamedTuple):
@@ -35,14 +35,14 @@ class Sharded(Weighted):
 
     def forward(self, input: Tensor, *routing: Any, **named_routing: Any) -> Tensor:
         mesh, cut, _, layout, use_local_output = self.sharding
-        x = self._whole_input(input) if cut.axis == ROWS else self._part_of_input(input)
+        x = self._whole_input(input) if cut.axis == N_AXIS else self._part_of_input(input)
         y = self._multiply(*self._local_tensors(), x, *routing, **named_routing)
-        if cut.axis == COLUMNS:
+        if cut.axis == K_AXIS:
             spread = DTensor.from_local(y, mesh, [Partial()])
         elif use_local_output and _is_by_feature(layout, y):
             return y
         else:
-            spread = DTensor.from_local(padded(y, -1, cut.room), mesh, [Shard(y.ndim - 1)])
+            spread = DTensor.from_local(padded(y, -1, cut.padded_length), mesh, [Shard(y.ndim - 1)])
             if not cut.is_even:
                 whole = spread.full_tensor()[..., : cut.size].contiguous()
                 spread = DTensor.from_local(whole, mesh, [Replicate()])
@@ -51,7 +51,7 @@ class Sharded(Weighted):
 
     def extra_repr(self) -> str:
         cut = self.sharding.cut
-        side = "outputs" if cut.axis == ROWS else "inputs"
+        side = "outputs" if cut.axis == N_AXIS else "inputs"
         return f"{super().extra_repr()}, local_{side}={cut.start}:{cut.start + cut.length}"
 
     def _as_dtensor(self, x: Tensor) -> DTensor:
@@ -60,7 +60,7 @@ class Sharded(Weighted):
         return DTensor.from_local(x, self.sharding.mesh, [self.sharding.input_layout])
 
     def _whole_input(self, x: Tensor) -> Tensor:
-        """Each rank then finds a part of the input's gradient, and the parts must be summed."""
+        """Gathers the input. Each rank will find a partial sum of its gradient."""
         whole = self._as_dtensor(x).redistribute(placements=[Replicate()])
         return whole.to_local(grad_placements=[Partial()])
 
@@ -87,17 +87,18 @@ class Sharded(Weighted):
 
         def part(name: str) -> Any:
             tensor = local(self._buffers[name] if name == GLOBAL_SCALE else self._parameters[name])
-            if tensor is None or name not in used or cut.length == cut.room:
+            if tensor is None or name not in used or cut.length == cut.padded_length:
                 return tensor
             return tensor.narrow(used[name][0], 0, used[name][1])
 
         bias = part("bias")
-        if bias is not None and cut.axis == COLUMNS and self.sharding.mesh.get_local_rank():
-            # The first rank adds it. The others add zeros, and so also find its whole gradient.
+        if bias is not None and cut.axis == K_AXIS and self.sharding.mesh.get_local_rank():
+            # The ranks' results are summed, so only the first adds the bias. The others add zeros
+            # that depend on it, and so compute the same gradient for their own copies.
             bias = bias - bias.detach() if bias.requires_grad and torch.is_grad_enabled() else None
         if self.format is None:
             return part("weight"), bias
-        length = cut.length if cut.axis == COLUMNS else self.in_features
+        length = cut.length if cut.axis == K_AXIS else self.in_features
         keys = packed_holder(self).keys
         parts = part(keys.data), part(keys.scale), part(GLOBAL_SCALE)
         return from_stored(*parts, self.format, -length % element_of(self.format).pack_codes), bias
@@ -112,4 +113,5 @@ class ShardedGroupedLinear(Sharded, GroupedLinear):
 
 
 def _is_by_feature(layout: Placement, x: Tensor) -> bool:
+    """Whether the layout divides the last axis."""
     return isinstance(layout, Shard) and layout.dim in (-1, x.ndim - 1)

@@ -8,13 +8,15 @@ from torch.nn import Module
 
 from narrowgemm.errors import wrong_type
 from narrowgemm.nn.linear import GroupedLinear, Linear
-from narrowgemm.parallel.cuts import COLUMNS, ROWS, cut_of, distribute, extents
+from narrowgemm.parallel.cuts import K_AXIS, N_AXIS, cut_of, distribute, extents
 from narrowgemm.parallel.sharded import Sharded, ShardedGroupedLinear, ShardedLinear, Sharding
 
 _SHARDED: dict[type, type[Sharded]] = {Linear: ShardedLinear, GroupedLinear: ShardedGroupedLinear}
 
 
 class _OnBlocks(torch_styles.ParallelStyle):
+    """A style that divides one axis of a weight without splitting a block."""
+
     _AXIS: ClassVar[int]
     input_layouts: tuple[Any, ...]
     output_layouts: tuple[Any, ...]
@@ -43,7 +45,9 @@ class _OnBlocks(torch_styles.ParallelStyle):
                 "make it a Parameter first, as torch.nn.utils.prune.remove does"
             )
         cut = cut_of(module, self._AXIS, self.block, device_mesh)
-        distribute(module, extents(module, cut.axis, cut.room), device_mesh, self.src_data_rank)
+        distribute(
+            module, extents(module, cut.axis, cut.padded_length), device_mesh, self.src_data_rank
+        )
         layouts = self.input_layouts[0], self.output_layouts[0]
         vars(module)["sharding"] = Sharding(device_mesh, cut, *layouts, self.use_local_output)
         module.__class__ = _SHARDED[type(module)]  # type: ignore[assignment]
@@ -56,13 +60,34 @@ class ColwiseParallel(_OnBlocks, torch_styles.ColwiseParallel):
     It takes the keywords of torch's style, and hands it any module that is not narrowgemm's.
 
     Args:
-        block: cuts also fall on multiples of this: a head's width, or the next layer's block.
+        block: shards are also multiples of this: a head's width, or the next layer's block.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> from torch.distributed.tensor.parallel import parallelize_module
+        >>> mesh = dist.init_device_mesh("cpu", (1,))
+        >>> layer = parallelize_module(ng.nn.Linear(64, 32), mesh, ng.parallel.ColwiseParallel())
+        >>> layer(torch.randn(3, 64)).shape
+        torch.Size([3, 32])
+        >>> dist.destroy_process_group()
     """
 
-    _AXIS = ROWS
+    _AXIS = N_AXIS
 
 
 class RowwiseParallel(_OnBlocks, torch_styles.RowwiseParallel):
-    """Divides a layer's inputs among the ranks, as `ColwiseParallel` divides outputs."""
+    """Divides a layer's inputs among the ranks, as `ColwiseParallel` divides outputs.
 
-    _AXIS = COLUMNS
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> from torch.distributed.tensor.parallel import parallelize_module
+        >>> mesh = dist.init_device_mesh("cpu", (1,))
+        >>> layer = parallelize_module(ng.nn.Linear(64, 32), mesh, ng.parallel.RowwiseParallel())
+        >>> layer(torch.randn(3, 64)).shape
+        torch.Size([3, 32])
+        >>> dist.destroy_process_group()
+    """
+
+    _AXIS = K_AXIS
