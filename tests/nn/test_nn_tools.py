@@ -95,11 +95,12 @@ def test_a_cast_is_an_error_in_compiled_and_exported_code(name):
     for tensor, exported_tensor in zip(*map(stored_tensors, (module, exported)), strict=True):
         bits = tensor.data
         tensor.data = exported_tensor.data = bits.float()
-        for use in (compiled, lambda *inputs: torch.export.export(module, inputs)):
-            with pytest.raises(TypeError, match=r"cast to torch\.float32"):
-                use(*inputs)
-        with pytest.raises((TypeError, RuntimeError), match="dtype"):
-            exported(*inputs)
+        with pytest.raises(TypeError, match=r"cast to torch\.float32"):
+            torch.export.export(module, inputs)
+        # A graph that is not traced again refuses the tensor as it runs.
+        for graph in (compiled, exported):
+            with pytest.raises((TypeError, RuntimeError), match=r"(cast to|dtype).*float"):
+                graph(*inputs)
         tensor.data = exported_tensor.data = bits
 
 

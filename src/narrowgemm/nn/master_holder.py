@@ -48,15 +48,16 @@ class MasterHolder(Holder):
     def weight(self, layer: Layer) -> Any:
         if "weight" in layer._parameters:
             return layer._parameters["weight"]
-        if "weight" in layer.__dict__:
-            return layer.__dict__["weight"]
+        if hasattr(layer, "_computed_weight"):
+            return layer._computed_weight
         return Module.__getattr__(layer, "weight")
 
     def set_weight(self, layer: Layer, value: Tensor) -> None:
-        layer.__dict__["weight"] = value
+        # Not in `__dict__["weight"]`: torch 2.11 compiles a read of that as one of the property.
+        layer._computed_weight = value
 
     def delete_weight(self, layer: Layer) -> None:
-        del layer.__dict__["weight"]
+        del layer._computed_weight
 
     def stack_shape(self, layer: Layer) -> tuple[int, ...]:
         return tuple(layer.weight.shape[:-2])
