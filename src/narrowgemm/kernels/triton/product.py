@@ -221,6 +221,6 @@ def list_kernel(
             k=k,
             a_height=m,
             CONFIG=CONFIG,
-            gather=None,  # type: ignore[arg-type]
-            accumulated=None,  # type: ignore[arg-type]
+            gather=None,
+            accumulated=None,
         )
