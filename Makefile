@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 C_SOURCES := $(wildcard src/narrowgemm/kernels/*/source/* tests/emulator/*.[ch])
 
-.PHONY: run test test-gpu test-gpu-all lint format fuzz emulate sanitize asan install-check
+.PHONY: run test test-gpu test-gpu-all lint format docs fuzz emulate sanitize asan install-check
 
 run: $(READY)
 	$(BIN)/narrowgemm bench --quick
@@ -48,6 +48,11 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(C_SOURCES)
+
+# The pages, and parts of pages, that are generated from the code.
+docs: $(READY)
+	PYTHONPATH=src $(BIN)/python tools/write_api.py
+	PYTHONPATH=src $(BIN)/python tools/write_support_table.py
 
 # 24 x 24 = 576 random products for each kernel. A Hopper card has nine kernels.
 fuzz: $(READY)
