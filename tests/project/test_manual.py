@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from checkpoint_support import tiny_model
 from support import ROOT, python_environment
 
 import narrowgemm as ng
@@ -68,6 +69,8 @@ def run_page(text, folder):
         return
     (folder / "page.py").write_text(script, "utf-8")
     (folder / "work").mkdir()
+    if 'from_pretrained("smol-nvfp4")' in script:
+        write_tiny_checkpoint(folder / "work" / "smol-nvfp4")
     done = subprocess.run(
         [sys.executable, folder / "page.py"],
         cwd=folder / "work",
@@ -80,6 +83,19 @@ def run_page(text, folder):
     for block in blocks:
         if block.is_output:
             assert block.code in done.stdout, f"line {block.line} is not in:\n{done.stdout}"
+
+
+def write_tiny_checkpoint(folder):
+    """Stands in for what the README's command makes from a download."""
+    import tokenizers
+    import transformers
+
+    model = tiny_model("llama")
+    ng.quantize_model(model)
+    ng.save_pretrained(model, folder)
+    words = tokenizers.models.WordLevel({str(i): i for i in range(48)}, unk_token="3")
+    tokenizer = tokenizers.Tokenizer(words)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
 def look_up(name):
