@@ -23,11 +23,16 @@ DENSE = ["--shape", "256x128", "-m", 3]
 GROUPED = ["--suite", "grouped", "--routing", "uniform", "--routing", "skewed", "-m", 7]
 
 
+class Config:
+    def to_str(self):
+        return "layer"
+
+
 class Layer(torch.nn.Module):
     def __init__(self, *, shape_n, shape_k, weight_config, input_config, num_experts, torch_dtype):
         super().__init__()
         self.format = {16: "nvfp4", 32: "mxfp4"}[weight_config["group_size"]]
-        self.stack, self.humming_config = (num_experts,) if num_experts else (), None
+        self.stack, self.humming_config = (num_experts,) if num_experts else (), Config()
 
     def load_from_tensors(self, tensors):
         assert tensors["weight"].dtype == torch.int32
@@ -80,6 +85,7 @@ def masked(a, b, out, sizes, usual_size):
 def modules(monkeypatch):
     fakes = {
         "humming": SimpleNamespace(__version__="1.2"),
+        "humming.kernel.humming": SimpleNamespace(HummingKernel=SimpleNamespace()),
         "humming.layer": SimpleNamespace(HummingLayer=Layer),
         "humming.tune": SimpleNamespace(get_heuristics_config=lambda _, **options: options),
         "deep_gemm": SimpleNamespace(
@@ -117,6 +123,18 @@ def test_the_summary_leaves_out_a_shape_that_is_refused():
     ratios, summary = [each["speedup"] for each in timed], found["summary"][1]
     assert (summary["cells"], summary["cells_left_out"], summary["worst"]) == (2, 2, min(ratios))
     assert summary["geometric_mean"] == pytest.approx(statistics.geometric_mean(ratios))
+
+
+def test_hummings_kernels_for_a_suite_of_layers_are_built_first(modules):
+    built = []
+
+    def prepare_kernels(layer_config, compute_config, tuning_config, device):
+        built.append((layer_config, json.loads(tuning_config)["shape_m"]))
+
+    modules["humming.kernel.humming"].HummingKernel.prepare_kernels = prepare_kernels
+    rows = results("--suite", "sweep", *FP4[:3], *DENSE, "-m", 9, "-f", "mxfp4", "-f", "mxfp8")
+    assert sorted(built) == [("layer", 3), ("layer", 9)]
+    assert [row["peers"]["Humming"]["status"] for row in rows[:2]] == ["timed", "timed"]
 
 
 def test_the_better_mode_counts(modules):

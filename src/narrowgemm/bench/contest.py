@@ -93,9 +93,8 @@ class Contest:
             for attempt in modes.values()
             if attempt.sampler
         ]
-        times = dict(
-            zip(samplers, timing.medians(samplers, device, self._setup.seconds), strict=True)
-        )
+        medians = timing.medians(samplers, device, self._setup.seconds, self._setup.settle_seconds)
+        times = dict(zip(samplers, medians, strict=True))
         peers = {name: _result(modes, times) for name, modes in attempts.items()}
         return Times(times[samplers[0]], times[samplers[1]], peers)
 

@@ -6,13 +6,14 @@ import math
 import statistics
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from narrowgemm.bench.ceilings import Ceilings
 from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, Row, SpeedRow
+from narrowgemm.bench.suites import Suite
 from narrowgemm.bench.training import TrainingRow
 
 PLAIN = "torch"
@@ -23,6 +24,14 @@ _ROW_TYPES = {
     "perplexity": PerplexityRow,
     "generate": SpeedRow,
     "decode": SpeedRow,
+}
+_LARGE_LAYER = 6144 * 4096
+# The parts of the serving suite and of a sweep that are summarised apart.
+_LAYER_CASES: dict[str, Callable[[ProductRow], bool]] = {
+    "all": lambda row: True,
+    "M > 256": lambda row: row.m > 256,
+    "from 6144x4096": lambda row: row.n * row.k >= _LARGE_LAYER,
+    "from 6144x4096, M <= 16": lambda row: row.n * row.k >= _LARGE_LAYER and row.m <= 16,
 }
 
 
@@ -40,6 +49,8 @@ class BenchReport:
     ceilings: Ceilings | None = None
     peers: dict[str, str | None] = field(default_factory=dict)
     model: str | None = None
+    seed: int | None = None  # that drew the cells of the serving suite
+    backward: bool = False  # whether each time includes the input's gradient
 
     @property
     def products(self) -> list[ProductRow]:
@@ -47,7 +58,10 @@ class BenchReport:
 
 
 class Summary(NamedTuple):
-    """Our speed relative to torch's or a peer's. `case` names the routing or the MoE layer."""
+    """Our speed relative to torch's or a peer's.
+
+    `case` names the routing, the MoE layer, or a part of the serving suite.
+    """
 
     format: str
     case: str
@@ -59,13 +73,13 @@ class Summary(NamedTuple):
     worst_cell: str
 
 
-def summarize(rows: Sequence[ProductRow]) -> list[Summary]:
+def summarize(report: BenchReport) -> list[Summary]:
     ratios: dict[tuple[str, str, str], list[tuple[float | None, str]]] = {}
-    for row in rows:
+    for row in report.products:
         rivals = {PLAIN: row.speedup, **{peer: row.speedup_over(peer) for peer in row.peers}}
-        for rival, ratio in rivals.items():
-            key = row.format, row.name if row.experts else "", rival
-            ratios.setdefault(key, []).append((ratio, row.shape))
+        for case in _cases_of(row, report.suite):
+            for rival, ratio in rivals.items():
+                ratios.setdefault((row.format, case, rival), []).append((ratio, row.shape))
     summaries = []
     for key, cells in ratios.items():
         if timed := [(ratio, shape) for ratio, shape in cells if ratio]:
@@ -74,10 +88,16 @@ def summarize(rows: Sequence[ProductRow]) -> list[Summary]:
     return summaries
 
 
+def _cases_of(row: ProductRow, suite: str) -> list[str]:
+    if suite in (Suite.serving, Suite.sweep):
+        return [case for case, holds in _LAYER_CASES.items() if holds(row)]
+    return [row.name if row.experts else ""]
+
+
 def to_json(report: BenchReport) -> str:
     derived = {
         "results": [_with_ratios(row) for row in report.results],
-        "summary": [each._asdict() for each in summarize(report.products)],
+        "summary": [each._asdict() for each in summarize(report)],
     }
     return json.dumps(dataclasses.asdict(report) | derived, indent=2)
 
@@ -125,8 +145,9 @@ def _typed(kind: Any, value: Any, where: str) -> Any:
         return {key: _typed(members[1], each, f"{where}.{key}") for key, each in value.items()}
     if expected is dict:
         return _record(kind, value, where)
-    # Only an error may be zero: the rest are sizes, times and rates.
-    if isinstance(value, int | float) and not (0 < value < math.inf or where.endswith("_error")):
+    # The other numbers are sizes, times and rates.
+    may_be_zero = where.endswith(("_error", ".seed"))
+    if kind in (int, float) and not (0 < value < math.inf or may_be_zero):
         raise ValueError(f"{where} is {value}; expected a positive number")
     return value
 

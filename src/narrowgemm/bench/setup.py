@@ -11,6 +11,7 @@ from torch import Tensor
 from narrowgemm.bench.ceilings import Ceilings, measure_ceilings
 from narrowgemm.bench.peers.base import Peer
 from narrowgemm.bench.rows import Row
+from narrowgemm.bench.timing import SETTLE_SECONDS
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand
@@ -30,6 +31,7 @@ class Setup:
     seconds: float  # of timing, for each row
     precision: str = "high"
     peers: Sequence[Peer] = ()
+    settle_seconds: float = SETTLE_SECONDS  # for which a GPU rests before each row
 
     @property
     def options(self) -> dict[str, Any]:

@@ -6,7 +6,17 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from narrowgemm.bench import decoding, dense, grouped, host, language, layers, quantizing, training
+from narrowgemm.bench import (
+    decoding,
+    dense,
+    grouped,
+    host,
+    language,
+    layers,
+    quantizing,
+    serving,
+    training,
+)
 from narrowgemm.bench.grouped import RoutingPattern
 from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.weights import model_jobs
@@ -16,6 +26,8 @@ from narrowgemm.formats.format import NAMED_FORMATS
 class Suite(StrEnum):
     dense = "dense"
     models = "models"
+    serving = "serving"
+    sweep = "sweep"
     grouped = "grouped"
     quantize = "quantize"
     host = "host"
@@ -26,7 +38,11 @@ class Suite(StrEnum):
 
     @property
     def times_products(self) -> bool:
-        return self in (Suite.dense, Suite.models, Suite.grouped)
+        return self in (Suite.dense, Suite.models, Suite.grouped) or self.times_layers
+
+    @property
+    def times_layers(self) -> bool:
+        return self in (Suite.serving, Suite.sweep)
 
     @property
     def runs_model(self) -> bool:
@@ -58,6 +74,12 @@ class SuiteOptions(NamedTuple):
     model: str | None = None
     scale_rules: Sequence[str] = ()
     recipes: Sequence[str] = ()
+    seed: int | None = None
+    backward: bool = False
+
+    @property
+    def drawn_seed(self) -> int | None:
+        return (self.seed or 0) if self.suite is Suite.serving else None
 
     @property
     def model_name(self) -> str | None:
@@ -84,6 +106,12 @@ def jobs(setup: Setup, selection: SuiteOptions) -> tuple[list[BenchJob], int]:
     if suite is Suite.grouped:
         products = grouped.jobs(setup, quick, tokens, routings or list(RoutingPattern))
         return products + ([] if routings else layers.jobs(setup, quick, tokens)), 0
+    if selection.drawn_seed is not None:
+        drawn = serving.drawn_layers(setup, quick, selection.drawn_seed)
+        return serving.jobs(setup, drawn, selection.backward), 0
+    if suite is Suite.sweep:
+        swept = serving.swept_layers(setup, quick, shapes, tokens)
+        return serving.jobs(setup, swept, selection.backward), 0
     if suite is Suite.models:
         return dense.model_shape_jobs(setup, quick, tokens), 0
     if suite is Suite.quantize:
@@ -98,6 +126,7 @@ def jobs(setup: Setup, selection: SuiteOptions) -> tuple[list[BenchJob], int]:
 def _check(setup: Setup, selection: SuiteOptions) -> None:
     suite, weights = selection.suite, selection.weights
     tokens, shapes = selection.tokens, selection.shapes
+    _check_layer_options(setup, selection)
     if selection.recipes and suite is not Suite.training:
         raise ValueError("--recipe picks among the rows of --suite training; give that too")
     if suite is Suite.training and (
@@ -134,3 +163,24 @@ def _check(setup: Setup, selection: SuiteOptions) -> None:
             "--suite quantize runs no product, so it takes no "
             "--tokens, --activations, --backend or --precision"
         )
+
+
+def _check_layer_options(setup: Setup, selection: SuiteOptions) -> None:
+    suite, least = selection.suite, serving.LEAST_BACKWARD_TOKENS
+    if selection.seed is not None and suite is not Suite.serving:
+        raise ValueError("--seed draws the cells of --suite serving; give that too")
+    if suite is Suite.serving and (selection.tokens or selection.shapes):
+        raise ValueError(
+            "--suite serving draws its cells from --seed; "
+            "to choose --tokens or --shape, give --suite sweep"
+        )
+    if suite.times_layers and (setup.backend or setup.precision != "high"):
+        raise ValueError(
+            f"--suite {suite} calls ng.nn.Linear, so it takes no --backend or --precision"
+        )
+    if selection.backward and not suite.times_layers:
+        raise ValueError("--backward is for --suite serving and sweep; give one of those too")
+    if selection.backward and setup.peers:
+        raise ValueError("no peer has a backward pass, so --backward takes no --peers")
+    if selection.backward and any(m < least for m in selection.tokens):
+        raise ValueError(f"--tokens is {min(selection.tokens)}; --backward starts at {least}")

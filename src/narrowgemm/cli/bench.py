@@ -1,13 +1,14 @@
 """`narrowgemm bench`: its options, and its run."""
 
 import contextlib
+import dataclasses
 import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -42,6 +43,11 @@ _FAULTS = (
     torch.OutOfMemoryError,
     BrokenExecutor,
 )
+# The suites of layers have many rows. Each is timed more briefly, so a GPU needs less rest too.
+_MANY_ROWS: dict[str, dict[str, Any]] = {
+    "cuda": {"seconds": 0.04, "settle_seconds": 0.1},
+    "cpu": {"seconds": 0.3},
+}
 
 
 class Dtype(StrEnum):
@@ -57,11 +63,23 @@ def bench(
     suite: Annotated[
         Suite,
         typer.Option(
-            help="Dense products on a grid or on models' shapes; grouped ones and MoE layers; "
+            help="Dense products on a grid or on models' shapes; layers as a server meets them, "
+            "or in a sweep of M; grouped products and MoE layers; "
             "quantize; the host's time; a training step; a real model's perplexity, or its speed "
             "in generate; or decode with Llama 8B's shapes."
         ),
     ] = Suite.dense,
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, help="Draws the layers and token counts to serve.", show_default="0"),
+    ] = None,
+    backward: Annotated[
+        bool,
+        typer.Option(
+            "--backward",
+            help="For serving and sweep: time the input's gradient too, from 64 tokens.",
+        ),
+    ] = False,
     weights: Annotated[
         Path | None,
         typer.Option(
@@ -167,6 +185,8 @@ def bench(
             precision=precision,
             peers=rivals,
         )
+        if suite.times_layers:
+            setup = dataclasses.replace(setup, **_MANY_ROWS[place.type])
         selection = SuiteOptions(
             suite=suite,
             quick=quick,
@@ -178,6 +198,8 @@ def bench(
             model=model,
             scale_rules=scale_rules or [],
             recipes=recipes or [],
+            seed=seed,
+            backward=backward,
         )
         jobs, skipped = suites.jobs(setup, selection)
     if skipped:
@@ -232,6 +254,8 @@ def _empty_report(setup: Setup, selection: SuiteOptions) -> BenchReport:
         precision=setup.precision,
         ceilings=setup.ceilings if suite.times_products or suite is Suite.quantize else None,
         model=selection.model_name,
+        seed=selection.drawn_seed,
+        backward=selection.backward,
         peers={peer.name: peer.version for peer in setup.peers},
     )
 

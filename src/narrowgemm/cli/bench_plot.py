@@ -13,6 +13,7 @@ from narrowgemm.bench.rows import ProductRow
 from narrowgemm.cli.report import printable
 
 _PANELS_ACROSS = 3
+_MOST_MARKED = 8  # with more values of M, labels and markers would overlap
 _US = "narrowgemm"
 # Text stays text, which keeps an SVG small, and nothing in it varies between runs.
 _STYLE = {
@@ -74,6 +75,7 @@ def _figure(report: BenchReport) -> Any:
         if place % across == 0:
             axes.set_ylabel(printable(f"speed over torch in {report.plain_dtype}"))
     tokens = f"{rows[0].activations} tokens, precision {report.precision}"
+    tokens += ", forward plus backward" if report.backward else ""
     figure.suptitle(printable(f"{report.device}, {tokens}"))
     figure.legend(lines.values(), list(lines), loc="outside lower center", ncols=4, frameon=False)
     return figure
@@ -87,6 +89,9 @@ def _title(row: ProductRow) -> str:
 
 def _draw_frame(axes: Any, title: str, rows: Sequence[ProductRow]) -> None:
     tokens = sorted({row.m for row in rows})
+    if len(tokens) > _MOST_MARKED:
+        powers = [4**i for i in range(tokens[-1].bit_length()) if tokens[0] <= 4**i <= tokens[-1]]
+        tokens = powers if len(powers) > 1 else [tokens[0], tokens[-1]]
     axes.set(xscale="log", xlabel="M")
     axes.set_title(title, fontsize=9)
     axes.set_xticks(tokens, list(map(str, tokens)))
@@ -112,7 +117,7 @@ def _draw_lines(axes: Any, rows: Sequence[ProductRow], formats: Sequence[str]) -
                     "o-" if who == _US else "x--",
                     color=f"C{colour}",
                     linewidth=1.6 if who == _US else 1,
-                    markersize=4,
+                    markersize=4 if len(cells) <= _MOST_MARKED else 0,
                 )
     return lines
 

@@ -54,8 +54,12 @@ def _product_parts(report: BenchReport) -> Iterator[Table | str]:
     }
     for peer in dict.fromkeys(peer for row in rows for peer in row.peers):
         numbers |= _peer_columns(peer)
-    yield from (_table(rows, words, numbers), "", _summary(rows), "")
+    yield from (_table(rows, words, numbers), "", _summary(report), "")
     yield f"Every product was checked against float64. Speed is over torch in {report.plain_dtype}."
+    if report.seed is not None:
+        yield f"Seed {report.seed} drew the layers and the token counts."
+    if report.backward:
+        yield "Times are of forward plus backward through a frozen layer."
     yield from _ceilings(report)
     if versions := [f"{peer} {version}" for peer, version in report.peers.items() if version]:
         yield f"Peers: {', '.join(versions)}."
@@ -90,9 +94,9 @@ def _peer_notes(rows: Sequence[ProductRow]) -> Iterator[str]:
         yield f"At {names[0]}{others}, {peer} {note[:_LONGEST_NOTE]}"
 
 
-def _summary(rows: Sequence[ProductRow]) -> Table:
-    summaries = sorted(summarize(rows), key=lambda each: each.against != PLAIN)
-    words: Columns = {"case": lambda each: each.case} if rows[0].experts else {}
+def _summary(report: BenchReport) -> Table:
+    summaries = sorted(summarize(report), key=lambda each: each.against != PLAIN)
+    words: Columns = {"case": lambda each: each.case} if summaries[0].case else {}
     words |= {"format": lambda each: each.format, "speed over": lambda each: each.against}
     numbers: Columns = {
         "cells": lambda each: f"{each.cells} of {each.cells + each.cells_left_out}",

@@ -54,6 +54,10 @@ class Peer(ABC):
     def version(self) -> str | None:
         return None if self.absence else importlib.import_module(self.module).__version__
 
+    def builds(self, weights: ScaledTensor, tokens: Sequence[int]) -> list[Callable[[], object]]:
+        """Functions that compile its dense kernels for these token counts, safely in parallel."""
+        return []
+
     @abstractmethod
     def prepare(self, weights: ScaledTensor) -> Any:
         """The peer's own form of a matrix or a stack. This is not timed."""

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,15 @@ class Humming(Peer):
     tokens, formats = torch.bfloat16, (NVFP4, MXFP4)
     grouped_modes = ("grouped_contiguous",)
     n_multiple, k_multiple = 256, 128
+
+    def builds(self, weights: ScaledTensor, tokens: Sequence[int]) -> list[Callable[[], object]]:
+        """It compiles one kernel for each shape of weight and each tuning, in other processes."""
+        from humming.kernel.humming import HummingKernel
+
+        config = self.prepare(weights).humming_config
+        distinct = {tuple(_configs(config, m, "dense").items()) for m in tokens}
+        build = functools.partial(HummingKernel.prepare_kernels, config.to_str())
+        return [functools.partial(build, **dict(each), device=weights.device) for each in distinct]
 
     def prepare(self, weights: ScaledTensor) -> Any:
         from humming.layer import HummingLayer
@@ -51,14 +60,15 @@ class Humming(Peer):
     def enter(
         self, prepared: Sequence[Any], a: Operand, sizes: Tensor | None, mode: str
     ) -> PeerCalls:
-        """With the kernel that its own heuristic picks."""
-        from humming.tune import get_heuristics_config
-
-        tuning = get_heuristics_config(prepared[0].humming_config, shape_m=len(a), gemm_type=mode)
-        options: dict[str, Any] = {
-            "compute_config": json.dumps({"gemm_type": mode}),
-            "tuning_config": json.dumps(tuning),
-        }
+        options = _configs(prepared[0].humming_config, len(a), mode)
         if sizes is not None:
             options["expert_layout"] = F.pad(sizes.cumsum(0), (1, 0))
         return PeerCalls([functools.partial(layer, a, **options) for layer in prepared])
+
+
+def _configs(layer_config: Any, m: int, mode: str) -> dict[str, Any]:
+    """The keywords that select the kernel which its own heuristic picks."""
+    from humming.tune import get_heuristics_config
+
+    tuning = get_heuristics_config(layer_config, shape_m=m, gemm_type=mode)
+    return {"compute_config": json.dumps({"gemm_type": mode}), "tuning_config": json.dumps(tuning)}
