@@ -15,7 +15,7 @@ E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -
 
 
 class Kind(NamedTuple):
-    recipe: ScalingType
+    scaling_type: ScalingType
     rows: int | None  # that share a scale, where None is all of them
     columns: int | None
     dtype: torch.dtype = E4M3
@@ -101,7 +101,7 @@ def v1(a, b):
     def scale(x):
         if x.scale.element_size() == 1:
             return swizzled(x.scale)
-        return by_column(x.scale) if x.kind.recipe == ScalingType.BlockWise1x128 else x.scale
+        return by_column(x.scale) if x.kind.scaling_type == ScalingType.BlockWise1x128 else x.scale
 
     scale_b = scale(b).T if b.scale.dtype == FP32 else scale(b)
     return {"input": a.data, "mat2": b.data.T, "scale_a": scale(a), "scale_b": scale_b}
@@ -119,7 +119,7 @@ def v2(a, b):
             scale = by_column(scale)
         elif letter == "b":
             scale = scale.reshape(1, -1)
-        arguments |= {f"scale_{letter}": scale, f"scale_recipe_{letter}": x.kind.recipe}
+        arguments |= {f"scale_{letter}": scale, f"scale_recipe_{letter}": x.kind.scaling_type}
     return arguments
 
 
@@ -169,13 +169,13 @@ class Case(NamedTuple):
         arguments |= {"mat_a": arguments.pop("input"), "mat_b": arguments.pop("mat2")}
         for letter, part in (("a", self.a[0]), ("b", self.b[0])):
             in_tiles = swizzle and part.scale.element_size() == 1
-            arguments[f"scale_recipe_{letter}"] = part.kind.recipe
+            arguments[f"scale_recipe_{letter}"] = part.kind.scaling_type
             arguments[f"swizzle_{letter}"] = SWIZZLED if in_tiles else UNSWIZZLED
         return arguments
 
-    def expected(self, finish=lambda group, product: product):
+    def expected(self, epilogue=lambda group, product: product):
         pairs = enumerate(zip(self.a, self.b, strict=True))
-        parts = [finish(group, a.values @ b.values.T) for group, (a, b) in pairs]
+        parts = [epilogue(group, a.values @ b.values.T) for group, (a, b) in pairs]
         if self.form == "2x3":
             return F.pad(torch.cat(parts), (0, 0, 0, self.spare))
         if self.form == "3x2":

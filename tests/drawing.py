@@ -1,7 +1,7 @@
 """Seeded random products, for the property tests.
 
-A `Plot` holds what a GPU compiles for: formats, layout and epilogue. Many `Scene`s share one, and
-differ in sizes, strides, offsets and groups.
+A `Config` holds what a GPU compiles for: formats, layout and epilogue. Many `Sample`s share one,
+and differ in sizes, strides, offsets and groups.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ class Side:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plot:
+class Config:
     a: Side
     b: Side
     layout: str
@@ -60,7 +60,7 @@ class Plot:
             return random.choice(choices) if random.random() < chance else None
 
         out = sometimes(0.25, _OUT_FORMATS) or random.choice([BF16, BF16, FP16, FP32, E4M3, E5M2])
-        return Plot(
+        return Config(
             Side.draw(random),
             Side.draw(random),
             random.choice(list(Arrangement)),
@@ -80,31 +80,31 @@ class Plot:
         return isinstance(self.activation, ng.Gated)
 
 
-class Scene:
-    """Sizes for a plot. The tidier it is, from 0 to 2, the more kernels take it."""
+class Sample:
+    """Sizes for a config. A higher `tidiness`, 0 to 2, aligns more, so more kernels take it."""
 
-    def __init__(self, plot, random, device, largest, tidiness):
-        self.plot, self.random, self.device = plot, random, device
+    def __init__(self, config, random, device, largest, tidiness):
+        self.config, self.random, self.device = config, random, device
         self.largest, self.tidiness = largest, tidiness
 
     def arguments(self, make):
         """For `explain` and the products. `make(kind, *shape)` gives operands their values."""
-        plot, count = self.plot, self.random.choice([1, 2, 3, 5, 35])
+        config, count = self.config, self.random.choice([1, 2, 3, 5, 35])
         self._make = make
-        if plot.layout != "list":
+        if config.layout != "list":
             return self._product(
-                count if plot.layout in ("m_grouped", "gathered") else min(count, 3)
+                count if config.layout in ("m_grouped", "gathered") else min(count, 3)
             )
         products = [self._product(1) for _ in range(min(count, 3))]
         lists = {name: [each[name] for each in products] for name in ("a", "b", "bias")}
-        c = plot.c and [each["epilogue"].c for each in products]
+        c = config.c and [each["epilogue"].c for each in products]
         epilogue = dataclasses.replace(products[0]["epilogue"], c=c)
-        return lists | {"bias": plot.bias and lists["bias"], "epilogue": epilogue}
+        return lists | {"bias": config.bias and lists["bias"], "epilogue": epilogue}
 
     def _product(self, count):
-        plot, layout = self.plot, self.plot.layout
+        config, layout = self.config, self.config.layout
         m = self._size(1)
-        n = self._size(256 if self.tidiness == 2 else 2 if plot.is_gated else 1)
+        n = self._size(256 if self.tidiness == 2 else 2 if config.is_gated else 1)
         k = self._size((1, 32, 128)[self.tidiness], 3)
         each = () if layout in ("dense", "list") else (count,)
         a_stack = each if layout in ("batched", "masked") else ()
@@ -113,21 +113,23 @@ class Scene:
         bias_shape = self.random.choice([(n,), (*each, n)])
         c_shape = (m, n) if layout in ("m_grouped", "gathered") else (*each, m, n)
         alpha, beta = [
-            self._powers_of_two(each) if plot.tensor_factors else number for number in (1.0, -0.5)
+            self._powers_of_two(each) if config.tensor_factors else number for number in (1.0, -0.5)
         ]
-        is_packed = isinstance(plot.out, ng.Format)
+        is_packed = isinstance(config.out, ng.Format)
         return grouping | {
-            "a": self._operand(plot.a, (*a_stack, a_rows, k), self.tidiness == 2),
-            "b": self._operand(plot.b, (*each * (layout != "k_grouped"), n, k), self.tidiness > 0),
-            "bias": plot.bias and self._plain(plot.bias, bias_shape),
+            "a": self._operand(config.a, (*a_stack, a_rows, k), self.tidiness == 2),
+            "b": self._operand(
+                config.b, (*each * (layout != "k_grouped"), n, k), self.tidiness > 0
+            ),
+            "bias": config.bias and self._plain(config.bias, bias_shape),
             "epilogue": ng.Epilogue(
                 alpha,
-                beta if plot.c else 0.0,
-                plot.c and self._plain(plot.c, c_shape),
-                plot.activation,
-                plot.out if is_packed else None,
-                0.5 if is_packed and plot.out.scale == "e4m3" else None,
-                "swizzled" if plot.swizzles_out else "linear",
+                beta if config.c else 0.0,
+                config.c and self._plain(config.c, c_shape),
+                config.activation,
+                config.out if is_packed else None,
+                0.5 if is_packed and config.out.scale == "e4m3" else None,
+                "swizzled" if config.swizzles_out else "linear",
             ),
         }
 
@@ -140,28 +142,28 @@ class Scene:
         return -(-size // multiple) * multiple
 
     def _grouping(self, count, extent, a_rows):
-        plot, random = self.plot, self.random
+        config, random = self.config, self.random
 
         def indices(values):
-            return torch.tensor(values, dtype=plot.index_dtype, device=self.device)
+            return torch.tensor(values, dtype=config.index_dtype, device=self.device)
 
         def anywhere():
             return random.choice([0, extent, *[random.randint(0, extent)] * 3])
 
-        if plot.layout == "masked":
+        if config.layout == "masked":
             return {"groups": ng.Groups.masked(indices([anywhere() for _ in range(count)]))}
-        if plot.layout not in ("m_grouped", "gathered", "k_grouped"):
+        if config.layout not in ("m_grouped", "gathered", "k_grouped"):
             return {}
         first, *ends = sorted(anywhere() for _ in range(count + 1))
-        axis = "k" if plot.layout == "k_grouped" else "m"
-        if plot.spelling == "starts":
+        axis = "k" if config.layout == "k_grouped" else "m"
+        if config.spelling == "starts":
             groups = ng.Groups.from_starts(indices([first, *ends[:-1]]), ends[-1], axis)
-        elif plot.spelling == "ends":
+        elif config.spelling == "ends":
             groups = ng.Groups.from_ends(indices(ends), axis)
         else:
             sizes = [end - start for start, end in itertools.pairwise([0, *ends])]
             groups = ng.Groups.from_sizes(indices(sizes), axis)
-        if plot.layout != "gathered":
+        if config.layout != "gathered":
             return {"groups": groups}
         return {
             "groups": groups,

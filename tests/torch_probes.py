@@ -12,7 +12,7 @@ from narrowgemm.formats.format import as_format, element_of
 # Five blocks of 128, since torch's first interface happens to be right at multiples of four.
 M, N, K, GROUPS = 128, 256, 640, 2
 PLAIN = {"bf16": BF16, "fp16": FP16, "fp32": FP32}
-RECIPES = {
+SCALING_TYPES = {
     "tensor": F.ScalingType.TensorWise,
     "row": F.ScalingType.RowWise,
     16: F.ScalingType.BlockWise1x16,
@@ -51,7 +51,7 @@ def scaled_mm(name, device):
     if name in ("fp8_tensor", "fp8_row", "mxfp8", "nvfp4"):
         return torch._scaled_mm(codes(a), codes(b).T, scale_a, scale_b, out_dtype=BF16), a, b
     swizzles = [] if format.scale == "fp32" else [SWIZZLE, SWIZZLE]
-    scales = scale_a, RECIPES[a.format.block], scale_b, RECIPES[format.block]
+    scales = scale_a, SCALING_TYPES[a.format.block], scale_b, SCALING_TYPES[format.block]
     return F.scaled_mm(codes(a), codes(b).T, *scales, *swizzles), a, b
 
 
@@ -63,14 +63,15 @@ def scaled_grouped_mm(name, device):
     else:  # each group is one band of 128 rows, so it is swizzled apart as it stands
         scale_a, scale_b = swizzled(a).view(GROUPS * M, -1), swizzled(b).view(GROUPS, -1)
         swizzles = [SWIZZLE, SWIZZLE]
-    matrices, recipe = (codes(a), codes(b).mT), RECIPES[format.block]
+    matrices, scaling = (codes(a), codes(b).mT), SCALING_TYPES[format.block]
     if name in ("fp8_tensor", "fp8_row", "mxfp8"):
         result = torch._scaled_grouped_mm(*matrices, scale_a, scale_b, ends(device), out_dtype=BF16)
     else:
         if name == "nvfp4":
             unit = torch.ones(GROUPS, device=device)
-            scale_a, scale_b, recipe = [scale_a, unit], [scale_b, unit], [recipe, RECIPES["tensor"]]
-        scales = scale_a, recipe, scale_b, recipe
+            scale_a, scale_b = [scale_a, unit], [scale_b, unit]
+            scaling = [scaling, SCALING_TYPES["tensor"]]
+        scales = scale_a, scaling, scale_b, scaling
         result = F.scaled_grouped_mm(*matrices, *scales, *swizzles, offs=ends(device))
     return result[M:], a[M:], b[1]
 

@@ -1,4 +1,4 @@
-"""Scales that multiply the sums, at the ends of fp32's range: no step may leave it early."""
+"""Late scales, which multiply the accumulator: no step may leave fp32's range early."""
 
 import pytest
 import torch

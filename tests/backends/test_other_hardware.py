@@ -123,10 +123,10 @@ def test_no_kernel_leads_into_a_refused_path(target):
 def documented_scaled_mm(swizzled):
     """torch's block-scaled product, from its documented layouts, behind torch's own checks."""
 
-    def values(elements, scale, recipe, swizzle):
+    def values(elements, scale, scaling_type, swizzle):
         assert scale.is_contiguous() and scale.data_ptr() % 16 == 0
         assert F.SwizzleType(swizzle).name == ("SWIZZLE_32_4_4" if swizzled else "NO_SWIZZLE")
-        block = {"BlockWise1x16": 16, "BlockWise1x32": 32}[F.ScalingType(recipe).name]
+        block = {"BlockWise1x16": 16, "BlockWise1x32": 32}[F.ScalingType(scaling_type).name]
         is_fp4 = elements.dtype == torch.float4_e2m1fn_x2
         x = (ng.decode(elements.view(torch.uint8), "e2m1") if is_fp4 else elements).double()
         rows, columns, scale = len(x), x.shape[1] // block, scale.float()
@@ -201,10 +201,10 @@ def test_torch_is_given_fnuz_on_gfx942(precision, pose_as):
     assert_same(result, ng.reference.gemm(a, b, out_dtype=BF16))
 
 
-@pytest.mark.parametrize("order", ["sums a b", "sums b a", "a b sums"])
+@pytest.mark.parametrize("order", ["acc a b", "acc b a", "a b acc"])
 def test_torch_may_apply_rebased_scales_in_any_order(order, pose_as, monkeypatch):
     def multiply(a, b, a_scale, b_scale, out):
-        factors = {"sums": a.float() @ b.float(), "a": a_scale, "b": b_scale}
+        factors = {"acc": a.float() @ b.float(), "a": a_scale, "b": b_scale}
         out.copy_(math.prod(factors[name] for name in order.split()))
 
     pose_as("sm_90")
@@ -215,7 +215,7 @@ def test_torch_may_apply_rebased_scales_in_any_order(order, pose_as, monkeypatch
     assert_same(result, ng.reference.gemm(a, a, out_dtype=BF16))
 
 
-def interpreted_dot_scaled(builder, a, a_scale, a_type, b, b_scale, b_type, _, __, ___, sums):
+def interpreted_dot_scaled(builder, a, a_scale, a_type, b, b_scale, b_type, _, __, ___, acc):
     """The interpreter lacks the instruction."""
 
     def values(codes, scale, element):
@@ -225,7 +225,7 @@ def interpreted_dot_scaled(builder, a, a_scale, a_type, b, b_scale, b_type, _, _
         return x * scales.repeat_interleave(x.shape[1] // scales.shape[1], 1)
 
     product = values(a.data, a_scale, a_type) @ values(b.data.T, b_scale, b_type).T
-    return type(sums)(sums.data + product.float().numpy(), sums.dtype)
+    return type(acc)(acc.data + product.float().numpy(), acc.dtype)
 
 
 @pytest.fixture(

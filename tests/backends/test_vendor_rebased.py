@@ -21,11 +21,13 @@ from narrowgemm.backends.vendor import rebased
 from narrowgemm.ops import execution
 
 pytestmark = on([REBASED])
-each_ending = pytest.mark.parametrize("out_dtype", [BF16, FP32], ids=["direct", "finished"])
+with_and_without_epilogue = pytest.mark.parametrize(
+    "out_dtype", [BF16, FP32], ids=["direct", "epilogue"]
+)
 each_piece = pytest.mark.parametrize("piece_bytes", [1 << 26, 1], ids=["whole", "in pieces"])
 
 
-@each_ending
+@with_and_without_epilogue
 @each_piece
 def test_small_integers_are_exact(site, piece_bytes, out_dtype, monkeypatch):
     monkeypatch.setattr(rebased, "PIECE_BYTES", piece_bytes)
@@ -39,13 +41,13 @@ def test_small_integers_are_exact(site, piece_bytes, out_dtype, monkeypatch):
         guarded.assert_intact()
 
 
-def test_sums_are_promoted(site):
+def test_the_accumulator_is_promoted(site):
     a, b = gaussian("mxfp8", 70, 8192), gaussian("mxfp8", 256, 8192)
     result = site.gemm(a, b, out_dtype=FP32, precision="fast")
     assert_within_contract(result, a, b, fp8_cores=True)
 
 
-@each_ending
+@with_and_without_epilogue
 def test_it_loses_only_what_underflows(site, out_dtype):
     """Each row's second block lies further below its first."""
     scales = torch.stack([torch.ones(48), 2.0 ** -torch.arange(48.0)], 1).repeat(1, 2)
@@ -55,7 +57,7 @@ def test_it_loses_only_what_underflows(site, out_dtype):
     assert_same(site.gemm(a, b, out_dtype=out_dtype, precision="fast"), expected)
 
 
-@each_ending
+@with_and_without_epilogue
 def test_a_nan_stays_in_its_row_and_column(site, out_dtype):
     x, w = torch.randn(70, 128), torch.randn(48, 128)
     x[9, 100], w[30, 3] = torch.nan, torch.inf
@@ -64,7 +66,7 @@ def test_a_nan_stays_in_its_row_and_column(site, out_dtype):
     assert torch.equal(result.isnan().cpu(), ng.reference.gemm(a, b).isnan())
 
 
-@each_ending
+@with_and_without_epilogue
 @pytest.mark.parametrize("powers", [(100, -100), (-100, 120), (127, -118)], ids=str)
 def test_scales_from_opposite_ends(site, powers, out_dtype):
     a, b = [from_values(torch.ones(16, 128), 2.0**power, "mxfp8") for power in powers]

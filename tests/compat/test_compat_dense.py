@@ -47,13 +47,13 @@ def assert_both_calls_give(expected, a, b, device="cpu"):
 
 @on_each_device
 @pytest.mark.parametrize("kinds", PAIRS, ids="-".join)
-def test_each_recipe_is_exact_whatever_its_padding_holds(kinds, device):
+def test_each_scaling_type_is_exact_whatever_its_padding_holds(kinds, device):
     a, b, expected = operands(kinds)
     assert_both_calls_give(expected, a, b, device)
 
 
 @pytest.mark.parametrize("kinds", PAIRS + REFUSED_BY_TORCH, ids="-".join)
-def test_sizes_at_which_recipes_look_alike_or_that_torch_refuses(kinds):
+def test_sizes_at_which_scaling_types_look_alike_or_that_torch_refuses(kinds):
     shapes = [(1, 1, 128), (1, 16, 256), (128, 128, 128), (2, 2, 256), (256, 256, 256)]
     for shape in [*shapes, (3, 250, 138), (0, 16, 64), (4, 0, 64), (4, 16, 0)]:
         a, b, expected = operands(kinds, *shape)
@@ -85,7 +85,7 @@ def test_torch_agrees_where_it_runs(device, kinds):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("kinds", PAIRS[:5], ids="-".join)
-def test_torch_agrees_on_declared_recipes_with_k_padded(kinds):
+def test_torch_agrees_on_declared_scaling_types_with_k_padded(kinds):
     a, b, expected = operands(kinds, 256, 384, 640)
     arguments = v2(a, b)
     for name in ("scale_a", "scale_b"):
@@ -115,7 +115,7 @@ def test_nvfp4_takes_its_global_scale_second_in_a_list(swizzle):
 def test_unswizzled_scales_of_the_size_that_swizzled_ones_have(kind):
     a, b, expected = operands((kind, kind), 128, 128, 256)
     for swizzle, shape in [(None, (128, 8)), (UNSWIZZLED, (128, 8)), (UNSWIZZLED, (-1,))]:
-        scales = a.scale.view(shape), a.kind.recipe, b.scale.view(shape), b.kind.recipe
+        scales = a.scale.view(shape), a.kind.scaling_type, b.scale.view(shape), b.kind.scaling_type
         result = ng.compat.functional.scaled_mm(a.data, b.data.T, *scales, swizzle, swizzle)
         assert_same(result, expected.to(BF16))
 

@@ -48,7 +48,7 @@ def test_row_major_weights_and_dynamic_rows_give_what_eager_gives(device):
 
 
 @pytest.mark.parametrize("kinds", [("1x128", "128x128"), ("mxfp8", "nvfp4")], ids="-".join)
-def test_declared_recipes_compile_under_the_patch(kinds):
+def test_declared_scaling_types_compile_under_the_patch(kinds):
     a, b, expected = operands(kinds, 5, 16, 160)
     with ng.compat.patch_torch():
         function = compiled(lambda arguments: torch.nn.functional.scaled_mm(**arguments))

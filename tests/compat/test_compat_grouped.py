@@ -24,7 +24,7 @@ def assert_both_calls_are_exact(each, device="cpu"):
 
 @pytest.mark.parametrize("kinds", PAIRS, ids="-".join)
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_and_recipe_is_exact_beside_poisoned_padding(form, kinds):
+def test_each_form_and_scaling_type_is_exact_beside_poisoned_padding(form, kinds):
     assert_both_calls_are_exact(case(form, kinds))
     assert_both_calls_are_exact(case(form, kinds, spare=32))
 

@@ -136,10 +136,10 @@ def test_activations(activation, dtype, device):
 @each_activation
 def test_the_activations_kernel_agrees_with_plain_pytorch(activation, device):
     incoming = gaussian(BF16, 2, 2, 520)
-    sums = 3 * torch.randn(2, 2, 1040 if isinstance(activation, ng.Gated) else 520)
-    sums[0, 0, :4] = torch.tensor([0, 1.5, -50, 50])
-    found = activation_gradient(sums.to(device), incoming.to(device), activation, FP32, True)
-    torch.testing.assert_close(found.cpu(), activation_gradient(sums, incoming, activation, FP32))
+    inputs = 3 * torch.randn(2, 2, 1040 if isinstance(activation, ng.Gated) else 520)
+    inputs[0, 0, :4] = torch.tensor([0, 1.5, -50, 50])
+    found = activation_gradient(inputs.to(device), incoming.to(device), activation, FP32, True)
+    torch.testing.assert_close(found.cpu(), activation_gradient(inputs, incoming, activation, FP32))
 
 
 @pytest.mark.parametrize("layout", ["batched", "m_grouped", "masked", "k_grouped"])

@@ -45,12 +45,13 @@ def check_exact(site, a, b, groups, **options):
 def test_the_reference_is_a_loop_over_groups():
     a, b = torch.randn(9, 8), torch.randn(3, 4, 8)
     x, w = a.double(), b.double()
-    rows = ng.reference.grouped_gemm(a, b, ng.Groups.from_starts(ints(1, 3, 3), 7))
+    m_grouped = ng.reference.grouped_gemm(a, b, ng.Groups.from_starts(ints(1, 3, 3), 7))
     assert_same(
-        rows, torch.cat([torch.zeros(1, 4), x[1:3] @ w[0].T, x[3:7] @ w[2].T, torch.zeros(2, 4)])
+        m_grouped,
+        torch.cat([torch.zeros(1, 4), x[1:3] @ w[0].T, x[3:7] @ w[2].T, torch.zeros(2, 4)]),
     )
-    depth = ng.reference.grouped_gemm(a, b[0], ng.Groups.from_ends(ints(3, 7), axis="k"))
-    assert_same(depth, torch.stack([x[:, :3] @ w[0, :, :3].T, x[:, 3:7] @ w[0, :, 3:7].T]))
+    k_grouped = ng.reference.grouped_gemm(a, b[0], ng.Groups.from_ends(ints(3, 7), axis="k"))
+    assert_same(k_grouped, torch.stack([x[:, :3] @ w[0, :, :3].T, x[:, 3:7] @ w[0, :, 3:7].T]))
     masked = ng.reference.grouped_gemm(a.view(3, 3, 8), b, ng.Groups.masked(ints(0, 2, 0)))
     assert_same(masked[1, :2], x[3:5] @ w[1].T)
     assert masked.count_nonzero() == 8

@@ -60,7 +60,7 @@ def test_mixed_mx_products_written_as_fp4(site, form, activation, scale, layout)
     def plain(c):
         return ng.Epilogue(1.0, 0.5, c, activation)
 
-    precision = "fast" if activation else "high"  # on Hopper, each is a route of its own
+    precision = "fast" if activation else "high"  # on Hopper, each has its own main loop
     if form == "rows":
         a, b, c = (
             integers("mxfp8_e5m2", 150, 128),

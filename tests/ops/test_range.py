@@ -99,7 +99,7 @@ def test_fp8_under_scales_that_bf16_cannot_follow(site, format):
 
 
 @on([*GENERAL, FP8, WGMMA])
-def test_long_fp8_sums_are_promoted(site):
+def test_a_long_fp8_accumulator_is_promoted(site):
     x = torch.ones(16, 16384)
     x[:, 0] = 256
     result = site.gemm(x.to(E4M3), x.to(E4M3), out_dtype=FP32)
