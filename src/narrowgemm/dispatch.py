@@ -107,7 +107,7 @@ def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Decis
     if not able:
         reasons = "; ".join(f"{kernel.name} {refusals[kernel.name]}" for kernel in asked)
         raise UnsupportedError(f"backend={backend!r} cannot serve this call: {reasons}")
-    # Even a kernel with a drawback is faster than the last resort.
+    # eager.tiles, the last resort, is slower even than a kernel with a drawback.
     chosen = min(able, key=lambda kernel: (kernel is _LAST_RESORT, kernel.name in drawbacks))
 
     def reason(kernel: Kernel) -> str:

@@ -47,7 +47,7 @@ class Scaling(Choice):
 
     none = auto()  # the operand is a plain tensor
     folded = auto()  # into the elements, before they are multiplied
-    per_k_block = auto()  # to each K block's partial product, as it joins the accumulator
+    per_k_block = auto()  # to the partial product of each block, as it joins the accumulator
     epilogue = auto()  # to the finished accumulator: the scale does not vary along K
 
 

@@ -66,7 +66,10 @@ class OperandSpec(NamedTuple):
 
     @property
     def scaling(self) -> Scaling:
-        """Blocks of 16 are shorter than any BLOCK_K, so their fp32 scales are folded, in fp32."""
+        """Where kernels apply its block scales.
+
+        fp32 scales are folded, in fp32, only for blocks of 16, which are shorter than any BLOCK_K.
+        """
         if self.format is None:
             return Scaling.none
         if self.format.scale != ScaleType.fp32 or block_sides(self.format)[1] == 16:
@@ -116,7 +119,10 @@ class OperandSpec(NamedTuple):
 
     @property
     def least_exact_scale(self) -> int:
-        """Under E8M0 codes below this, FP8 falls beneath 2^-133, and is inexact in bf16."""
+        """The least E8M0 code under which bf16 holds every element exactly.
+
+        Under a smaller one, FP8 has bits below 2^-133, which is bf16's least value.
+        """
         element = self.element
         if element is None or self.format is None or self.format.scale != ScaleType.e8m0:
             return 0

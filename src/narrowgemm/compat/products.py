@@ -104,7 +104,7 @@ def check_operands(a: TorchOperand, b: TorchOperand, **others: Tensor | None) ->
 def check_options(
     a: TorchOperand, b: TorchOperand, use_fast_accum: bool, contraction_dim: Sequence[int] = ()
 ) -> None:
-    """Neither changes anything. Every kernel here promotes its FP8 accumulator to fp32."""
+    """Checks two options that change no result: every kernel here promotes its FP8 accumulator."""
     if not isinstance(use_fast_accum, bool):
         raise wrong_type("use_fast_accum", use_fast_accum, "a bool")
     if not isinstance(contraction_dim, list | tuple):

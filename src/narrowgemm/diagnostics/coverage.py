@@ -51,7 +51,7 @@ _GPU_SIZE = Size(2050, 2304, 256)
 
 
 class Coverage(NamedTuple):
-    """Without trials, `refusal` says why."""
+    """A kernel's trials. If it has none, `refusal` says why."""
 
     kernel: str
     trials: list[Trial]
@@ -59,7 +59,7 @@ class Coverage(NamedTuple):
 
 
 def cover(kernel: str, target: Target, formats: Collection[Format] = ()) -> Coverage:
-    """With `formats`, only the pairs of operands in which one of them is."""
+    """Picks a kernel's trials. Given `formats`, each trial has an operand in one of them."""
     refusals: Counter[str] = Counter()
 
     @functools.cache

@@ -114,7 +114,7 @@ def _quantize_chunk(
         return element_ceiling(scales.inverse, element, near_limit).nan_to_num(0.0)[..., None]
 
     def error(scales: Scales) -> Tensor:
-        """Squared, of each block, in ERROR_UNITS."""
+        """The squared error of each block, in ERROR_UNITS."""
         codes = round_to_codes(scaled(scales), element, ceiling=ceiling(scales))
         elements = code_values(codes, element)
         miss = (elements * scales.scale[..., None] - blocks) * inverse_amax[..., None]

@@ -23,9 +23,9 @@ SPARE_BINADES = 60
 def least_lift(format: Format) -> int:
     """The lowest exponent of a lift.
 
-    At -100 no accumulator overflows, and the smallest lifted element is still a normal number.
-    E8M0 and folded fp32 block scales span fp32's range by themselves, so no exponent does both for
-    them, and theirs goes as low as it can.
+    -100 is low enough that no accumulator overflows, and high enough that the smallest lifted
+    element is still a normal number. E8M0 and folded fp32 block scales span fp32's range by
+    themselves, so no exponent meets both needs. Their lift goes as low as it can.
     """
     spans_range = format.scale == ScaleType.e8m0 or (
         format.scale == ScaleType.fp32 and block_sides(format)[1] == 16

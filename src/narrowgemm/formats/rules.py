@@ -76,7 +76,7 @@ class GlobalScale(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """Of each block. The last two include the global scale."""
+    """The scale of each block. `inverse` and `scale` include the global scale."""
 
     stored: Tensor
     inverse: Tensor  # a value times this is rounded to an element
@@ -114,7 +114,11 @@ def output_rule(format: Format) -> str:
 
 
 def global_range(format: Format, rule: Rule) -> float:
-    """The amax over a global scale that comes from it. Four-over-six leaves room to go 1.5x up."""
+    """What a matrix's amax is divided by to give its global scale.
+
+    Four-over-six may raise a block scale by half, so it maps the amax to a block scale of 256, and
+    not to E4M3's largest.
+    """
     return element_of(format).max * (256.0 if rule.four_over_six else E4M3.max)
 
 
@@ -148,7 +152,7 @@ def element_ceiling(inverse: Tensor, element: Element, limit: float) -> Tensor:
 
 
 def _rounded_down(magnitudes: Tensor, element: Element) -> Tensor:
-    """To the element's spacing, among its normal numbers and its subnormals. Nothing saturates."""
+    """Rounds down to the element's spacing, normal or subnormal. Nothing saturates."""
     normal = magnitudes.view(torch.int32) & -(1 << (23 - element.mantissa_bits))
     subnormal = (magnitudes * (1 / element.smallest)).floor() * element.smallest
     return torch.minimum(normal.view(torch.float32), subnormal)
@@ -204,7 +208,7 @@ def scales_for(
 def exponent_carry(format: Format, rule: Rule) -> int:
     """Added to a demand's bits, this carries into the exponent where an E8M0 rule rounds up."""
     match rule.base:
-        case BaseRule.floor | BaseRule.amax:  # the latter is not for E8M0, and never reads it
+        case BaseRule.floor | BaseRule.amax:  # amax is no E8M0 rule, so its carry is unused
             return 0
         case BaseRule.even:  # half of the element's last place
             return 1 << (22 - element_of(format).mantissa_bits)

@@ -1,7 +1,7 @@
 """One row for each architecture, with everything that the package knows about it.
 
 No other module compares architecture names or numbers: each reads a field of the row. To add an
-architecture, add its row to `_ROWS`, and run tools/write_support_table.py.
+architecture, add its row to `_ROWS`, and run `make docs`.
 """
 
 import functools
@@ -290,7 +290,7 @@ ARCHITECTURES = {row.name: row for row in _ROWS}
 
 @functools.cache
 def architecture(name: str) -> Architecture:
-    """The row of that name. A GPU without one gets only what all of its generation have."""
+    """The row of that name. An unlisted GPU gets only what its whole generation has."""
     if name in ARCHITECTURES:
         return ARCHITECTURES[name]
     if name.startswith("sm_"):

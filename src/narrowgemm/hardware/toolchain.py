@@ -14,8 +14,8 @@ from pathlib import Path, PureWindowsPath
 
 from narrowgemm.hardware.architectures import Architecture, Maker
 
-# No Triton that we know of brings a ptxas of a later CUDA. Under a driver for this one or a later
-# one, we need not import Triton to ask.
+# The latest major version of CUDA whose ptxas any Triton that we know of brings. A driver that
+# supports it can load whatever Triton compiles, so we need not import Triton to ask.
 _NEWEST_PTXAS_MAJOR = 13
 # Windows users name these in CC for Triton, but they cannot build our kernels, which are GNU C.
 _NOT_GNU = ("cl", "clang-cl", "tcc")
@@ -66,7 +66,7 @@ def obstacles(gpu: Architecture, compilers: list[str]) -> dict[str, str]:
 
 
 def nvrtc_version() -> tuple[int, int] | None:
-    """None too where the bindings are installed without a library of their own major version."""
+    """None unless both the bindings and an NVRTC of their major version are installed."""
     try:
         from cuda.bindings import nvrtc
 

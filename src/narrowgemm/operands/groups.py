@@ -44,7 +44,7 @@ class Groups:
 
     @staticmethod
     def from_sizes(sizes: Tensor, axis: str = "m") -> "Groups":
-        """Each group's length. The first starts at zero, and each other where the last ended."""
+        """Takes each group's length. The groups are consecutive, and the first starts at zero."""
         return _checked("sizes", sizes, axis)
 
     @staticmethod

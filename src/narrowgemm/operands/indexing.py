@@ -75,7 +75,7 @@ def scale_rows(format: Format, rows: int, index: int | slice | Tensor) -> int | 
 
 
 def check_rows_keep_their_scales(format: Format, indices: tuple[Any, ...]) -> None:
-    """Picking one row of several matrices makes them the rows of one."""
+    """Refuses an index like `w[:, 0]`, which would join rows with different tensor scales."""
     are_numbers = [isinstance(part, int) for part in indices]
     if format.block == "tensor" and are_numbers[-1] and not all(are_numbers):
         raise ValueError(

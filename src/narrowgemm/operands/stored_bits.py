@@ -22,9 +22,10 @@ _METHODS = ("copy_", "detach", "__deepcopy__", "__getstate__")
 
 
 class StoredParameter(Parameter):
-    """Also protects `p.data.copy_(...)`, which only a class can. It is pickled as a Parameter.
+    """A Parameter that also guards `p.data.copy_(...)`. It is pickled as a plain Parameter.
 
-    Only the Parameters of a deep copy pay for that, since an average starts as one.
+    `data` is a property, so only a subclass can intercept it, and a subclass slows every call. A
+    moving average starts as a deep copy of its model, so only deep copies get this class.
     """
 
     @property
@@ -80,7 +81,11 @@ def _deep_copy(tensor: Tensor) -> Tensor:
 
 
 def _copy(bits: Tensor, other: Any, non_blocking: bool) -> Tensor:
-    """Floats that are `bits` after arithmetic change nothing. Any other floats raise."""
+    """`bits.copy_(other)`, for an integer tensor of a packed module.
+
+    Floats that equal `bits` within rounding, as an average of equal weights does, are ignored. Any
+    other floats raise.
+    """
     if bits.is_floating_point() or not (isinstance(other, Tensor) and other.is_floating_point()):
         return Tensor.copy_(bits, other, non_blocking)
     tolerance = _ROUNDINGS * torch.finfo(other.dtype).eps

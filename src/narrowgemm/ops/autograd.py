@@ -41,7 +41,7 @@ class Derivative(NamedTuple):
 
 
 class BackwardState(NamedTuple):
-    """All that a backward pass needs but tensors, so that like calls can share one."""
+    """What a backward pass needs apart from tensors. Calls with one signature share it."""
 
     derivative: Derivative
     request: GradientRequest

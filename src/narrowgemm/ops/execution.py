@@ -32,7 +32,7 @@ from narrowgemm.passes.quantize import quantize
 from narrowgemm.problem import ALIGNMENT, OperandSpec, Problem, View
 from narrowgemm.torch_internals import allocator, tensor_guard
 
-MOST_PLANS = 4096  # lists of guarded plans included
+MOST_PLANS = 4096  # entries in the cache, where a key's list of guarded plans counts as one
 _MOST_GUARDED = 8  # under one cache key
 
 Cached = TypeVar("Cached")
@@ -100,8 +100,9 @@ class Prepared:
 
 # Runs a call, given its tensors as `key_and_tensors` lists them.
 Runner = Callable[[Call, Sequence[Tensor]], Operand]
-# Given a checked call, its tensors, its source and a runner: one that also records the backward
-# pass of any like call, or None if only the operator can.
+# Wraps a runner in one that also records the backward pass, for every call with this signature. It
+# takes a checked call, its tensors, its source and the runner. It returns None if only the
+# torch.library operator can record such a call.
 Recorder = Callable[[Call, Sequence[Tensor], Tensor | None, Runner], Runner | None]
 
 
@@ -164,7 +165,10 @@ def run_directly(call: Call, source: Tensor | None, recorder: Recorder) -> Opera
 
 
 def _runner(prepared: Prepared, call: Call, source: Tensor | None) -> Runner:
-    """A launch that takes bare addresses needs no second `Call`, to hold the result."""
+    """How to run calls like this one.
+
+    If the launch takes bare addresses, the runner skips building a second `Call` to hold `out`.
+    """
     launch, fresh = prepared.launch, prepared.output.fresh
     is_bare = call.epilogue is NO_EPILOGUE and call.out is None and source is None
     if not (is_bare and isinstance(launch, LinearLaunch)):

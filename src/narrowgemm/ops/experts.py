@@ -112,7 +112,10 @@ class ExpertLayer(NamedTuple):
         return quantize(tokens, format)
 
     def multiply(self, tokens: Tensor, a: Operand, routing: Routing) -> Tensor:
-        """Each routed row's result. `a` is `tokens`, quantised or not; its gradient is theirs."""
+        """The result of each routed row.
+
+        `a` is `tokens`, or `tokens` quantised. Either way, the gradient goes to `tokens`.
+        """
         format, groups = self.input_format, Groups.from_sizes(routing.sizes)
         make_call = Call if torch.compiler.is_dynamo_compiling() else new_call
         # A product that quantises its own result has no gradient. Where one is needed, the result

@@ -37,7 +37,7 @@ def multiply(
     epilogue: Epilogue = NO_EPILOGUE,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A product of the backward pass of `like`."""
+    """Runs one product of a backward pass. `like` is the forward call, whose options it takes."""
     family = (like.backend or "").partition(".")[0]
     backend = family if family in _GENERAL_BACKENDS else None
     call = new_call(

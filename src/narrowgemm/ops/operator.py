@@ -24,7 +24,7 @@ from narrowgemm.torch_internals import (
 
 
 class Operator:
-    """Registers narrowgemm::<name>, and calls it by the cheapest way that is right.
+    """Registers narrowgemm::<name>, and calls it: directly, unless torch's dispatcher must see it.
 
     Args:
         run: computes the results from plain tensors.

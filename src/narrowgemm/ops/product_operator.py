@@ -22,7 +22,11 @@ from narrowgemm.torch_internals import is_exporting
 def through_operator(
     calls: list[Call], is_list: bool = False, source: Tensor | None = None
 ) -> list[Operand]:
-    """The operator is functional, so `out` is filled by a copy, which no aliasing can spoil."""
+    """Runs the calls through torch's dispatcher.
+
+    The operator returns new tensors, which are then copied into `out`. So the result is right even
+    if `out` overlaps an input.
+    """
     results = check_list(calls) if is_list else [check(calls[0])]
     for call in calls:
         _refuse_lost_gradient(call, source)
@@ -97,7 +101,7 @@ def _without_out(call: Call, dtype: torch.dtype) -> Call:
 
 
 def _refuse_lost_gradient(call: Call, source: Tensor | None) -> None:
-    """Codes are integers, at which a backward pass would end without a word."""
+    """Autograd would stop silently at a quantised result, because its codes are integers."""
     epilogue = call.epilogue
     if epilogue.out_format is not None and wants_gradient(
         (source, call.a, call.b, call.bias, epilogue.alpha, epilogue.beta, c_of(call))

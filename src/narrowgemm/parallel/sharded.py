@@ -60,7 +60,7 @@ class Sharded(Weighted):
         return DTensor.from_local(x, self.sharding.mesh, [self.sharding.input_layout])
 
     def _whole_input(self, x: Tensor) -> Tensor:
-        """Gathers the input. Each rank will find a partial sum of its gradient."""
+        """Gathers the input. In the backward pass, the ranks' gradients for it are added up."""
         whole = self._as_dtensor(x).redistribute(placements=[Replicate()])
         return whole.to_local(grad_placements=[Partial()])
 

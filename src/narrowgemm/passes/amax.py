@@ -9,7 +9,7 @@ from narrowgemm.operands.groups import Groups, group_of_rows
 
 
 def amax_of_rows(x: Tensor) -> Tensor:
-    """Of each row: [..., 1]."""
+    """The amax of each row: [..., 1]."""
     if x.device.type == "cpu":  # where torch's norm is not vectorised
         return torch.maximum(x.amax(-1, keepdim=True).abs(), x.amin(-1, keepdim=True).abs()).float()
     amax: Tensor = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True, dtype=torch.float32)

@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 
 def plain_pieces(operand: Operand, dtype: torch.dtype, keeps_matrices: bool) -> Iterator[Piece]:
-    """For a product with a tensor of `dtype`.
+    """The operand's pieces, in types that suit a product with a tensor of `dtype`.
 
     `keeps_matrices` says that the product can apply a different `scale` to each matrix of a stack.
     """

@@ -11,7 +11,11 @@ _FEW_VALUES = 1 << 16
 
 
 class Routing(NamedTuple):
-    """A slot is one of a token's top-k choices. Sorted by expert, dropped last, slots are rows."""
+    """The tokens, sorted by expert.
+
+    A slot is one of a token's top-k choices. Each slot becomes one row of the grouped products. The
+    rows are sorted by expert, and those of dropped slots come last.
+    """
 
     sizes: Tensor  # [E]: each expert's rows
     tokens: Tensor  # [T * k]: each row's token

@@ -1,7 +1,7 @@
 """Widening: a narrow operand as a bf16 or fp16 tensor, exactly.
 
-E8M0 and E4M3 block scales are multiplied in. fp32 and global scales have too many bits for that,
-and are left for the accumulator, but for their lift.
+E8M0 and E4M3 block scales are multiplied in. fp32 and global scales have too many bits for that.
+Only their power of two, the lift, is multiplied in, and the rest is left for the accumulator.
 """
 
 import torch

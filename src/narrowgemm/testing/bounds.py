@@ -21,7 +21,7 @@ _LEAST_BF16 = 2.0**-133
 
 
 class Expectation(NamedTuple):
-    """Each is shaped like the result, and the numbers are float64."""
+    """Tensors shaped like the result. `values` and `bounds` are float64."""
 
     values: Tensor
     bounds: Tensor

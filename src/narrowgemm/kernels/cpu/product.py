@@ -165,8 +165,8 @@ def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
             k=problem.k,
         )
     )
-    # `LinearArguments` is that and then these addresses, null where the problem lacks the tensor.
-    # One `pack` fills them in several times faster than ctypes would.
+    # In C, `LinearArguments` is the layout above followed by these addresses, each null where the
+    # problem lacks the tensor. One `pack` fills them in several times faster than ctypes would.
     views = {
         "tokens": problem.a.data,
         "data": problem.b.data,
@@ -244,8 +244,12 @@ def _tables(element: Element | None, scale_type: str | None) -> dict[str, Tensor
 
 @functools.cache
 def _parallel_for() -> int | None:
-    """From torch's stable ABI. Our own OpenMP could disagree with torch about the threads."""
-    # torch_cpu defines it. Elsewhere a look-up also searches the libraries that one is linked to,
-    # but Windows needs that very library, which it finds by name since torch has loaded it.
+    """The address of `parallel_for` in torch's stable ABI.
+
+    With an OpenMP of our own, we could disagree with torch about the number of threads.
+    """
+    # torch_cpu defines it. Outside Windows, a look-up in torch's extension also searches the
+    # libraries that it is linked to. Windows needs the defining library itself, and finds it by
+    # name since torch has loaded it.
     library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else extension_path())
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value

@@ -59,7 +59,10 @@ def run_epilogue_alone(
     a_scale: Tensor | None,
     b_scale: Tensor | None,
 ) -> None:
-    """On another kernel's fp32 product. `problem` has the two scales as its global scales."""
+    """Runs the epilogue on another kernel's fp32 product.
+
+    `problem` describes `a_scale` and `b_scale` as its operands' global scales.
+    """
     unscaled = problem._replace(a=OperandSpec(problem.a.data), b=OperandSpec(problem.b.data))
     slots = _slot_getter(unscaled, views_of(unscaled))(call._replace(a=None, b=None))  # type: ignore[arg-type]
     slots = slots._replace(a_global_scale=strided(a_scale), b_global_scale=strided(b_scale))
@@ -119,7 +122,7 @@ def _launcher(
 def _config(
     problems: Sequence[Problem], tiling: Tiling, list_alignments: tuple[int, ...]
 ) -> ProductConfig:
-    """One for all of `problems`, which differ only in sizes, strides and alignment."""
+    """One config for all of `problems`, which differ only in sizes, strides and alignment."""
     problem = problems[0]
     out_format = problem.out.format or NVFP4
     out_rule = as_rule(output_rule(out_format), out_format)

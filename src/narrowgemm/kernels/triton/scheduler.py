@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 # How many tiles along M are swept together along N: GROUP_SIZE_M in Triton's matmul tutorial.
-RASTER_M = tl.constexpr(8)
+BAND_TILES = tl.constexpr(8)
 
 
 class GroupViews(NamedTuple):
@@ -106,10 +106,10 @@ def find_work(
         else:
             tl.static_assert(CONFIG.layout == "dense", "the scheduler lacks a layout")
 
-    # Consecutive programs take a band of RASTER_M tiles down before they move along N, so that
+    # Consecutive programs go down a band of BAND_TILES tiles before they move along N, so that
     # those that run together share rows of both operands in L2.
-    band = tile // tl.maximum(n_tiles * RASTER_M, 1) * RASTER_M
-    height = tl.maximum(tl.minimum(RASTER_M, tl.cdiv(end - start, CONFIG.block_m) - band), 1)
+    band = tile // tl.maximum(n_tiles * BAND_TILES, 1) * BAND_TILES
+    height = tl.maximum(tl.minimum(BAND_TILES, tl.cdiv(end - start, CONFIG.block_m) - band), 1)
     tile -= band * n_tiles
     m_begin = start + (band + tile % height) * CONFIG.block_m
     return WorkTile(

@@ -151,7 +151,7 @@ class TransposedInput(NamedTuple):
     rotates: bool
 
     def amax(self) -> Tensor:
-        """Of each row: [matrices, rows, 1]."""
+        """The amax of each row: [matrices, rows, 1]."""
         rows, columns = self._tile(1, 0)
         count, height = self._count(), self.x.shape[2]
         shape = (count, ceil_div(self.length, columns), height)

@@ -1,11 +1,12 @@
 // Dequantises weights to fp32, a "run" of 32 along K at a time. The format is fixed by macros:
 //
-// - BITS; for 8 of them MANTISSA_BITS, BIAS and SPECIALS; for 16, IS_BF16.
+// - BITS, of one element. FP8 also has MANTISSA_BITS, BIAS and SPECIALS, and 16 bits have IS_BF16.
 // - SCALE_BYTES, which is 0 without scales; SCALE_IS_BF16; SCALE_IS_E8M0; SWIZZLED.
 // - HAS_GLOBAL_SCALE.
 // - ROW_SHIFT and COLUMN_SHIFT, the logarithms of the block's sides.
 // - ADJACENT, if the columns of the data and of the scales are contiguous.
-// - USE_AVX2, for weights_avx2.h, which needs that, and FP4 or FP8. IS_NVFP4, for one_token.h.
+// - USE_AVX2, to use weights_avx2.h, which needs ADJACENT and FP4 or FP8.
+// - IS_NVFP4, which one_token.h needs too.
 #include <stdint.h>
 #include <string.h>
 
