@@ -254,7 +254,7 @@ def test_torchs_default_dtype_changes_nothing(mixture, tmp_path, default):
     assert_same_values(model.state_dict(), expected.state_dict())
 
 
-def test_a_packed_head_stays_packed_and_a_packed_embedding_is_decoded_aloud(mixture, tmp_path):
+def test_a_packed_head_stays_packed_and_a_packed_embedding_is_dequantized_aloud(mixture, tmp_path):
     folder = as_modelopt(mixture, tmp_path / "a", quantize=("lm_head.weight", "tokens.weight"))
     with pytest.warns(UserWarning, match=r"cannot stay packed.*embed_tokens"):
         model = ng.from_pretrained(folder)

@@ -34,7 +34,7 @@ class Options(NamedTuple):
 class _Matrix(NamedTuple):
     """What is quantised at once: a layer's weight, or one expert's gate and up together.
 
-    `quantize_model` finds the latter as one matrix. Joining them here gives the same bytes.
+    In a model, gate and up are one matrix. Joining them here gives `quantize_model`'s bytes.
     """
 
     parts: tuple[Stored, ...]

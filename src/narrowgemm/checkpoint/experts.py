@@ -45,7 +45,10 @@ class Stack(NamedTuple):
 
 
 def as_member(name: str) -> Member | None:
-    """The name may as well be of a dense layer, unless its module is known to hold experts."""
+    """Reads a name as that of an expert's projection.
+
+    A dense layer's name may match too, so trust this only for a module known to hold experts.
+    """
     parts = _NAME.fullmatch(name)
     return Member(parts[1], int(parts[2]), EXPERT_PROJECTIONS[parts[3]]) if parts else None
 

@@ -86,7 +86,8 @@ def _divisor(multiplier: Tensor) -> Tensor:
     other may come back one unit in the last place away.
     """
     multiplier = multiplier.float().cpu()
-    # A weight of next to nothing gets the reciprocal of fp32's largest, whose own overflows.
+    # A weight that is nearly zero gets 1 / fp32's largest as its global scale. The reciprocal of
+    # that rounds to Inf, so it is clamped.
     largest = torch.tensor(torch.finfo(torch.float32).max, dtype=torch.float32, device="cpu")
     if multiplier < largest.reciprocal():
         raise CheckpointError(f"its global scale, {multiplier.item()}, has no reciprocal in fp32")

@@ -19,7 +19,7 @@ class Scheme:
     activations: Format | None = None
     input_scale: str | None = None  # of the activations, where calibration fixed it
     divides: bool = False  # NVFP4's global scales are stored as divisors
-    weight: str = ".weight"  # of the unquantised name
+    weight: str = ".weight"  # the suffix that the weight would have in a float checkpoint
     data_in_blocks: bool = False  # the data's last axis is split into [blocks, bytes]
 
 

@@ -29,7 +29,7 @@ SHARD_BYTES = 4_000_000_000
 
 
 class Writer:
-    """`stage` takes any other file that is to appear with the checkpoint."""
+    """Writes into the folder `stage`. Any other file put there appears with the checkpoint."""
 
     def __init__(self, stage: Path, shards: ShardWriter, config: Mapping[str, Any]) -> None:
         self.stage, self.shards = stage, shards

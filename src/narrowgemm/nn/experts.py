@@ -164,7 +164,7 @@ def fits_moe(
 
 
 def _operands(layer: GroupedLinear, x: Tensor) -> Operands:
-    """The layer is called only where its tensors are not ready until then."""
+    """The layer's tensors. It is called for them only if a hook must first make them ready."""
     fetched: Any
     if "bias" not in layer._parameters:  # pruning computes it in a hook before the call
         fetched = layer(x, FETCH)

@@ -21,7 +21,8 @@ from narrowgemm.enums import ACTIVATIONS
 from narrowgemm.operands.epilogue import Gated
 from narrowgemm.passes.activations import activated
 
-# Tokens of these sizes meet an activation's bend, and any clamp.
+# The magnitudes of the probe's tokens. Small ones tell activations apart, and large ones reach any
+# clamp.
 _MAGNITUDES = (0.5, 2.0, 30.0, 3000.0)
 # The hidden and the intermediate size of a small probe: unequal, so that a transpose cannot fit.
 _SMALL = (56, 24)
@@ -170,7 +171,7 @@ def _gates(module: Module) -> Iterator[Gated]:
         values = [getattr(module, name, None) for name in names]
         return [float(v) for v in values if isinstance(v, int | float) and 0 < v < math.inf]
 
-    # A limit comes first, so that it wins a tie with no limit, where it lay beyond the probe.
+    # A limit that the probe never reaches ties with no limit. It is listed first, so that it wins.
     limits = [*numbers("limit", "swiglu_limit"), None]
     curves = [(name, 1.0) for name in ACTIVATIONS]
     curves += [("silu", alpha) for alpha in numbers("alpha", "swiglu_alpha")]

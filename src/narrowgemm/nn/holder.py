@@ -77,7 +77,7 @@ class Holder(ABC):
     def redraw(self, layer: Layer, draw: Conversion) -> None:
         """Gives the weight new values, and readies the bias to be overwritten."""
 
-    # A module's life. By default, torch's own handling is right.
+    # Moving, saving and loading the layer. By default, torch's own handling is right.
 
     def convert(self, layer: Layer, fn: Conversion, apply: Callable[[Conversion], Any]) -> None:
         """Moves or casts the layer. `apply` is torch's `Module._apply`."""

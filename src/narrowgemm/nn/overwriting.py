@@ -33,7 +33,7 @@ def ready_weight(layer: Layer, keys: Keys, new_global_scale: Tensor | None) -> N
     # The global scale needs new memory. Anything else over these codes would keep the old global
     # scale, so it must keep the old codes too.
     room = new_global_scale.to(data.device, copy=True)
-    if global_scale is None:  # a tied layer has no buffer to follow, and so is untied
+    if global_scale is None:  # a layer tied to this one could not see a new buffer, so untie them
         for key in (keys.data, keys.scale):
             layer._parameters[key] = Parameter(layer._parameters[key].clone(), requires_grad=False)
         layer._buffers[GLOBAL_SCALE] = room

@@ -173,7 +173,7 @@ class PackedHolder(Holder):
                 part.copy_(fresh)
         self._protect(layer)
 
-    # A module's life.
+    # Moving, saving and loading the layer.
 
     def convert(self, layer: Layer, fn: Conversion, apply: Callable[[Conversion], Any]) -> None:
         def keeping_bits(tensor: Tensor) -> Tensor:
@@ -202,7 +202,8 @@ class PackedHolder(Holder):
                 if tensor.dtype != dtypes.get(name, tensor.dtype):
                     raise stored.was_cast(f"values in {name}", tensor, dtypes[name])
                 require_memory(name, tensor)
-        # Once they are handed out, the references to a storage no longer say who borrowed it.
+        # Do this before the tensors are handed out. After that, a further reference to their
+        # storage may be the caller's, and no longer shows that the memory is borrowed.
         borrowing.unmark_unshared(tensors.values())
 
     def metadata(self, layer: Layer) -> dict[str, Any]:

@@ -27,7 +27,8 @@ class ReadOnlyWeight(Tensor):
     _dequantize: Callable[[], Tensor]
 
     def __new__(cls, like: Tensor, device: torch.device, dequantize: Callable[[], Tensor]) -> Any:
-        # A view must be an inference tensor only if its base is one, so none is.
+        # A view may be an inference tensor only if its base is one. This may be a view of another
+        # `ReadOnlyWeight`, so we never make one an inference tensor.
         with torch.inference_mode(False):
             weight = make_wrapper_subclass(
                 cls, like.shape, like.stride(), dtype=like.dtype, device=device

@@ -25,7 +25,10 @@ class Selection(NamedTuple):
 def select_layers(
     model: Module, skip: str | Iterable[str] = (), format: Format | None = None
 ) -> Selection:
-    """With `format`, it leaves the layers of a transformers model that could not then be saved."""
+    """Divides a model's layers into those to pack and those to leave.
+
+    Given `format`, it also leaves a transformers model's layers that could not be saved in it.
+    """
     found, left = find_layers(model, skip, _trained_layer)
     kept_wide = dict(_heads_and_routers(model))
     layers, optional = [], []
@@ -71,7 +74,7 @@ def _partial_block(layer: Layer, format: Format) -> str | None:
 
 
 def _reason_for(layer: Layer, reasons: dict[str, str]) -> str | None:
-    """That of the layer, or of a module around it."""
+    """The reason that is given for the layer, or for a module around it."""
     for name in layer.names:
         while name and name not in reasons:
             name = name.rpartition(".")[0]

@@ -118,9 +118,10 @@ def require_layers(layers: Sequence[Layer], left: Mapping[str, str], verb: str) 
 
 
 def replace(model: Module, replacements: Sequence[tuple[Module, Module]]) -> None:
-    """Turns each first module into the second, in place. It cannot fail halfway.
+    """For each pair, turns the module into its replacement, in place. It cannot fail halfway.
 
-    The object stays, so its hooks do, and every reference to it, even if it is the root.
+    The module stays the same object. So it keeps its hooks, and every reference to it stays valid,
+    even if it is the root.
     """
     own_state = vars(Module()).keys() - _CONTENTS
     for module, replacement in replacements:
@@ -162,7 +163,7 @@ def _holds_matrix(module: Module) -> bool:
 def _examine(
     names: tuple[str, ...], module: Module, parents: list[Module], trained: Trained | None
 ) -> Layer | str:
-    """The layer, or the reason that the module is none."""
+    """The module as a `Layer`, or the reason that we cannot take it over."""
     kind = type(module)
     if isinstance(module, Weighted) and module.format is not None:
         return f"it is already packed, in {module.format}"

@@ -59,7 +59,10 @@ def _source_folder(name: str) -> Path | None:
 def _is_still_its_source(
     model: PreTrainedModel, skeleton: Skeleton, floats: dict[str, Entry]
 ) -> bool:
-    """Draft layers belong to the weights that they were trained with. The vectors stand for all."""
+    """Whether the folder still holds this model, whose draft layers would suit no other.
+
+    It compares only the vectors, such as norms and biases, which are small and never packed.
+    """
     state = model.state_dict()
     for name, entry in floats.items():
         held = state.get(skeleton.own_name(name)[0])

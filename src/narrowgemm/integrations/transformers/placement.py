@@ -116,7 +116,8 @@ def _resolve_ties(placement: Placement, skeleton: Skeleton, packed: _Packed) -> 
         missing = [name for name in group if name not in stored]
         if not missing or places.keys().isdisjoint(group):
             continue
-        # transformers takes the leader's value. Failing that, a float is the closest to it.
+        # transformers takes the value of the group's first weight. If that is not stored, prefer a
+        # float weight to a packed one, which has been rounded.
         donor = group[0] if group[0] in stored else min(stored, key=places.__contains__)
         if donor in floats:
             placement.floats |= dict.fromkeys(missing, floats[donor])

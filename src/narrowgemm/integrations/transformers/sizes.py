@@ -1,4 +1,4 @@
-"""Refuses a config whose sizes would take all memory, or for ever, before anything is that large.
+"""Refuses a config whose sizes would exhaust memory or time, before anything so large is built.
 
 No key is known by name, since every architecture has its own. Nor does a number's size condemn it:
 a `rope_theta` of 10^9 is harmless, where as many layers or labels are not. So the config and the

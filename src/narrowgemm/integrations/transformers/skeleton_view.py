@@ -91,7 +91,8 @@ class SkeletonView(ModelView):
                 yield f"it ties the weight of {layer.name}, and not its scales"
         if len({layer.format for layer in self._fused_experts(contents)}) > 1:
             yield "it reads all experts in one format"
-        # It unpacks what it rearranges in the experts' format, and under FP4 or FP6 drops a float.
+        # transformers takes every weight that it joins or splits to be in the experts' format. If
+        # that is FP4 or FP6, it drops such a weight that is stored in float.
         layers = self._fused_experts(contents) or contents.packed.values()
         if any(element_of(layer.format).bits < 8 for layer in layers):
             for name, _ in self._rearranged_floats(contents):
