@@ -41,7 +41,10 @@ class Family(Kernel):
             return refusal
         is_fp4 = b.format in (NVFP4, MXFP4)
         if not (is_fp4 or b.format in _MXFP8 or is_stored_fp8(b)):
-            return f"needs nvfp4, mxfp4, mxfp8 or FP8 weights, and b is {b.name}"
+            return (
+                "needs weights in nvfp4, mxfp4 or mxfp8, or in E4M3 or E5M2 with no scales or fp32 "
+                f"ones per tensor, row or 128 of K, and b is {b.name}"
+            )
         if not is_fp4 and problem.layout == Layout.k_grouped:
             return "takes K-grouped products only with FP4 weights"
         if b.global_scale and (

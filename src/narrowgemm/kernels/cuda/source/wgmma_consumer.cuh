@@ -32,8 +32,9 @@ DEVICE void run_main_loop(Accumulators& acc, OperandPipelines& pipelines, const 
 }
 
 // In ping-pong, the two consumers take alternate tasks from the same pipelines. Each starts its
-// main loop only when the other has left its own. It has skipped the other's stages without waiting
-// for them, so any earlier it could mistake their barriers' phases for its own.
+// main loop only when the other has left its own, which the task's `processed` barrier signals. A
+// consumer skips the other's stages without waiting for them, so if it started earlier, it could
+// mistake their barriers' phases for its own.
 DEVICE void run_consumer(const Arguments& args) {
   static_assert(SHARED.tasks.count % WGMMA.consumers == 0);
   OperandPipelines pipelines;
@@ -48,7 +49,8 @@ DEVICE void run_consumer(const Arguments& args) {
     if constexpr (WGMMA.consumers > 1) position.previous().wait_until_processed();
     run_main_loop(acc, pipelines, args, task, epilogue.rescaler);
     if (WGMMA.consumers > 1 && threadIdx.x % 32 == 0) mbarrier_arrive(position.processed());
-    // The epilogue reads the tile from registers, unless it is too long to spare them.
+    // Copy the tile's coordinates into registers, unless the epilogue's code needs them all. It
+    // then reads the task in shared memory.
     const WorkTile in_registers = task.tile;
     const WorkTile& tile = MAY_OVERFLOW && !LIGHT_EPILOGUE ? task.tile : in_registers;
     if constexpr (SPLITS_K) run_split_k_epilogue(args, tile, epilogue, acc);

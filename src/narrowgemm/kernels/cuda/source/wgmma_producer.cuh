@@ -182,9 +182,9 @@ DEVICE void gather_tokens(const Arguments& args, int thread) {
   cp_async_wait_all();  // a thread must not exit with copies in flight
 }
 
-// Permutes BATCH chunks, each with its counterparts in the stage's other three quarters. Those lie
-// at the same swizzled place, so no other thread touches them. All loads come before any store,
-// since two warps are too few to hide the latency otherwise.
+// Permutes BATCH chunks, each with its counterparts in the stage's other three quarters, which are
+// one K step each. Those lie at the same swizzled place, so no other thread touches them. All loads
+// come before any store, since two warps are too few to hide the latency otherwise.
 template <int BATCH>
 DEVICE void permute_chunks(uint4* first) {
   constexpr int QUARTER = STEP_BYTES / sizeof(uint4);
