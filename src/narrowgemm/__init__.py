@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from narrowgemm.integrations.transformers import from_pretrained, save_pretrained
     from narrowgemm.nn.packing import quantize_model
     from narrowgemm.nn.training import convert_for_training
+    from narrowgemm.nn.warming import warm_up
 
 __version__ = "0.1.0"
 
@@ -61,6 +62,7 @@ __all__ = [
     "stack",
     "supports",
     "testing",
+    "warm_up",
 ]
 
 # Most programs need few of these, so they load on first use.
@@ -70,6 +72,7 @@ _FUNCTIONS = {
     "from_pretrained": "integrations.transformers",
     "quantize_model": "nn.packing",
     "save_pretrained": "integrations.transformers",
+    "warm_up": "nn.warming",
 }
 
 

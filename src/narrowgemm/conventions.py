@@ -15,6 +15,8 @@ TASK_HEADS = ("score", "classifier", "pre_classifier", "qa_outputs", "pooler")
 EXPERTS = "experts"
 # A module of one of these names is a router only if it has `EXPERTS` beside it.
 ROUTERS = ("gate", "router", "shared_expert_gate")
+# What a router or a config calls the number of experts that each token chooses.
+TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")
 GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
 # What checkpoints call the projections of one expert. The last three are Mixtral's names.
 EXPERT_PROJECTIONS = {GATE: GATE, UP: UP, DOWN: DOWN, "w1": GATE, "w3": UP, "w2": DOWN}

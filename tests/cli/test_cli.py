@@ -135,6 +135,7 @@ def test_the_host_suite(device):
     (row,) = results("--suite", "host", "--quick", "-f", "mxfp4", device=device)
     assert row["kernel"].startswith(device)
     assert row["microseconds"] / 1e6 < row["cached_call_seconds"] < row["first_call_seconds"]
+    assert 0 < row["cached_warm_up_seconds"] < row["warm_up_seconds"]
 
 
 def test_a_models_layers_are_gathered_by_role(model):

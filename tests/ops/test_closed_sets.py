@@ -240,6 +240,6 @@ def test_the_triton_product_does_not_build_with_a_new_member():
 def test_the_c_kernel_does_not_build_with_a_new_member(macro, message):
     if not ng.Target.of("cpu").avx2:
         pytest.skip("needs AVX2")
-    options = c_product._options(operand_spec(integers("mxfp8", 2, 32)), avx2=True)
+    options = c_product.compiler_options(operand_spec(integers("mxfp8", 2, 32)), avx2=True)
     with pytest.raises(ng.CompileError, match=message):
         c_compiler.load((*options, f"-U{macro.partition('=')[0]}", f"-D{macro}"))

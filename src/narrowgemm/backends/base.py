@@ -1,7 +1,8 @@
 """`Kernel`: what dispatch asks of every way to run a product."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +14,21 @@ Launch = Callable[[Call], None]
 ListLaunch = Callable[[Sequence[Call]], None]
 
 
+class Compilation(NamedTuple):
+    """`build(config)` compiles one kernel into the cache, from any thread and with no device."""
+
+    build: Callable[[Any], object]
+    config: Hashable
+
+
 class Kernel(ABC):
     """Everything but `prepare` works from data alone, without a device or a compiler."""
 
     name: str
     # The largest BLOCK_N. If a scale block of an `out_format` is wider, a second pass quantises it.
     max_block_n = 0
+    # Whether each tile is compiled by its first launch, as Triton's are, and not by `prepare`.
+    compiles_at_launch = False
 
     @property
     def backend(self) -> str:
@@ -43,6 +53,10 @@ class Kernel(ABC):
     def takes_addresses(self, problem: Problem) -> bool:
         """Whether a launch reads only its tensors' addresses, and nothing of their shapes."""
         return False
+
+    def compilations(self, problem: Problem, target: Target) -> list[Compilation]:
+        """What `prepare` would compile."""
+        return []
 
     @abstractmethod
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:

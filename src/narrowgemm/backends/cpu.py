@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from narrowgemm.backends.base import Kernel, Launch
+from narrowgemm.backends.base import Compilation, Kernel, Launch
 from narrowgemm.enums import Layout
 from narrowgemm.hardware.target import Target, has_compiler
-from narrowgemm.kernels.cpu import product
+from narrowgemm.kernels.cpu import compiler, product
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.groups import spans
 from narrowgemm.passes.epilogue import PendingScales, apply_epilogue
@@ -38,6 +38,9 @@ class Compiled(Kernel):
 
     def takes_addresses(self, problem: Problem) -> bool:
         return product.is_linear(problem)
+
+    def compilations(self, problem: Problem, target: Target) -> list[Compilation]:
+        return [Compilation(compiler.load, product.compiler_options(problem.b, self._avx2))]
 
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         if product.is_linear(problem):

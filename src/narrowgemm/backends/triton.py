@@ -26,6 +26,7 @@ _DOT_BYTES = {Dot.fp8: 1, Dot.bf16: 2, Dot.fp16: 2, Dot.tf32: 4, Dot.fma: 4}
 class Portable(Kernel):
     name = "triton.portable"
     max_block_n = 256
+    compiles_at_launch = True
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return triton_refusal(target)

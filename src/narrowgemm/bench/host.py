@@ -1,4 +1,4 @@
-"""What a call costs the host: an eager one, and the first one in a process."""
+"""What a call costs the host: an eager one, the first one in a process, and warming up."""
 
 import functools
 import multiprocessing
@@ -6,9 +6,8 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +17,18 @@ from narrowgemm.bench.checks import check_product
 from narrowgemm.bench.rows import HostRow
 from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.diagnostics.specs import ProductSpec, Size, meta_operand
+from narrowgemm.enums import Precision
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.linear import Linear
+from narrowgemm.nn.warming import warm_up
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 from narrowgemm.ops.products import explain, gemm
 from narrowgemm.ops.quantization import quantize
 from narrowgemm.passes.relative_error import RelativeError
 from narrowgemm.torch_internals import pytree
+
+# Takes a product's operands, `a` and `b`.
+Work = Callable[..., object]
 
 
 def jobs(
@@ -53,8 +59,11 @@ def _measure(setup: Setup, size: Size, format: Format) -> Iterator[HostRow]:
     microseconds, plain_microseconds = timing.medians(samplers, setup.device, setup.seconds)
 
     product = ProductSpec(setup.activations or setup.dtype, format, size)
-    with tempfile.TemporaryDirectory(prefix="narrowgemm-") as cache:
-        first, cached = (_in_a_new_process(product, setup, cache) for _ in range(2))
+    first, cached = _cold_and_cached(functools.partial(gemm, **setup.options), product, setup)
+    warming, cached_warming = None, None
+    if setup.backend is None and setup.precision == Precision.high:  # as a layer has them
+        work = functools.partial(_warm_up, activations=setup.activations, dtype=setup.dtype)
+        warming, cached_warming = _cold_and_cached(work, product, setup)
     yield HostRow(
         format=str(format),
         activations=setup.activations_name,
@@ -66,20 +75,30 @@ def _measure(setup: Setup, size: Size, format: Format) -> Iterator[HostRow]:
         plain_microseconds=plain_microseconds,
         first_call_seconds=first,
         cached_call_seconds=cached,
+        warm_up_seconds=warming,
+        cached_warm_up_seconds=cached_warming,
     )
 
 
-def _in_a_new_process(product: ProductSpec, setup: Setup, cache: str) -> float:
+def _warm_up(a: Operand, b: ScaledTensor, activations: Format | None, dtype: torch.dtype) -> None:
+    warm_up(Linear.from_weight(b, activations=activations, dtype=dtype), len(a), progress=False)
+
+
+def _cold_and_cached(work: Work, product: ProductSpec, setup: Setup) -> list[float]:
+    """Seconds with an empty cache of kernels, and then with what that run left there."""
+    with tempfile.TemporaryDirectory(prefix="narrowgemm-") as cache:
+        return [_in_a_new_process(work, product, setup.device, cache) for _ in range(2)]
+
+
+def _in_a_new_process(work: Work, product: ProductSpec, device: torch.device, cache: str) -> float:
     # A fork server imports torch once for all of them, and never touches the device.
     multiprocessing.set_forkserver_preload([__name__])
     context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     with ProcessPoolExecutor(1, context) as process:
-        return process.submit(_first_call, product, setup.device, setup.options, cache).result()
+        return process.submit(_first_run, work, product, device, cache).result()
 
 
-def _first_call(
-    product: ProductSpec, device: torch.device, options: dict[str, Any], cache: str
-) -> float:
+def _first_run(work: Work, product: ProductSpec, device: torch.device, cache: str) -> float:
     """Seconds until the result is ready.
 
     The operands are zeros, so no quantiser compiles first.
@@ -93,6 +112,6 @@ def _first_call(
     )
     timing.synchronize(device)
     start = time.perf_counter()
-    gemm(**operands, **options)
+    work(**operands)
     timing.synchronize(device)
     return time.perf_counter() - start

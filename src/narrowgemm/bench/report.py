@@ -146,8 +146,8 @@ def _typed(kind: Any, value: Any, where: str) -> Any:
     if expected is dict:
         return _record(kind, value, where)
     # The other numbers are sizes, times and rates.
-    may_be_zero = where.endswith(("_error", ".seed"))
-    if kind in (int, float) and not (0 < value < math.inf or may_be_zero):
+    may_be_zero = where.endswith(("_error", ".seed", ".backward"))
+    if isinstance(value, int | float) and not (0 < value < math.inf or may_be_zero):
         raise ValueError(f"{where} is {value}; expected a positive number")
     return value
 

@@ -71,13 +71,15 @@ class QuantizeRow(Measurement):
 
 @dataclass(frozen=True, kw_only=True)
 class HostRow(Measurement):
-    """The microseconds are the host's, for an eager call."""
+    """The microseconds are the host's, for an eager call. `warm_up` covers 1 to `m` tokens."""
 
     activations: str
     m: int
     kernel: str
     first_call_seconds: float
     cached_call_seconds: float
+    warm_up_seconds: float | None = None
+    cached_warm_up_seconds: float | None = None
 
 
 @dataclass(frozen=True)

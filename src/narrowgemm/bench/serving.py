@@ -19,10 +19,12 @@ from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.timing import rotation
 from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.inputs import linear_product
 from narrowgemm.nn.linear import Linear
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.products import explain
 from narrowgemm.ops.quantization import quantize
+from narrowgemm.ops.warming import Rehearsal, rehearse
 from narrowgemm.passes.relative_error import RelativeError
 
 LEAST_BACKWARD_TOKENS = 64
@@ -91,19 +93,24 @@ class LayerTrial:
     ) -> None:
         self._setup, self._projection, self._backward = setup, projection, backward
         self.format, self.tokens = format, tokens
+        # Of the tokens and, for a backward pass, of the result's gradient.
+        self._widths = (projection.k, projection.n) if backward else (projection.k,)
         self.label = f"{format} {projection.name or f'{projection.n}x{projection.k}'}"
 
     def matrix(self) -> Tensor:
         _, n, k = self._projection
         return self._setup.randn(n, k).mul_(k**-0.5)
 
-    def layer(self, weights: ScaledTensor) -> Linear:
-        return Linear.from_weight(weights, activations=self._setup.activations)
-
-    def inputs(self, m: int) -> list[Tensor]:
-        """The tokens and, for a backward pass, the gradient of the result."""
-        _, n, k = self._projection
-        return [self._setup.randn(m, width) for width in ((k, n) if self._backward else (k,))]
+    def rehearse(self, m: int, device: torch.device, weights: ScaledTensor) -> None:
+        inputs = [
+            torch.zeros(m, each, dtype=self._setup.dtype, device=device) for each in self._widths
+        ]
+        layer = functools.partial(
+            linear_product, format=self._setup.activations, scale=None, weight=weights, bias=None
+        )
+        # Otherwise all backward passes on a GPU would take turns in one thread of autograd's.
+        with torch.autograd.set_multithreading_enabled(False):
+            run_layer(layer, *inputs)
 
     def measure(self) -> Iterator[ProductRow]:
         setup, (name, n, k) = self._setup, self._projection
@@ -111,11 +118,11 @@ class LayerTrial:
         packed, plain = rotation([quantize(matrix, self.format)]), rotation([matrix])
         weights, quantization_error = packed[0], RelativeError()
         quantization_error.add_quantized(weights, matrix)
-        layers = [self.layer(each) for each in packed]
+        layers = [Linear.from_weight(each, activations=setup.activations) for each in packed]
         plain_layers = [functools.partial(F.linear, weight=each) for each in plain]
         contest = Contest(setup, packed)
         for m in self.tokens:
-            inputs, error = self.inputs(m), RelativeError()
+            inputs, error = [setup.randn(m, each) for each in self._widths], RelativeError()
             a = setup.tokens_from(inputs[0])
             kernel = explain(a, weights, out_dtype=setup.dtype).kernel
             results = run_layer(layers[0], *inputs)
@@ -187,11 +194,9 @@ def _compile(setup: Setup, trials: Sequence[LayerTrial]) -> Iterator[ProductRow]
                     if trial.format in peer.formats:
                         for build in peer.builds(weights, trial.tokens):
                             pool.submit(build)
-        calls = [
-            pool.submit(run_layer, trial.layer(weights), *trial.inputs(m))
+        rehearsals = [
+            Rehearsal(trial.rehearse, weights, weights.device, sorted(set(trial.tokens)))
             for trial, weights in zip(trials, packed, strict=True)
-            for m in trial.tokens
         ]
-        for call in calls:
-            call.result()
+        rehearse(rehearsals, shows_progress=False)
     yield from ()

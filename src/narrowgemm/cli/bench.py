@@ -27,12 +27,13 @@ from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.cli import options
 from narrowgemm.cli.bench_plot import check_plot_path, write_plot
 from narrowgemm.cli.bench_tables import print_report
-from narrowgemm.cli.report import device_name, printable, progress_bar
+from narrowgemm.cli.report import device_name, printable
 from narrowgemm.diagnostics.specs import DTYPES
 from narrowgemm.dispatch import BACKEND_NAMES
 from narrowgemm.enums import PRECISIONS
 from narrowgemm.errors import CompileError, UnsupportedError, WrongResultError, require_one_of
 from narrowgemm.formats.format import as_format
+from narrowgemm.progress import progress_bar
 
 _FAULTS = (
     WrongResultError,

@@ -130,11 +130,13 @@ def _host_parts(report: BenchReport) -> Iterator[Table | str]:
     numbers: Columns = {
         "eager call": lambda row: _duration(row.microseconds),
         "F.linear": lambda row: _duration(row.plain_microseconds),
-        "first call,\nempty cache": lambda row: f"{row.first_call_seconds:.3f} s",
-        "first call,\nfilled cache": lambda row: f"{row.cached_call_seconds:.3f} s",
+        "first call,\nempty cache": lambda row: _seconds(row.first_call_seconds),
+        "first call,\nfilled cache": lambda row: _seconds(row.cached_call_seconds),
+        "warm_up to M,\nempty cache": lambda row: _seconds(row.warm_up_seconds),
+        "warm_up to M,\nfilled cache": lambda row: _seconds(row.cached_warm_up_seconds),
     }
     yield from (_table(report.results, words, numbers), "")
-    yield "Times are the host's. Each first call had a new process, whose start is left out."
+    yield "Times are the host's. Those in seconds each had a new process, whose start is left out."
 
 
 def _training_parts(report: BenchReport) -> Iterator[Table | str]:
@@ -196,6 +198,10 @@ def _rate(per_second: float, unit: str) -> str:
 
 def _share(row: ProductRow | QuantizeRow) -> str:
     return f"{row.share_of_limit:.0%}" if row.share_of_limit else ""
+
+
+def _seconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds:.3f} s"
 
 
 def _duration(microseconds: float) -> str:

@@ -11,13 +11,14 @@ import typer
 from narrowgemm import dispatch
 from narrowgemm.cli import options
 from narrowgemm.cli.machine import machine_facts, machine_lines
-from narrowgemm.cli.report import printable, progress_bar
+from narrowgemm.cli.report import printable
 from narrowgemm.diagnostics.coverage import Coverage, cover
 from narrowgemm.diagnostics.isolation import TrialResult, TrialStatus, run_trials
 from narrowgemm.diagnostics.trials import Trial
 from narrowgemm.errors import UnsupportedError, require_one_of
 from narrowgemm.formats.format import as_format
 from narrowgemm.hardware.target import Target
+from narrowgemm.progress import progress_bar
 
 # Each holds a CUDA context of its own, of about half a GiB.
 _MOST_PROCESSES = 6

@@ -13,8 +13,9 @@ from narrowgemm.checkpoint.reader import Entry, Reader
 from narrowgemm.checkpoint.suspicion import suspicions
 from narrowgemm.cli import options
 from narrowgemm.cli.checkpoints import Model, Revision, byte_size, handling_files
-from narrowgemm.cli.report import plain_table, print_parts, printable, progress_bar
+from narrowgemm.cli.report import plain_table, print_parts, printable
 from narrowgemm.integrations.loadable import check_loadable
+from narrowgemm.progress import progress_bar
 
 
 def inspect(path: Model, revision: Revision = None, as_json: options.Json = False) -> None:

@@ -25,12 +25,13 @@ from narrowgemm.checkpoint.staging import is_occupied, resolve_output
 from narrowgemm.checkpoint.writer import SHARD_BYTES, Writer, writing
 from narrowgemm.cli import options
 from narrowgemm.cli.checkpoints import Model, Revision, byte_size, handling_files
-from narrowgemm.cli.report import plain_table, print_parts, printable, progress_bar
+from narrowgemm.cli.report import plain_table, print_parts, printable
 from narrowgemm.formats.format import NAMED_FORMATS, Format, as_format
 from narrowgemm.formats.rules import as_rule
 from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.nn.names import gathered
 from narrowgemm.nn.recipes.history import is_history
+from narrowgemm.progress import progress_bar
 
 _WORST = 5
 _INPUT_FORMATS = [name for name, each in NAMED_FORMATS.items() if not activations_refusal(each)]

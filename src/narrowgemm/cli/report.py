@@ -1,4 +1,4 @@
-"""How the commands print text, tables and progress."""
+"""How the commands print text and tables."""
 
 import platform
 from collections.abc import Collection, Iterable, Sequence
@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -36,21 +35,6 @@ def plain_table(
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     return table
-
-
-def progress_bar() -> Progress:
-    """Refreshed by hand, since a thread that redraws would disturb a timing."""
-    console = Console(stderr=True)
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    )
 
 
 def device_name(device: torch.device) -> str:

@@ -91,20 +91,7 @@ class Experts(torch.nn.Module):
         """[..., H], and the routing as [..., k]. Ids of no expert are dropped."""
         x, layers = autocast(hidden_states), self._layers()
         gate_up, down = _operands(layers[0], x), _operands(layers[1], x)
-        if fits_moe(layers, gate_up.input_scale, down.input_scale):
-            y = moe(
-                x,
-                gate_up.weight,
-                down.weight,
-                top_k_index,
-                top_k_weights,
-                activation=self.activation,
-                gate_up_bias=gate_up.bias,
-                down_bias=down.bias,
-                input_format=layers[0].activations,
-            )
-        else:
-            y = self._step_by_step(x, top_k_index, top_k_weights, gate_up, down)
+        y = self._multiply(x, top_k_index, top_k_weights, gate_up, down)
         return shaped_like(x, y.to(hidden_states.dtype))
 
     def named_parameters(
@@ -129,6 +116,24 @@ class Experts(torch.nn.Module):
 
     def _layers(self) -> tuple[Any, Any]:
         return self._modules["gate_up"], self._modules["down"]
+
+    def _multiply(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Operands, down: Operands
+    ) -> Tensor:
+        layers = self._layers()
+        if not fits_moe(layers, gate_up.input_scale, down.input_scale):
+            return self._step_by_step(x, ids, weights, gate_up, down)
+        return moe(
+            x,
+            gate_up.weight,
+            down.weight,
+            ids,
+            weights,
+            activation=self.activation,
+            gate_up_bias=gate_up.bias,
+            down_bias=down.bias,
+            input_format=layers[0].activations,
+        )
 
     def _step_by_step(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Operands, down: Operands

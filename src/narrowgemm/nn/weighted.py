@@ -151,6 +151,10 @@ class Weighted(Module):
         """The Parameters of a float layer that this one lacks."""
         return [] if self.format is None else ["weight"]
 
+    def _local_tensors(self) -> tuple[Any, Tensor | None]:
+        """The weight and the bias that this process multiplies by."""
+        return self._holder.operand(self), bias_of(self)
+
     def _set_up(
         self,
         weight: ScaledTensor | Tensor,

@@ -5,9 +5,11 @@ device and alignment. Building a signature takes longer than a small product doe
 first try the *guarded* plans under their cache key, which compare the tensors in C++.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -38,6 +40,7 @@ _MOST_GUARDED = 8  # under one cache key
 Cached = TypeVar("Cached")
 _plans: dict[Hashable, Any] = {}
 _plans_lock = threading.Lock()
+_keeps_plans = ContextVar("keeps_plans", default=True)
 # Unbound, since looking up a method is slow where the tensors are of several types.
 _address, _offset, _storage = Tensor.data_ptr, Tensor.storage_offset, Tensor.untyped_storage
 _nbytes = torch.UntypedStorage.nbytes
@@ -278,7 +281,19 @@ def _cached(key: Hashable, prepare: Callable[[Any], Cached], calls: Any) -> Cach
     return plan
 
 
+@contextlib.contextmanager
+def without_new_plans() -> Iterator[None]:
+    """For calls that will not come again, whose plans would only push others out of the cache."""
+    token = _keeps_plans.set(False)
+    try:
+        yield
+    finally:
+        _keeps_plans.reset(token)
+
+
 def _remember(key: Hashable, value: object) -> None:
+    if not _keeps_plans.get():
+        return
     with _plans_lock:
         if key not in _plans and len(_plans) >= MOST_PLANS:
             del _plans[next(iter(_plans))]

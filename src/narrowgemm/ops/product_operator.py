@@ -1,7 +1,9 @@
 """The operator narrowgemm::gemm, which serves every layout, and its eager equivalent."""
 
+import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from narrowgemm.ops.flattening import flatten
 from narrowgemm.ops.operator import Operator, wants_gradient
 from narrowgemm.passes import quantize
 from narrowgemm.torch_internals import is_exporting
+
+_meta_calls: ContextVar[list[Call] | None] = ContextVar("meta_calls", default=None)
 
 
 def through_operator(
@@ -78,6 +82,17 @@ def recorder(
     return run_and_record
 
 
+@contextlib.contextmanager
+def meta_calls() -> Iterator[list[Call]]:
+    """Collects the products that this thread asks for on meta tensors."""
+    calls: list[Call] = []
+    token = _meta_calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _meta_calls.reset(token)
+
+
 def _numbers_of(call: Call) -> list[object]:
     """The numbers in which calls with one cache key may differ."""
     epilogue = call.epilogue
@@ -121,6 +136,8 @@ def _run(
 def _allocate(
     calls: Sequence[Call], form: str, source: Tensor | None = None, *out: Tensor
 ) -> list[Operand]:
+    if (collected := _meta_calls.get()) is not None:
+        collected.extend(calls)
     return [_unfilled(call, check(call)) for call in calls]
 
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
+from narrowgemm.backends.base import Compilation, Kernel, Launch, ListLaunch, largest
 from narrowgemm.backends.cuda import mma_tiles, wgmma_tiles
-from narrowgemm.backends.cuda.preparation import prepare_tokens, with_padded_scales
+from narrowgemm.backends.cuda.preparation import pass_variants, prepare_tokens, with_padded_scales
 from narrowgemm.enums import GateLayout, Layout, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
 from narrowgemm.hardware.target import Target, architecture_of, nvrtc_refusal
 from narrowgemm.kernels.cuda import family
+from narrowgemm.kernels.cuda.compiler import image_of
 from narrowgemm.kernels.cuda.family import TokenOrder
 from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, is_stored_fp8
 from narrowgemm.kernels.cuda.tokens import token_pass, token_rows
@@ -75,6 +76,12 @@ class Family(Kernel):
 
     def takes_addresses(self, problem: Problem) -> bool:
         return problem.a.element is None
+
+    def compilations(self, problem: Problem, target: Target) -> list[Compilation]:
+        tile = self.tile(problem, target)
+        variant = tile.variant([problem], target.arch, is_list=False)
+        passes = pass_variants(problem, tile, target)
+        return [Compilation(image_of, each) for each in (variant, *passes)]
 
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         tile = self.tile(problem, target)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.cuda import prepermute, split_fp16
+from narrowgemm.kernels.cuda.compiler import Variant
 from narrowgemm.kernels.cuda.family import Tile, TokenOrder
 from narrowgemm.kernels.cuda.main_loops import MainLoop
 from narrowgemm.kernels.cuda.tokens import TokenPass, token_matrices, token_pass
@@ -46,6 +47,13 @@ def prepare_tokens(
         return convert
     permute = prepermute.prepare(problem, device)
     return lambda a: permute(convert(a))
+
+
+def pass_variants(problem: Problem, tile: Tile, target: Target) -> list[Variant]:
+    """The CUDA kernels that `prepare_tokens` loads."""
+    splits = token_pass(problem, tile.main_loop(problem)) is TokenPass.split_fp16
+    permutes = tile.token_order is TokenOrder.prepermuted
+    return [split_fp16.variant(target.arch)] * splits + [prepermute.VARIANT] * permutes
 
 
 def _prepare_pass(

@@ -90,7 +90,7 @@ class _EntryPoint:
     def __init__(self, name: str, spec: OperandSpec, avx2: bool) -> None:
         # It takes a pointer to its arguments and `parallel_for`, and returns 0 if all went well.
         # Declaring that in `argtypes` would only slow each call.
-        self.function = getattr(load(_options(spec, avx2)), f"narrowgemm_{name}")
+        self.function = getattr(load(compiler_options(spec, avx2)), f"narrowgemm_{name}")
         self.parallel_for = c_void_p(_parallel_for())
         # Held here, since `weights` has only their addresses.
         self._tables = tables = _tables(spec.element, spec.format and spec.format.scale)
@@ -192,7 +192,7 @@ def _layout(view: View) -> _PlainLayout:
     )
 
 
-def _options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
+def compiler_options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
     """The macros that weights.h lists."""
     element = spec.element
     bits = element.bits if element else 8 * spec.data.dtype.itemsize
