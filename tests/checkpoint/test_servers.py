@@ -41,7 +41,7 @@ def raising_servers(config):
 
 def is_ignored(config, name):
     return any(
-        re.match(each[3:], name) if each.startswith("re:") else each == name
+        re.match(each[3:], name) if each.startswith("re:") else f".{name}".endswith(f".{each}")
         for each in config["ignore"]
     )
 
@@ -139,3 +139,10 @@ def test_a_model_that_cannot_be_checked_is_closed_to_transformers_unless_it_is_n
     assert "refused_by" not in saved(tmp_path / "named", unusual, loader="Transformers")
     with pytest.raises(ValueError, match="Did you mean 'vllm'"):
         saved(tmp_path / "typo", unusual, loader="vlm")
+
+
+def test_a_float_layers_name_is_not_taken_for_the_end_of_a_packed_ones(tmp_path):
+    """SGLang matches a plain entry of `ignore` against the end of a name."""
+    kept, packed = f"{BLOCK}.mlp.down_proj", f"draft.{BLOCK}.mlp.down_proj"
+    config = saved(tmp_path / "out", {kept: None, packed: "fp8_row"})
+    assert is_ignored(config, kept) and not is_ignored(config, packed)

@@ -8,11 +8,13 @@ import torch
 import transformers
 from checkpoint_support import edit_json
 from plain_transformers import outputs, plain_loader
+from safetensors.torch import load_file, save_file
 from support import BF16, FP32, ROOT
 from typer.testing import CliRunner
 
 import narrowgemm as ng
 from narrowgemm.cli.app import app
+from narrowgemm.integrations.transformers.internals import CASTS_RENAMED_SCALES
 
 pytest.importorskip("compressed_tensors")
 
@@ -64,6 +66,17 @@ OPENS_ONLY_IN = {
     **dict.fromkeys(["Qwen", "Mixtral", "Phimoe", "NemotronH"], ("mxfp4", "fp8_row")),
 }
 
+# transformers renames layers of these as it loads them.
+RENAMED = ("ViT", "Gemma3", "NemotronH")
+# Each of these serves one test.
+RARE_FAMILIES = {
+    "Dinov2Model": VISION,
+    "Zamba2ForCausalLM": TOKENS
+    | BLOCKS
+    | {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"], "adapter_rank": 32}
+    | {"n_mamba_heads": 4, "mamba_d_state": 16, "chunk_size": 8, "use_mamba_kernels": False},
+}
+
 
 @pytest.fixture(scope="module")
 def plain():
@@ -74,7 +87,7 @@ def plain():
 def float_folder(folder, family, dtype=BF16, **changes):
     """Its matrices differ in size, so that a scale in the wrong place shows."""
     model_class = getattr(transformers, family)
-    model = model_class(model_class.config_class(**FAMILIES[family] | changes))
+    model = model_class(model_class.config_class(**(FAMILIES | RARE_FAMILIES)[family] | changes))
     for weight in model.parameters():
         if weight.ndim > 1 and weight.shape[-1] > 8:
             weight.data.normal_(0, weight.shape[-1] ** -0.5).mul_(0.5 + torch.rand(()))
@@ -109,6 +122,8 @@ def opens(plain, folder, family, activations=False):
 def test_each_family_opens_rightly_or_raises_as_reported(plain, tmp_path, family):
     source = float_folder(tmp_path / "float", family)
     expected = next((v for k, v in OPENS_ONLY_IN.items() if family.startswith(k)), FORMATS)
+    if family.startswith(RENAMED) and not CASTS_RENAMED_SCALES:
+        expected = set(expected) - {"fp8_row"}
     for format in FORMATS:
         is_claimed = (
             "transformers" in quantized(source, tmp_path / format, "-f", format)["opens_in"]
@@ -191,6 +206,10 @@ def test_it_is_the_config_that_stops_a_silent_misreading(plain, tmp_path, family
     [
         ("LlamaForCausalLM", FP32, ["-f", "nvfp4"], False),
         ("LlamaForCausalLM", FP32, ["-f", "fp8_row"], True),
+        ("LlamaForCausalLM", FP32, ["-f", "mxfp8"], False),
+        ("LlamaForCausalLM", BF16, ["-f", "fp8_row", "--activations", "fp8_1x128"], False),
+        ("LlamaForCausalLM", BF16, ["--skip", "lm_head"], True),
+        ("ViTForImageClassification", FP32, ["-f", "fp8_row"], True),
         ("LlamaForCausalLM", BF16, ["--no-share-scales"], True),
         ("LlamaForCausalLM", BF16, ["-f", "fp8_1x128"], True),
         ("LlamaForCausalLM", BF16, ["-f", "fp8_row", "--skip", "k_proj", "--skip", "mlp"], True),
@@ -206,7 +225,7 @@ def test_options(plain, tmp_path, family, dtype, options, is_opened):
 
 
 def test_a_float_layer_stays_float_under_another_class(plain, tmp_path):
-    source = float_folder(tmp_path / "float", "LlamaForCausalLM")
+    source = float_folder(tmp_path / "float", "LlamaForCausalLM", FP32)
     quantized(source, tmp_path / "out", "-f", "fp8_row", "--skip", "down_proj")
     expected = outputs(ng.from_pretrained(tmp_path / "out").model)
     assert (plain(tmp_path / "out", "LlamaModel") - expected).norm() < 0.04 * expected.norm()
@@ -232,3 +251,81 @@ def test_checkpoint_save_keeps_the_same_rules(plain, tmp_path, family, is_opened
     ng.checkpoint.save(ng.checkpoint.stream(tmp_path / "first"), tmp_path / "second", config=config)
     assert json.loads((tmp_path / "second" / "config.json").read_text()) == config
     assert opens(plain, tmp_path / "second", family) == is_opened
+
+
+def test_a_rule_for_a_tensor_that_the_model_lacks_is_reported(plain, tmp_path):
+    """DINOv2 splits its gated MLP as it loads, and this one has none."""
+    source = float_folder(tmp_path / "float", "Dinov2Model", FP32)
+    report = quantized(source, tmp_path / "out", "-f", "fp8_row")
+    assert opens(plain, tmp_path / "out", "Dinov2Model") == ("transformers" in report["opens_in"])
+
+
+def test_only_we_open_a_folder_with_an_adapter(plain, tmp_path):
+    peft = pytest.importorskip("peft")
+    source = float_folder(tmp_path / "float", "LlamaForCausalLM")
+    lora = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers.LlamaForCausalLM.from_pretrained(source), lora)
+    adapted.save_pretrained(source)
+    assert quantized(source, tmp_path / "out", "-f", "fp8_row")["opens_in"] == ["narrowgemm"]
+    assert LOCK in plain(tmp_path / "out", "LlamaForCausalLM")
+    assert error_of(outputs(adapted), tmp_path / "out") < 0.12
+
+
+def renaming(*pairs):
+    def rename(name):
+        for old, new in pairs:
+            name = re.sub(old, new, name)
+        return name
+
+    return lambda tensors, model: {rename(name): tensor for name, tensor in tensors.items()}
+
+
+SPELLINGS = {
+    "a tied head stored twice": ("LlamaForCausalLM", lambda tensors, model: model.state_dict()),
+    "only the tied head": ("LlamaForCausalLM", renaming(("model.embed_tokens", "lm_head"))),
+    "no prefix": ("GPT2LMHeadModel", renaming((r"^transformer\.", ""))),
+    "no prefix, with experts": ("MixtralForCausalLM", renaming((r"^model\.", ""))),
+    "gamma": (
+        "BertForMaskedLM",
+        renaming(("Norm.weight", "Norm.gamma"), ("Norm.bias", "Norm.beta")),
+    ),
+    "the model's own names": ("MixtralForCausalLM", lambda tensors, model: model.state_dict()),
+    "tied blocks": ("Zamba2ForCausalLM", renaming()),
+    "tied blocks stored twice": ("Zamba2ForCausalLM", lambda tensors, model: model.state_dict()),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_the_bytes_do_not_depend_on_how_the_source_spells_its_model(tmp_path, spelling):
+    family, respell = SPELLINGS[spelling]
+    source = float_folder(tmp_path / "float", family)
+    model, file = (
+        getattr(transformers, family).from_pretrained(source),
+        source / "model.safetensors",
+    )
+    tensors = {name: each.clone() for name, each in respell(load_file(file), model).items()}
+    ng.quantize_model(model)
+    ng.save_pretrained(model, tmp_path / "api")
+    expected = outputs(model)
+    file.unlink()
+    save_file(tensors, file, {"format": "pt"})
+    quantized(source, tmp_path / "command")
+    weights = [(tmp_path / how / file.name).read_bytes() for how in ("command", "api")]
+    assert weights[0] == weights[1]
+    assert error_of(expected, tmp_path / "command") == 0
+
+
+def test_a_tied_head_that_differs_from_its_table_is_kept(tmp_path):
+    file = float_folder(tmp_path / "float", "LlamaForCausalLM") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    head = 2 * tensors["model.embed_tokens.weight"]
+    save_file(tensors | {"lm_head.weight": head}, file, {"format": "pt"})
+    quantized(file.parent, tmp_path / "out")
+    assert torch.equal(ng.from_pretrained(tmp_path / "out").lm_head.weight, head)
+
+
+def test_saving_what_transformers_unpacked_names_the_way_out(tmp_path):
+    quantized(float_folder(tmp_path / "float", "LlamaForCausalLM"), tmp_path / "out")
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
+    with pytest.raises(ng.checkpoint.CheckpointError, match=r"with narrowgemm\.from_pretrained"):
+        ng.save_pretrained(model, tmp_path / "again")

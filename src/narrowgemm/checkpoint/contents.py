@@ -74,6 +74,7 @@ class Contents:
     floats: set[str] = field(default_factory=set)
     float_tensors: set[str] = field(default_factory=set)
     cache_scheme: Mapping[str, Any] | None = None
+    has_adapter: bool = False
 
     @property
     def experts(self) -> list[PackedLayer]:

@@ -67,9 +67,11 @@ class Conversion:
         options: Options,
     ) -> None:
         self._options, self.errors = options, dict[str, float]()
-        roles = {name: role for name, role in roles.items() if not role.left_because}
-        self._copies = {name: tensor for name, tensor in tensors.items() if name not in roles}
-        self._outputs = dict(_outputs(tensors, roles, view))
+        saved = view.saved_names(tensors)
+        roles = {n: role for n, role in roles.items() if n in saved and not role.left_because}
+        self._copies = {saved[name]: tensors[name] for name in saved if name not in roles}
+        outputs = _outputs(tensors, roles, view)
+        self._outputs = {saved.get(name, name): output for name, output in outputs}
         self.names = sorted([*self._copies, *self._outputs], key=layer_order)
         self.contents = Contents(reader.config.entries)
         for name, tensor in self._copies.items():

@@ -1,10 +1,12 @@
 """What a writer knows of the model whose tensors it writes."""
 
 import re
+from collections.abc import Mapping
 
 from narrowgemm import conventions
 from narrowgemm.checkpoint.contents import OPENS, Contents, Outcome, PackedLayer, Verdict
 from narrowgemm.checkpoint.experts import Member
+from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.formats.format import NVFP4
 from narrowgemm.nn.siblings import sibling_groups
 
@@ -22,6 +24,10 @@ class ModelView:
     def stored_name(self, member: Member) -> str:
         """The name under which this architecture's checkpoints hold an expert's projection."""
         return member.name
+
+    def saved_names(self, tensors: Mapping[str, Stored]) -> dict[str, str]:
+        """The name to write each tensor under. A second copy of a tied weight gets none."""
+        return {name: name for name in tensors}
 
     def float_layers(self, contents: Contents) -> set[str]:
         """The model's unpacked Linear layers, some of which are tied and so are not stored."""
@@ -45,7 +51,7 @@ class ModelView:
                 return has_own_code and layer.format != NVFP4
             return (has_own_code and is_untied) or bool(_LLAMA_LAYER.fullmatch(layer.name))
 
-        if all(map(is_known_to_load, contents.packed.values())):
+        if all(map(is_known_to_load, contents.packed.values())) and not contents.has_adapter:
             return OPENS
         reason = "it is not installed, or lacks this architecture, so its result cannot be checked"
         return Verdict(Outcome.unchecked, reason)

@@ -1,7 +1,7 @@
 """Which tensors of a float checkpoint are to be quantised, and why each other matrix is not."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from narrowgemm import conventions
@@ -33,9 +33,16 @@ class Role:
 
 
 def plan(
-    tensors: Mapping[str, Stored], known: Mapping[str, Role], format: Format, skip: Sequence[str]
+    tensors: Mapping[str, Stored],
+    known: Mapping[str, Role],
+    format: Format,
+    skip: Sequence[str],
+    layers: Collection[str],
 ) -> dict[str, Role]:
-    """A role for each tensor of two or more axes. Those not `known` are judged by their names."""
+    """A role for each tensor of two or more axes. Those not `known` are judged by their names.
+
+    `skip` may also name any of the model's `layers`, such as a tied head, that is not stored.
+    """
     roles = {
         name: known.get(name) or _role_by_name(tensor)
         for name, tensor in tensors.items()
@@ -46,7 +53,7 @@ def plan(
         matched = [
             role.module for name, role in roles.items() if matches(pattern, (name, role.module))
         ]
-        if not matched:
+        if not matched and not matches(pattern, layers):
             parts = {part for name in roles for part in name.split(".")}
             require_one_of("--skip", pattern, parts, "the name of a layer of the checkpoint")
         reasons |= dict.fromkeys(matched, f"--skip names {pattern!r}")

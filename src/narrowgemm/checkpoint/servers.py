@@ -108,6 +108,8 @@ def sglang_verdict(contents: Contents, hazards: Hazards) -> Verdict:
 
 def _misreadings_of_both(contents: Contents, hazards: Hazards) -> Iterator[str]:
     packed, model_types = contents.packed, contents.model_types
+    if contents.has_adapter:
+        yield "it would run the model without the adapter beside its weights"
     for name in hazards.split:
         yield f"it expects {name} inside a larger tensor"
     for group in hazards.unshared:

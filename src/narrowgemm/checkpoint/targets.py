@@ -20,7 +20,10 @@ def ignored_names(contents: Contents, view: ModelView) -> list[str]:
     floats = contents.floats | view.float_layers(contents)
     packed = every_name(contents.packed, view)
     names = every_name(floats, view) - packed
-    return sorted(names) + _patterns(names & floats, packed)
+    # SGLang also takes a plain name for the end of a longer one. A pattern matches from the start.
+    endings = {name[dot.end() :] for name in packed for dot in re.finditer(r"\.", name)}
+    anchored = [f"re:{re.escape(name)}$" for name in sorted(names & endings)]
+    return sorted(names - endings) + anchored + _patterns(names & floats, packed)
 
 
 def every_name(layers: Collection[str], view: ModelView) -> set[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from narrowgemm.checkpoint import compressed
 from narrowgemm.checkpoint.contents import Contents, Loader, PackedLayer
 from narrowgemm.checkpoint.faults import CheckpointError, brief
-from narrowgemm.checkpoint.folders import CONFIG, WEIGHTS_KEY, Location
+from narrowgemm.checkpoint.folders import ADAPTER_CONFIG, CONFIG, WEIGHTS_KEY, Location
 from narrowgemm.checkpoint.kv_cache import KVCache
 from narrowgemm.checkpoint.loaders import Verdicts, judge, shut_out
 from narrowgemm.checkpoint.methods import KEY
@@ -78,6 +78,7 @@ class Writer:
                 for tensor in tensors_in(file).values():
                     if tensor.dtype in WIDE_DTYPES:
                         self.contents.add_float(tensor.name, len(tensor.shape))
+        self.contents.has_adapter = (self.stage / ADAPTER_CONFIG).exists()
         self.shards.finish()
         self._write_config(ModelView(), {})
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from narrowgemm.checkpoint.contents import Loader, Outcome
+from narrowgemm.checkpoint.contents import Contents, Loader, Outcome
 from narrowgemm.checkpoint.conversion import Conversion, Options
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.kv_cache import converted_cache
@@ -95,7 +95,8 @@ def quantize(
         tensors = _float_tensors(reader)
         view, known, note = _ask_transformers(reader, tensors)
     with options.parsing():
-        roles = plan(tensors, known, weights, skip or [])
+        layers = view.float_layers(Contents(reader.config.entries))
+        roles = plan(tensors, known, weights, skip or [], layers)
     left = {name: role.left_because for name, role in roles.items() if role.left_because}
     with handling_files():
         if len(left) == len(roles):

@@ -51,7 +51,7 @@ def _guarded(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(save_pretrained)
     def save(model: Any, *arguments: Any, **options: Any) -> Any:
         # With an adapter of its own, transformers writes only that.
-        if not model._hf_peft_config_loaded and (lost := _layers_that_would_be_lost(model)):
+        if (lost := _layers_that_would_be_lost(model)) and not _has_adapter(model):
             raise RuntimeError(
                 f"this model has packed layers, such as {min(lost)}, which transformers would "
                 "save under names that it then loads as random weights. "
@@ -61,6 +61,14 @@ def _guarded(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
 
     setattr(save, _MARK, True)
     return save
+
+
+def _has_adapter(model: Any) -> bool:
+    try:
+        model.active_adapters()
+    except ValueError:  # also where PEFT is not installed
+        return False
+    return True
 
 
 def _layers_that_would_be_lost(model: Any) -> set[str]:

@@ -4,7 +4,7 @@ When a new release of transformers moves one of them, only this file changes.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from transformers import PreTrainedModel
@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
 
 __all__ = [
     "ConversionOps",
@@ -28,6 +28,9 @@ __all__ = [
     "rename_source_key",
     "revert_weight_conversion",
 ]
+
+# Older releases keep a renamed tensor of a quantised checkpoint in the dtype that it is stored in.
+CASTS_RENAMED_SCALES = hasattr(HfQuantizer, "get_new_dtype")
 
 
 def tied_weights(model: PreTrainedModel) -> dict[str, str]:
@@ -81,6 +84,22 @@ def rebuilt_when_quantized(model: PreTrainedModel) -> str | None:
         methods = MODULES_TO_PATCH_FOR_QUANTIZATION.get(name, {}).get("quantization_methods", ())
         if "compressed-tensors" in methods:  # type: ignore[operator]
             return name
+    return None
+
+
+def unsplittable(converters: Iterable[WeightConverter], packed: Collection[str]) -> str | None:
+    """A weight whose splitting makes transformers refuse every quantised checkpoint of a model.
+
+    Unless the parts are among the `packed` layers, it adds the names of scales to the rule's
+    source, and then rejects a rule of many to many. Older releases leave such rules alone.
+    """
+    if not hasattr(HfQuantizer, "serialized_names"):
+        return None
+    for converter in converters:
+        source, targets = converter.source_patterns[0].rstrip("$"), converter.target_patterns
+        is_packed = any(re.search(f"{targets[0]}$", f"{name}.weight") for name in packed)
+        if source.endswith(".weight") and len(targets) > 1 and not is_packed:
+            return source
     return None
 
 

@@ -85,7 +85,7 @@ def save_pretrained(
     with onloaded(model), writing(folder, _config_of(model), overwrite, shard_bytes) as writer:
         carried = carried_for(model, skeleton)
         entries, own_scales = _float_entries(model, skeleton, packed), set()
-        for module_name, module in packed.items():
+        for module_name, module in _without_followers(packed, skeleton).items():
             for place, entry in _packed_entries(module_name, module, carried):
                 entries[name := skeleton.stored_name(place)] = entry
                 if OWN_SCALE in vars(module):
@@ -126,13 +126,28 @@ def _float_entries(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -
             del state[follower]
     for key, tensor in state.items():
         if key not in skeleton.state and not is_history(key):
-            raise CheckpointError(
-                f"{key!r} cannot be saved: a {type(model).__name__} has no such tensor"
-            )
+            fault = f"{key!r} cannot be saved: a {type(model).__name__} has no such tensor"
+            if getattr(model, "is_quantized", False):
+                fault += ". Load a quantised folder with narrowgemm.from_pretrained instead"
+            raise CheckpointError(fault)
         if tensor.is_meta:
             raise CheckpointError(f"{key!r} cannot be saved: it is on the meta device")
     stored = internals.revert_weight_conversion(skeleton.model, state)
     return {name: _Entry(tensor.detach) for name, tensor in stored.items()}
+
+
+def _without_followers(packed: Packed, skeleton: Skeleton) -> Packed:
+    """A tied weight is stored once, as in the blocks that Zamba shares among its layers."""
+    ties = internals.tied_weights(skeleton.model)
+
+    def follows(name: str, layer: Linear | Experts) -> bool:
+        leader = packed.get(ties.get(f"{name}.weight", "").removesuffix(".weight"))
+        if not (isinstance(layer, Linear) and isinstance(leader, Linear)):
+            return False
+        has_same_inputs = layer.activations == leader.activations and layer.input_scale is None
+        return has_same_inputs and layer.packed.data.is_set_to(leader.packed.data)
+
+    return {name: layer for name, layer in packed.items() if not follows(name, layer)}
 
 
 def _layers_of(module: Linear | Experts) -> tuple[Linear | GroupedLinear, ...]:

@@ -47,7 +47,7 @@ class Skeleton:
         self.state = self.model.state_dict()
         conversions = get_model_conversion_mapping(self.model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self.converters = [each for each in conversions if isinstance(each, WeightConverter)]
         found, self.left, optional = select_layers(self.model)
         self.layers = {name: layer for layer in (*found, *optional) for name in layer.names}
         # We leave the output head alone, but a checkpoint may not have.
@@ -70,17 +70,17 @@ class Skeleton:
 
     def conversion_of(self, name: str) -> tuple[str, WeightConverter | None]:
         own, pattern = rename_source_key(
-            name, self._renamings, self._converters, self.model.base_model_prefix, self.state
+            name, self._renamings, self.converters, self.model.base_model_prefix, self.state
         )
         if own not in self.state and name in self.state:
             return name, None
-        matching = (each for each in self._converters if pattern in each.source_patterns)
+        matching = (each for each in self.converters if pattern in each.source_patterns)
         return own, next(matching, None)
 
     def renames(self, name: str, own: str) -> bool:
         """Whether transformers loads the tensor `name`, as it is, into the model's `own`."""
         prefix = self.model.base_model_prefix
-        found = rename_source_key(name, self._renamings, self._converters, prefix, {own: True})
+        found = rename_source_key(name, self._renamings, self.converters, prefix, {own: True})
         return found == (own, None) or name == own
 
     def place(self, name: str) -> Place | None:

@@ -5,7 +5,7 @@ counts as right there only if each packed layer takes a path that is known to be
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -14,6 +14,7 @@ from narrowgemm.checkpoint.contents import Contents, PackedLayer, Verdict, verdi
 from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.conventions import DOWN
 from narrowgemm.formats.format import NVFP4, element_of, scale_grid
 from narrowgemm.integrations.transformers import internals
@@ -44,6 +45,30 @@ class SkeletonView(ModelView):
             Place(member.module, int(member.projection == DOWN), member)
         )
 
+    def saved_names(self, tensors: Mapping[str, Stored]) -> dict[str, str]:
+        """As in `save_pretrained`. A source may use other spellings, which servers do not know."""
+        skeleton, names = self.skeleton, super().saved_names(tensors)
+        sources = {}
+        for name in tensors:
+            own, operations = skeleton.own_name(name)
+            if own in skeleton.state and not operations:
+                sources[own] = name
+            elif (place := skeleton.place(name)) and place.member and name.endswith(".weight"):
+                names[name] = skeleton.stored_name(place)
+        for follower, leader in internals.tied_weights(skeleton.model).items():
+            if follower in sources and leader not in sources:
+                sources[leader] = sources.pop(follower)
+            elif follower in sources and _are_equal(
+                tensors[sources[follower]], tensors[sources[leader]]
+            ):
+                del names[sources.pop(follower)]
+        state = {own: skeleton.state[own] for own in sources}
+        for saved in internals.revert_weight_conversion(skeleton.model, state):
+            own, operations = skeleton.own_name(saved)
+            if own in sources and not operations and saved not in names:
+                names[sources[own]] = saved
+        return names
+
     def float_layers(self, contents: Contents) -> set[str]:
         modules = self.skeleton.model.named_modules(remove_duplicate=False)
         linears = {name for name, module in modules if isinstance(module, torch.nn.Linear)}
@@ -69,6 +94,8 @@ class SkeletonView(ModelView):
         skeleton = self.skeleton
         if contents.packed and (name := internals.rebuilt_when_quantized(skeleton.model)):
             yield f"it rebuilds {name} under other names, and fills them at random"
+        if contents.has_adapter:
+            yield "it builds the folder's adapter in the dtype of packed weights, or fails"
         if contents.cache_scheme and contents.cache_scheme.get("num_bits") != 8:
             yield "it takes only an FP8 KV cache from this layout"
         tied = internals.tied_weights(skeleton.model)
@@ -95,38 +122,45 @@ class SkeletonView(ModelView):
         # that is FP4 or FP6, it drops such a weight that is stored in float.
         layers = self._fused_experts(contents) or contents.packed.values()
         if any(element_of(layer.format).bits < 8 for layer in layers):
-            for name, _ in self._rearranged_floats(contents):
+            for name in self._rearranged_floats(contents):
                 yield f"it expects {name} to be packed, and fills it at random or fails"
 
     def _failures(self, contents: Contents) -> Iterator[str]:
+        dense = self._dense(contents)
         for layer in self._fused_experts(contents):
             rows, columns = scale_grid(layer.format, *layer.shape)
             is_broadcast = columns == 1 and rows in (1, layer.shape[0])
             if element_of(layer.format).bits == 8 and not is_broadcast:
                 yield f"it cannot unpack experts in {layer.format}"
-        for name, count in self._rearranged_floats(contents):
-            if contents.packed and count > 1:
-                yield f"it cannot split {name} in a quantised checkpoint"
-        narrow = [
-            own for own, each in self._dense(contents).items() if element_of(each.format).bits < 8
-        ]
+        if contents.packed and (name := internals.unsplittable(self.skeleton.converters, dense)):
+            yield f"it cannot split {name} in a quantised checkpoint"
+        is_fp32 = self.skeleton.config.dtype == torch.float32
+        for own, layer in dense.items():
+            length = layer.activations and layer.activations.block
+            if isinstance(length, int) and layer.shape[1] % length:
+                yield f"it cannot cut the input of {layer.name} into blocks of {length}"
+            keeps_fp32 = own != layer.name and not internals.CASTS_RENAMED_SCALES
+            if keeps_fp32 and layer.format.scale == "fp32" and not is_fp32:
+                yield f"this release unpacks {layer.name}, which it renames, to fp32"
+        narrow = [own for own, each in dense.items() if element_of(each.format).bits < 8]
         if narrow and not self._initialises_without(narrow):
             yield "it initialises this model by reading the weights that FP4 and FP6 replace"
-        if narrow and self.skeleton.config.dtype != torch.bfloat16:
-            yield "it unpacks FP4 and FP6 to bf16, so this model opens only with dtype='bfloat16'"
+        for format in {layer.format for layer in dense.values() if layer.format.scale != "fp32"}:
+            if self.skeleton.config.dtype != torch.bfloat16:
+                yield f"it unpacks {format} to bf16, so this model opens only with dtype='bfloat16'"
 
     def _place(self, layer: str) -> Place | None:
         if layer not in self._places:
             self._places[layer] = self.skeleton.place(f"{layer}.weight")
         return self._places[layer]
 
-    def _rearranged_floats(self, contents: Contents) -> Iterator[tuple[str, int]]:
-        """Each float `.weight` that transformers joins or splits, and how many tensors it gives."""
+    def _rearranged_floats(self, contents: Contents) -> Iterator[str]:
+        """Each float `.weight` that transformers joins or splits."""
         for name in sorted(contents.float_tensors):
             own, converter = self.skeleton.conversion_of(name)
             is_weight = converter and converter.source_patterns[0].rstrip("$").endswith(".weight")
             if converter and is_weight and own in self.skeleton.state:
-                yield name, len(converter.target_patterns)
+                yield name
 
     def _dense(self, contents: Contents) -> dict[str, PackedLayer]:
         """The packed layers that are modules of the model, by the model's names."""
@@ -147,3 +181,7 @@ class SkeletonView(ModelView):
         for name in layers:
             del model.get_submodule(name).weight
         return internals.can_initialize(model)
+
+
+def _are_equal(first: Stored, second: Stored) -> bool:
+    return first.dtype == second.dtype and torch.equal(first.read(), second.read())
