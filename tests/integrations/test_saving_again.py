@@ -225,3 +225,31 @@ def test_a_model_type_that_borrows_another_ones_class_survives(tmp_path):
     ng.save_pretrained(model, tmp_path)
     assert "transformer.h.0.mlp.c_fc_0.weight_packed" in stored(tmp_path)
     assert torch.equal(logits(ng.from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"0.self_attn.kv_scale": 0.5, "1.self_attn.kv_scale": 2}, [0.5, 0.5, 2, 2]),
+        ({"0.self_attn.attn.k_scale": 0.5, "0.self_attn.attn.v_scale": 2}, [0.5, 2, 1, 1]),
+        ({"1.self_attn.v_proj.v_scale": 0.5}, [1, 1, 1, 0.5]),
+    ],
+)
+def test_every_spelling_of_cache_scales_reaches_transformers(tmp_path, given, expected):
+    """It would fill a scale that it does not find with whatever its memory held."""
+    pytest.importorskip("compressed_tensors")
+    source = tmp_path / "in"
+    tiny_model("llama", BF16, num_hidden_layers=2).save_pretrained(source)
+    tensors = {name: tensor.clone() for name, tensor in stored(source).items()}
+    layer = f"{ATTENTION}.o_proj"
+    tensors |= modelopt_layer(layer, ng.quantize(tensors[f"{layer}.weight"], "nvfp4"))
+    tensors |= {f"model.layers.{name}": torch.tensor(float(each)) for name, each in given.items()}
+    method = MODELOPT | {"kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False}}
+    write_checkpoint(source, tensors, method, **config_in(source))
+    ng.save_pretrained(ng.from_pretrained(source), tmp_path / "out")
+    model, outcome = transformers.LlamaForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not outcome["missing_keys"] and not outcome["unexpected_keys"]
+    attentions = [block.self_attn for block in model.model.layers]
+    assert [s.item() for each in attentions for s in (each.k_scale, each.v_scale)] == expected
