@@ -30,13 +30,17 @@ class Side:
     kind: object
     swizzled: bool
     global_axes: int | None  # how many leading axes its global scale lacks, beside K
+    scale_dtype: torch.dtype | None  # for a format with fp32 scales
 
     @staticmethod
     def draw(random):
         kind = random.choice(KINDS)
         has_global = isinstance(kind, ng.Format) and random.random() < 0.3
         swizzled = can_swizzle(kind) and random.random() < 0.3
-        return Side(kind, swizzled, random.choice([0, 1, 3]) if has_global else None)
+        global_axes = random.choice([0, 1, 3]) if has_global else None
+        is_wide = isinstance(kind, ng.Format) and kind.scale == "fp32"
+        scale_dtype = random.choice([FP32, FP32, BF16, FP16]) if is_wide else None
+        return Side(kind, swizzled, global_axes, scale_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,7 +188,8 @@ class Sample:
         if side.swizzled:
             operand = operand.with_scale_layout("swizzled")
         else:
-            changes["scale"] = self._disguised(operand.scale, aligned=False)
+            scale = operand.scale.to(side.scale_dtype or operand.scale.dtype)
+            changes["scale"] = self._disguised(scale, aligned=False)
         if side.global_axes is not None:
             changes["global_scale"] = self._powers_of_two(shape[: -1 - side.global_axes])
         return replaced(operand, **changes)

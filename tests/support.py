@@ -13,7 +13,7 @@ import torch
 import torch.utils._pytree as pytree
 
 import narrowgemm as ng
-from narrowgemm.formats.format import NAMED_FORMATS, as_format
+from narrowgemm.formats.format import NAMED_FORMATS, as_format, element_of
 from narrowgemm.operands.scaled_tensor import linear_scale_shape, tensors_of
 from narrowgemm.problem import operand_spec
 
@@ -151,6 +151,18 @@ def from_values(elements, scales, format, **options):
     }[format.scale]()
     data = ng.encode(elements, format.element)
     return ng.ScaledTensor(data, stored, format, shape=elements.shape, **options)
+
+
+def value_of(codes, format):
+    """The elements that finite codes stand for."""
+    element = element_of(as_format(format))
+    exponent, mantissa = (
+        codes % element.sign_bit >> element.mantissa_bits,
+        codes % (1 << element.mantissa_bits),
+    )
+    significand = mantissa + (exponent > 0) * (1 << element.mantissa_bits)
+    magnitude = significand * element.smallest * 2.0 ** (exponent - 1).clamp(min=0)
+    return torch.where(codes >= element.sign_bit, -magnitude, magnitude)
 
 
 def ones(kind, *shape):

@@ -74,9 +74,9 @@ def test_a_global_scale_brings_e8m0_back_from_either_end(site, scale, global_sca
 
 @on([MMA, WGMMA])
 def test_fp32_scales_on_the_cuda_kernels(site):
-    for format in ("fp8_row", "fp8_128x128")[: 2 if site.kernel == "cuda.mma" else 1]:
+    for format in ("fp8_row", "fp8_128x128", "fp8_1x128"):
         for tokens, weights in SIZES:
-            check(site, sized(BF16, tokens, 16, 128), sized(format, weights, 32, 128))
+            check(site, sized(BF16, tokens, 16, 256), sized(format, weights, 32, 256))
 
 
 @on([*GENERAL, WIDEN])

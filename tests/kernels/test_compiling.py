@@ -74,6 +74,9 @@ FEW_TOKENS = {
     "16 fp16 mxfp4": dense(16, "mxfp4", dtype=FP16),
     "fused": dense(16, epilogue=EVERYTHING),
     "gathered": ragged(8, gather=indices(8), epilogue=SWIGLU),
+    "1 mxfp6": dense(1, "mxfp6_e2m3"),
+    "8 fp16 mxfp6": dense(8, "mxfp6_e3m2", dtype=FP16),
+    "16 fp16 e5m2": dense(16, "mxfp8_e5m2", dtype=FP16),
     "16 mxfp8": dense(16, "mxfp8"),
     "16 fp8 blocks": dense(16, "fp8_128x128"),
     "along k": dense(16, groups=ng.Groups.from_ends(indices(4), "k")),
@@ -92,6 +95,7 @@ HOPPER = {
     "long blocks": dense(4096, epilogue=ng.Epilogue(activation=ng.Gated(), out_format="fp8_1x128")),
     "few rows": ragged(64, "mxfp4"),
     "few rows, wide": ragged(256, "mxfp4"),
+    "some rows, fp16": ragged(1024, "mxfp4", dtype=FP16),
     "some rows": ragged(1024, experts=8),
     "many rows": ragged(32768, "mxfp4"),
     "gathered few": ragged(64, gather=indices(64), epilogue=SWIGLU),
@@ -107,6 +111,10 @@ TO_FP4 = {
 # With the instruction that each must use: H for 16 bits, and Q for 8.
 MAIN_LOOPS = {
     "fp8 weights": (ragged(2048, "fp8_row"), "HGMMA"),
+    "wide scales": (dense(8192, "fp8_128x128"), "HGMMA"),
+    "wide scales, fused": (ragged(32768, "fp8_1x128", dtype=FP16, **TO_FP4), "HGMMA"),
+    "fp6": (ragged(256, "mxfp6_e2m3"), "HGMMA"),
+    "relative scales": (dense(8192, "mxfp4", dtype=FP16), "HGMMA"),
     "mixed, fused": (ragged(32768, **MIXED, **TO_FP4), "HGMMA"),
     "blocks, few": (dense(1, **BLOCKS), "QGMMA"),
     "blocks": (dense(8192, **BLOCKS), "QGMMA"),

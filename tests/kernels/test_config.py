@@ -150,7 +150,7 @@ def test_each_argument_has_the_same_place_and_type_on_both_sides():
 
 @pytest.mark.parametrize(("dtype", "rows"), [(BF16, 2**31), (FP16, 2**30)], ids=str)
 def test_a_gather_from_more_rows_than_the_arguments_can_count_is_refused(dtype, rows):
-    a, b, indices = meta(dtype, rows, 32), meta("mxfp4", 4, 32, 32), meta(torch.int64, 4)
+    a, b, indices = meta(dtype, rows, 32), meta("mxfp8_e5m2", 4, 32, 32), meta(torch.int64, 4)
     rejected = ng.explain(
         a, b, ng.Groups.from_sizes(indices), gather=indices, target=SM_90
     ).rejected

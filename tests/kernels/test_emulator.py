@@ -5,7 +5,7 @@ import runpy
 import emulator
 import pytest
 import torch
-from support import BF16, FP32, ROOT, Site, assert_same, integers, ints
+from support import BF16, FP16, FP32, ROOT, Site, assert_same, integers, ints
 
 import narrowgemm as ng
 from narrowgemm.kernels.cuda import compiler
@@ -15,7 +15,8 @@ LOOP = "wgmma_loop_dequantized.cuh"
 
 
 def check(kernel, first=BF16, second="nvfp4", m=20, precision="high"):
-    a, b = integers(first, m, 1312), integers(second, 2, 136, 1312)
+    k = 1344 if "fp6" in second else 1312  # rows must be a multiple of 16 bytes long
+    a, b = integers(first, m, k), integers(second, 2, 136, k)
     groups = ng.Groups.from_sizes(ints(m // 3, m // 2))
     result = Site(kernel, "cpu").grouped_gemm(a, b, groups, precision=precision, out_dtype=BF16)
     assert_same(result, ng.reference.grouped_gemm(a, b, groups, out_dtype=BF16))
@@ -24,8 +25,14 @@ def check(kernel, first=BF16, second="nvfp4", m=20, precision="high"):
 @pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.wgmma_pingpong"])
 @pytest.mark.parametrize(
     ("first", "second", "precision"),
-    [(BF16, "nvfp4", "high"), ("fp8_1x128", "fp8_128x128", "high"), ("mxfp8", "mxfp4", "fast")],
-    ids=["dequantized", "stored", "rebased"],
+    [
+        (BF16, "nvfp4", "high"),
+        (BF16, "fp8_128x128", "high"),
+        (FP16, "mxfp6_e3m2", "high"),
+        ("fp8_1x128", "fp8_128x128", "high"),
+        ("mxfp8", "mxfp4", "fast"),
+    ],
+    ids=["dequantized", "wide scales", "relative scales", "stored", "rebased"],
 )
 def test_main_loops(kernel, first, second, precision):
     check(kernel, first, second, 150, precision)

@@ -21,6 +21,7 @@ from support import (
     offset_copy,
     on,
     replaced,
+    value_of,
 )
 
 import narrowgemm as ng
@@ -35,6 +36,11 @@ DEQUANTIZED = [
     (FP16, "mxfp8", "high"),
     ("mxfp8", "mxfp8", "high"),
     ("fp8_row", "nvfp4", "high"),
+    (BF16, "fp8_128x128", "high"),
+    (FP16, "fp8_1x128", "high"),
+    ("mxfp8", "fp8_1x128", "high"),
+    (FP16, "mxfp4", "high"),
+    (FP16, "mxfp8_e5m2", "high"),
 ]
 ON_FP8_CORES = [
     BLOCKS,
@@ -61,7 +67,7 @@ def check_exact(site, first, second, precision, rows):
 
 @pytest.mark.sanitized
 @on([MMA])
-@pairs([*DEQUANTIZED, (BF16, "fp8_128x128", "high"), (FP16, "fp8_1x128", "high")])
+@pairs(DEQUANTIZED)
 def test_few_tokens(site, first, second, precision):
     check_exact(site, first, second, precision, (1, 21))
 
@@ -70,6 +76,21 @@ def test_few_tokens(site, first, second, precision):
 @pairs(DEQUANTIZED + ON_FP8_CORES)
 def test_dense(site, first, second, precision):
     check_exact(site, first, second, precision, (5, 300))
+
+
+@pytest.mark.sanitized
+@on([MMA, *HOPPER])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("format", ["mxfp6_e2m3", "mxfp6_e3m2"])
+def test_every_fp6_code_in_every_place(site, dtype, format):
+    """K ends inside a K block, and the rows go on with other codes. Half have large scales."""
+    codes = (torch.arange(128)[:, None] + torch.arange(384) * 5) % 64
+    values = value_of(codes, format)
+    exponents = torch.randint(-6, 1, (128, 12)) + 9 * (torch.arange(128)[:, None] // 64)
+    whole = site.put(from_values(values, 2.0**exponents, format))
+    b = ng.ScaledTensor(whole.data[:, :216], whole.scale[:, :9], format)
+    result = site.gemm(torch.eye(288, dtype=dtype), b, out_dtype=FP32)
+    assert_same(result, ng.reference.dequantize(b).T)
 
 
 @on(HOPPER)
@@ -82,7 +103,15 @@ def test_fp8_partial_products_are_promoted(site, first, second, precision):
 
 @pytest.mark.sanitized
 @on(HOPPER)
-@pairs([BLOCKS, MIXED, ("mxfp8_e5m2", "mxfp4", "high")])
+@pairs(
+    [
+        BLOCKS,
+        MIXED,
+        ("mxfp8_e5m2", "mxfp4", "high"),
+        (BF16, "fp8_128x128", "high"),
+        (FP16, "mxfp4", "high"),
+    ]
+)
 @pytest.mark.parametrize("rows", [40, 700])
 def test_groups(site, first, second, precision, rows):
     a, b = integers(first, rows, 288), integers(second, 3, 512, 288)

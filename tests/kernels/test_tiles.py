@@ -157,6 +157,9 @@ ON_FP8 = [
     (("mxfp8", "mxfp8"), WgmmaTile(256, 128, sms=4)),
     ((BF16, "mxfp8"), WgmmaTile(64, 192, sms=4, split_k=2)),
     ((BF16, "fp8_row"), WgmmaTile(256, 128, sms=4, multicast=2)),
+    ((BF16, "fp8_128x128"), WgmmaTile(256, 128, sms=4, multicast=2)),
+    ((FP16, "fp8_1x128"), WgmmaTile(64, 192, sms=4, split_k=2)),
+    ((FP16, "mxfp4"), wgmma(32, 64, split_k=4, blocks_per_sm=2)),
 ]
 
 

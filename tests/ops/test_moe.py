@@ -1,6 +1,18 @@
 import pytest
 import torch
-from support import BF16, FP4, FP32, GENERAL, INTERPRETED, assert_same, gaussian, on, ones
+from support import (
+    BF16,
+    FP4,
+    FP16,
+    FP32,
+    GENERAL,
+    INTERPRETED,
+    WGMMA,
+    assert_same,
+    gaussian,
+    on,
+    ones,
+)
 
 import narrowgemm as ng
 from narrowgemm.passes.route import combine, route
@@ -45,6 +57,17 @@ def test_a_layer(site, format):
     assert result.dtype == BF16
     assert_near(result, token_by_token(*arguments), 2.0**-7)
     assert torch.equal(site.moe(*arguments), result)
+
+
+@on([WGMMA])
+@pytest.mark.parametrize(
+    ("dtype", "format"), [(BF16, "fp8_128x128"), (BF16, "mxfp6_e2m3"), (FP16, "mxfp4")], ids=str
+)
+def test_a_layer_of_other_formats_on_hopper(site, dtype, format):
+    x, (ids, weights) = gaussian(dtype, 50, 320) / 8, routing(50)
+    gate_up, down = gaussian(format, EXPERTS, 2 * 192, 320), gaussian(format, EXPERTS, 320, 192)
+    arguments = (x, gate_up, down, ids, weights)
+    assert_near(site.moe(*arguments), token_by_token(*arguments), 2.0**-7)
 
 
 @on(GENERAL)

@@ -16,10 +16,11 @@ from narrowgemm.kernels.cuda.compiler import image_of
 from narrowgemm.kernels.cuda.family import TokenOrder
 from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, is_stored_fp8
 from narrowgemm.kernels.cuda.tokens import token_pass, token_rows
-from narrowgemm.kernels.cuda.wgmma import has_skewed_scales
+from narrowgemm.kernels.cuda.wgmma import code_bytes, has_skewed_scales, has_wide_scales
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem
 
+_MXFP6 = (NAMED_FORMATS["mxfp6_e2m3"], NAMED_FORMATS["mxfp6_e3m2"])
 _MXFP8 = (NAMED_FORMATS["mxfp8"], NAMED_FORMATS["mxfp8_e5m2"])
 _MAIN_LOOPS = {
     MainLoop.dequantized: "dequantised for 16-bit tensor cores",
@@ -40,25 +41,28 @@ class Family(Kernel):
         b = problem.b
         if refusal := nvrtc_refusal(target):
             return refusal
-        is_fp4 = b.format in (NVFP4, MXFP4)
-        if not (is_fp4 or b.format in _MXFP8 or is_stored_fp8(b)):
+        is_fp4, is_wider_mx = b.format in (NVFP4, MXFP4), b.format in (*_MXFP6, *_MXFP8)
+        if not (is_fp4 or is_wider_mx or is_stored_fp8(b)):
             return (
-                "needs weights in nvfp4, mxfp4 or mxfp8, or in E4M3 or E5M2 with no scales or fp32 "
+                "needs weights in nvfp4 or an MX format, or in E4M3 or E5M2 with no scales or fp32 "
                 f"ones per tensor, row or 128 of K, and b is {b.name}"
             )
         if not is_fp4 and problem.layout == Layout.k_grouped:
             return "takes K-grouped products only with FP4 weights"
-        if b.global_scale and (
-            b.format in _MXFP8 or (b.scaling == Scaling.per_k_block and b.global_per_row)
-        ):
-            which = "a" if b.format in _MXFP8 else "a per-row"
-            return f"cannot apply {which} global scale to {b.name} weights"
+        if b.global_scale and is_wider_mx:
+            return f"cannot apply a global scale to {b.name} weights"
         if token_rows(problem) >= 2**31:  # only a gather lets `a` be that long
             return f"counts rows of a in 32 bits, and a has {problem.a_rows}"
         if problem.k % 32 or not problem.k:
             return f"needs K in multiples of 32, and it is {problem.k}"
-        if not b.data.has_aligned_rows(problem.n, problem.k // (2 if is_fp4 else 1)):
+        if not b.data.has_aligned_rows(problem.n, code_bytes(problem)):
             return "needs rows of b that are contiguous and aligned to 16 bytes"
+        return self._scale_refusal(problem)
+
+    def _scale_refusal(self, problem: Problem) -> str | None:
+        b = problem.b
+        if b.scaling == Scaling.per_k_block and b.global_per_row:
+            return f"cannot apply a per-row global scale to {b.name} weights"
         if b.scale is not None and b.scale.column_stride != 1:
             return "needs rows of b's scales that are contiguous"
         if b.swizzled and b.scale is not None and b.scale.alignment < 4:
@@ -149,20 +153,24 @@ class Wgmma(Family):
             return "does not take K-grouped products"
         if refusal := super().refusal(problem, target):
             return refusal
+        if fp8_main_loop(problem) is None:
+            return _token_refusal(problem)
         halves = problem.gate is not None and problem.gate.layout == GateLayout.halves
         if halves and problem.b.scaling == Scaling.per_k_block and problem.n % 256:
             return f"needs gate and up halves in whole blocks of 128 rows, and N is {problem.n}"
-        if fp8_main_loop(problem):
-            return None
-        if problem.b.scaling == Scaling.per_k_block:
-            return "takes fp32 block scales only as 128x128, on FP8 tensor cores"
-        return _token_refusal(problem)
+        return None
+
+    def _scale_refusal(self, problem: Problem) -> str | None:
+        """Wide scales are loaded and applied row by row, so any strides and global scale serve."""
+        return None if has_wide_scales(problem) else super()._scale_refusal(problem)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
         return wgmma_tiles.choose_cooperative(problem, target)
 
     def _overreads_scales(self, problem: Problem) -> bool:
-        return has_skewed_scales(problem)
+        scale = problem.b.scale
+        is_16_bit = scale is not None and scale.dtype.itemsize == 2
+        return has_skewed_scales(problem) or (is_16_bit and has_wide_scales(problem))
 
 
 class PingPong(Wgmma):

@@ -29,8 +29,8 @@ def with_padded_scales(call: Call) -> Call:
     size = b.scale.untyped_storage().nbytes()
     if size % 4 == 0:
         return call
-    scale = b.scale.view(torch.uint8)
-    padded = F.pad(scale.as_strided((size,), (1,), 0), (0, -size % 4))
+    scale = b.scale.view(torch.uint8) if b.scale.itemsize == 1 else b.scale
+    padded = F.pad(scale.as_strided((size // scale.itemsize,), (1,), 0), (0, 4))
     scale = padded.as_strided(scale.shape, scale.stride(), scale.storage_offset())
     return call._replace(b=assemble(b.data, scale, b.format, b.global_scale, b.scale_layout, 0))
 

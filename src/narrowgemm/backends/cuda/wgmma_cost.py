@@ -30,6 +30,7 @@ class Workload(NamedTuple):
     k: int
     block_k: int
     dequantizes_fp4: bool
+    has_running_scales: bool
     min_block_n: int
     is_gated: bool
     can_prepermute: bool
@@ -47,6 +48,7 @@ class Workload(NamedTuple):
             k=problem.k,
             block_k=wgmma.block_k(problem),
             dequantizes_fp4=main_loop is MainLoop.dequantized and wgmma.has_fp4_weights(problem),
+            has_running_scales=wgmma.has_running_scales(problem),
             min_block_n=problem.min_block_n,
             is_gated=problem.gate is not None,
             can_prepermute=reads_a_directly and problem.matrices <= prepermute.MAX_MATRICES,

@@ -51,7 +51,7 @@ def _choose_grouped(work: Workload) -> WgmmaTile:
     # Four consumer warpgroups have too few registers to decode during their own wgmma. But they
     # overlap each other, and so they win if there are enough tiles of that size for every SM.
     has_many_tiles = work.matrices * ceil_div(work.n, 256) >= 3 * work.sms
-    if has_many_tiles and block_m in (32, 64) and work.dequantizes_fp4:
+    if has_many_tiles and block_m in (32, 64) and _fits_four_warpgroups(work):
         # With 32 tokens, they lose where K leaves the rows of scales unaligned.
         block_n = 256 if block_m == 64 or work.k % work.block_k == 0 else block_n
     elif block_m <= 32 and work.min_block_n <= 64:
@@ -115,11 +115,16 @@ def _fits(work: Workload, block_m: int, block_n: int) -> bool:
         case MainLoop.rebased:
             return block_n <= 128 and block_m <= (128 if work.is_gated else 256)
         case MainLoop.dequantized:
-            if block_n == 256 and not work.dequantizes_fp4:  # only where the output needs it
+            if block_n == 256 and not _fits_four_warpgroups(work):  # only where the output needs it
                 return work.min_block_n == 256 and block_m == 64
             return block_m * block_n <= (256 * 128 if block_n <= 192 else 64 * 256)
         case _:
             assert_never(work.main_loop)
+
+
+def _fits_four_warpgroups(work: Workload) -> bool:
+    """Whether the decoder needs few enough registers for a block_n of 256, at any width."""
+    return work.dequantizes_fp4 and not work.has_running_scales
 
 
 def _gains_by_smaller_widths(work: Workload, block_m: int) -> bool:

@@ -3,6 +3,8 @@
 from enum import StrEnum, auto
 from typing import NamedTuple, assert_never
 
+import torch
+
 from narrowgemm.enums import Precision, ScaleType, Scaling, Specials
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, block_sides
 from narrowgemm.problem import OperandSpec, Problem
@@ -45,6 +47,21 @@ def is_stored_fp8(spec: OperandSpec) -> bool:
     return spec.format is None or block_sides(spec.format)[1] in (0, PROMOTION_K)
 
 
+def has_relative_scales(problem: Problem) -> bool:
+    """Whether MX weights are dequantised to fp16: see RELATIVE_SCALES, in dequantize.cuh.
+
+    E5M2 alone fills fp16's range, and a global scale needs a lift, which only bf16 can take.
+    """
+    b = problem.b
+    needs_bf16 = b.format == NAMED_FORMATS["mxfp8_e5m2"] or b.global_scale is not None
+    return is_fp16_times_mx(problem) and not needs_bf16
+
+
+def is_fp16_times_mx(problem: Problem) -> bool:
+    is_mx = problem.b.format is not None and problem.b.format.scale == ScaleType.e8m0
+    return is_mx and problem.a.data.dtype == torch.float16
+
+
 class Boosts(NamedTuple):
     """The powers of two by which each operand is made too large, so that nothing underflows.
 
@@ -58,6 +75,9 @@ class Boosts(NamedTuple):
 def boosts(problem: Problem, main_loop: MainLoop) -> Boosts:
     match main_loop:
         case MainLoop.dequantized:
+            if has_relative_scales(problem):  # which are 2^15 at most, and codes 2^(bias - 15)
+                assert problem.b.element is not None
+                return Boosts(0, problem.b.element.bias)
             return Boosts(problem.a.least_exact_scale, problem.b.least_exact_scale)
         case MainLoop.rebased:
             # FP4's largest value, 6, moves to the top of E4M3's range.

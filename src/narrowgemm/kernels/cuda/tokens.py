@@ -5,9 +5,14 @@ from typing import assert_never
 
 import torch
 
-from narrowgemm.enums import Layout, ScaleType
+from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.kernels.cuda.main_loops import PROMOTION_K, MainLoop
+from narrowgemm.kernels.cuda.main_loops import (
+    PROMOTION_K,
+    MainLoop,
+    has_relative_scales,
+    is_fp16_times_mx,
+)
 from narrowgemm.problem import ALIGNMENT, Problem, View
 
 
@@ -41,9 +46,8 @@ def token_pass(problem: Problem, main_loop: MainLoop) -> TokenPass | None:
 
 
 def rows_per_token(problem: Problem) -> int:
-    """fp16 cannot hold the range of E8M0 scales, so for MX weights split_fp16.cu makes two rows."""
-    is_mx = problem.b.format is not None and problem.b.format.scale == ScaleType.e8m0
-    return 2 if is_mx and problem.a.data.dtype == torch.float16 else 1
+    """For MX weights that only bf16 can hold, split_fp16.cu makes two rows of each fp16 token."""
+    return 2 if is_fp16_times_mx(problem) and not has_relative_scales(problem) else 1
 
 
 def expected_rows(problem: Problem) -> int:

@@ -24,7 +24,7 @@ from narrowgemm.kernels.cuda.config import (
 )
 from narrowgemm.kernels.cuda.driver import Geometry, TensorMapShape, tensor_map
 from narrowgemm.kernels.cuda.family import Packer, Tile, TokenOrder, tile_count
-from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop
+from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, has_relative_scales
 from narrowgemm.kernels.cuda.tokens import token_row_length, token_rows, token_view
 from narrowgemm.kernels.cuda.wgmma_shared_memory import ROW_BYTES, SharedLayout, SharedNeeds
 from narrowgemm.operands.call import Call
@@ -130,7 +130,7 @@ class WgmmaTile(Tile):
         even_share = _REGISTERS_PER_SM // threads // 8 * 8
         accumulators = self.block_m * self.block_n // self.consumer_threads(main_loop)
         if main_loop is MainLoop.dequantized:
-            extra = 0 if has_fp4_weights(problem) else 16  # FP8's decoder takes more
+            extra = 0 if has_fp4_weights(problem) else 16  # wider codes' decoders take more
         else:
             extra = min(accumulators, 64)  # the partial product
         if even_share >= accumulators + extra + 96 or even_share > _MAX_CONSUMER_REGISTERS:
@@ -205,7 +205,7 @@ class WgmmaTile(Tile):
         has_halves = problem.gate is not None and problem.gate.layout == GateLayout.halves
         return _map_shape(
             problem.b.data,
-            columns=problem.k * ROW_BYTES // block_k(problem),
+            columns=code_bytes(problem),
             rows=problem.n,
             matrices=problem.matrices,
             tile_rows=self.block_n // 2 if has_halves else self.block_n,
@@ -248,9 +248,24 @@ def main_loop_of(problem: Problem) -> MainLoop:
 
 
 def block_k(problem: Problem) -> int:
-    """The K that one weight stage covers, with its 128 bytes of codes for each row."""
+    """The K that one weight stage covers, with at most 128 bytes of codes for each row."""
+    return 256 if has_fp4_weights(problem) else 128
+
+
+def code_bytes(problem: Problem) -> int:
+    """Of one row of the weights."""
     assert problem.b.element is not None
-    return 8 * ROW_BYTES // problem.b.element.bits
+    return problem.k * problem.b.element.bits // 8
+
+
+def has_wide_scales(problem: Problem) -> bool:
+    """As WIDE_SCALES, in wgmma_shared_memory.cuh."""
+    return problem.b.scaling == Scaling.per_k_block and fp8_main_loop(problem) is None
+
+
+def has_running_scales(problem: Problem) -> bool:
+    """Whether the main loop rescales its accumulators: see wgmma_running_scale.cuh."""
+    return has_wide_scales(problem) or has_relative_scales(problem)
 
 
 def has_fp4_weights(problem: Problem) -> bool:
@@ -264,6 +279,8 @@ def has_skewed_scales(problem: Problem) -> bool:
 
 def _row_scales(problem: Problem) -> int:
     """The bytes of block scales that go with one row of a weight stage."""
+    if has_wide_scales(problem):
+        return 4
     if problem.b.format is None or problem.b.scaling != Scaling.folded:
         return 0
     return block_k(problem) // block_sides(problem.b.format)[1]

@@ -1,5 +1,5 @@
-// Dequantises FP4 and FP8 weights to pairs of 16-bit floats, exactly, in registers. Every kernel
-// that multiplies on 16-bit tensor cores is built from these functions.
+// Dequantises FP4, FP6 and FP8 weights to pairs of 16-bit floats, exactly, in registers. Every
+// kernel that multiplies on 16-bit tensor cores is built from these functions.
 //
 // No conversion instruction is used. A code's bits are shifted to where a 16-bit float reads them
 // as the same number times a fixed power of two, subnormals included. For E2M1, `s ee m`:
@@ -16,8 +16,9 @@
 
 constexpr bool MMA_IN_BF16 = MATH.mma_type != Type::fp16;
 constexpr bool FP4_WEIGHTS = B.element.bits == 4;
-static_assert(FP4_WEIGHTS || B.element.bits == 8, "weights of this width need a decoder");
-static_assert(MMA_IN_BF16 || B.scale != Type::e8m0, "fp16 cannot hold the range of E8M0");
+// fp16 cannot hold the range of E8M0. So the weights take only each scale's ratio to the largest in
+// a stretch of their row, and that largest scale multiplies the accumulators.
+constexpr bool RELATIVE_SCALES = !MMA_IN_BF16 && B.scale == Type::e8m0;
 
 // Whether the weights have one-byte block scales, which are multiplied into them.
 constexpr bool FOLDS_SCALES = B.scaling == Scaling::folded;
@@ -98,20 +99,66 @@ DEVICE u32 collect_fp4_bytes(uint4 words, int byte) {
 // The selector that gives `decode_fp8_pair` bytes 2i and 2i + 1, each extended by its sign.
 DEVICE u32 fp8_pair_selector(int i) { return 0x9180 + 0x2222 * i; }
 
-// Two FP8 codes among eight bytes to an unscaled pair: their values times 2^(bias - 127) in bf16,
-// or 2^(bias - 15) in fp16. Codes for Inf and NaN get an exponent of all ones.
+// The bit of a 16-bit float at which a code must start, for its mantissa to line up.
+__host__ __device__ constexpr int code_shift(int mantissa_bits) {
+  return (MMA_IN_BF16 ? 7 : 10) - mantissa_bits;
+}
+
+// The first step of `decode_fp8_pair`, which is enough for finite codes.
 template <int MANTISSA_BITS>
-DEVICE u32 decode_fp8_pair(u32 low, u32 high, u32 selector) {
-  constexpr int SHIFT = (MMA_IN_BF16 ? 7 : 10) - MANTISSA_BITS;
-  constexpr u32 LEAST_SPECIAL = (MANTISSA_BITS == 3 ? 0x007F007Fu : 0x007C007Cu) << SHIFT;
-  const u32 pair =
-      permute_bytes(low, high, selector) << SHIFT & (0x007F007Fu << SHIFT | 0x80008000);
-  if constexpr (SHIFT == 8) return pair;  // E5M2 is the top byte of fp16, Inf and NaN included
+DEVICE u32 place_fp8_pair(u32 low, u32 high, u32 selector) {
+  constexpr int SHIFT = code_shift(MANTISSA_BITS);
+  return permute_bytes(low, high, selector) << SHIFT & (0x007F007Fu << SHIFT | 0x80008000);
+}
+
+// All ones, which is a NaN, in each half of such a pair that holds a code for Inf or NaN. Else 0.
+template <int MANTISSA_BITS>
+DEVICE u32 special_halves(u32 pair) {
+  constexpr u32 LEAST_SPECIAL = (MANTISSA_BITS == 3 ? 0x007F007Fu : 0x007C007Cu)
+                                << code_shift(MANTISSA_BITS);
   u32 is_special;
   asm("{.reg .b32 a; abs.f16x2 a, %1; set.ge.u32.f16x2 %0, a, %2;}"
       : "=r"(is_special)
       : "r"(pair), "r"(LEAST_SPECIAL));
-  return pair | is_special & (MMA_IN_BF16 ? 0x7F807F80 : 0x7C007C00);
+  return is_special;
+}
+
+// Two FP8 codes among eight bytes to an unscaled pair: their values times 2^(bias - 127) in bf16,
+// or 2^(bias - 15) in fp16. Codes for Inf and NaN get an exponent of all ones.
+template <int MANTISSA_BITS>
+DEVICE u32 decode_fp8_pair(u32 low, u32 high, u32 selector) {
+  const u32 pair = place_fp8_pair<MANTISSA_BITS>(low, high, selector);
+  if constexpr (code_shift(MANTISSA_BITS) == 8) return pair;  // E5M2 is the top byte of fp16
+  return pair | special_halves<MANTISSA_BITS>(pair) & (MMA_IN_BF16 ? 0x7F807F80 : 0x7C007C00);
+}
+
+// Takes a pair with an FP6 code in each half, from bit SHIFT on, and zeros elsewhere. Adding ones
+// from each sign upwards carries it to the top bit.
+template <int SHIFT>
+DEVICE u32 move_fp6_signs(u32 codes) {
+  return codes + (0x8000 - (32 << SHIFT)) * 0x10001u & (0x001F001Fu << SHIFT | 0x80008000);
+}
+
+// Two adjacent FP6 codes, from bit `first` of `bits` on, to an unscaled pair like that of FP8.
+// `first` is at most 4.
+template <int MANTISSA_BITS>
+DEVICE u32 decode_fp6_pair(u32 bits, int first) {
+  constexpr int SHIFT = code_shift(MANTISSA_BITS);
+  const u32 low = bits & 63 << first, high = bits & 63 << 6 << first;
+  return move_fp6_signs<SHIFT>(low * (1 << SHIFT >> first) + high * (1 << 10 << SHIFT >> first));
+}
+
+// Eight FP6 codes, from byte `first` of these eight on, to four unscaled pairs. As for FP4, pair i
+// is codes i and i + 4, since those lie at the same bit of their bytes.
+template <int MANTISSA_BITS>
+DEVICE void decode_fp6_octet(u32 low, u32 high, int first, u32 (&pairs)[4]) {
+  constexpr int SHIFT = code_shift(MANTISSA_BITS);
+  FOR_UNROLLED (int i = 0; i < 4; ++i) {
+    const int bit = 6 * i - 8 * (i / 2);  // in each half of `two`
+    const u32 two = permute_bytes(low, high, 0x4310 + 0x1111 * (first + i / 2));
+    const u32 codes = two & 0x003F003Fu << bit;
+    pairs[i] = move_fp6_signs<SHIFT>(bit < SHIFT ? codes << (SHIFT - bit) : codes >> (bit - SHIFT));
+  }
 }
 
 // The exponent of `scale`, clamped: see formats/lifting.py.
@@ -137,10 +184,10 @@ struct Lift {
 };
 
 // The two block scales in half `half` of `bytes`, as a pair for `apply_scale`. `lift` is from
-// `Lift::scale_factor`. Weights without folded scales get a pair that `apply_scale` ignores.
+// `Lift::scale_factor`. Without folded scales, or with relative ones, the pair is not to be used.
 template <Type SCALE = B.scale>
 DEVICE u32 decode_scale_pair(u32 bytes, int half, u32 lift) {
-  if constexpr (!FOLDS_SCALES) {
+  if constexpr (!FOLDS_SCALES || RELATIVE_SCALES) {
     return 0;
   } else if constexpr (SCALE == Type::e8m0) {
     u32 pair = __byte_perm(bytes, 0, half ? 0x4342 : 0x4140) << 7;
@@ -163,7 +210,26 @@ DEVICE u32 decode_scale_pair(u32 bytes, int half, u32 lift) {
 // otherwise the factor costs every pair a second multiply. A kernel may test for the cheap case at
 // run time, but that doubles its loop's code, which pays only with a large BLOCK_N.
 constexpr int BIAS_GAP = (MMA_IN_BF16 ? 127 : 15) - B.element.bias + MATH.weight_boost;
-constexpr bool HAS_SMALL_SCALE_PATH = FP4_WEIGHTS && B.scale == Type::e8m0;
+constexpr bool HAS_SMALL_SCALE_PATH = B.element.bits < 8 && B.scale == Type::e8m0 && MMA_IN_BF16;
+
+// Under RELATIVE_SCALES, the largest scale becomes 2^15, fp16's largest power of two. A block stays
+// exact down to this many binades below it, where the lowest bit of a code reaches 2^-24. If one
+// lies further down and is not all zeros, the epilogue must recompute the row's results.
+constexpr int RELATIVE_BINADES = 25 - B.element.mantissa_bits;
+static_assert(!RELATIVE_SCALES || (BIAS_GAP == 15 && B.element.bias <= 7 && !B.has_global));
+
+// Two E8M0 codes, one in each half of `codes`, as a pair for `apply_scale`. It includes BIAS_GAP.
+DEVICE u32 relative_scale_pair(u32 codes, u32 largest) {
+  const u32 both = largest * 0x10001;
+  return __vmaxu2(codes + (15 + BIAS_GAP) * 0x10001, both) - both << 10;
+}
+
+// Word `index` of a row of codes, without their signs. It is 0 if they are all +0 or -0.
+DEVICE u32 magnitudes_in(u32 word, int index) {
+  constexpr int BITS = B.element.bits;
+  constexpr u64 SIGNS = ((1ull << 48) - 1) / ((1 << BITS) - 1) << (BITS - 1);
+  return word & ~u32(SIGNS >> 32 * index % BITS);
+}
 
 // Whether every scale of every lane is at most 2.
 template <int COUNT>
@@ -178,7 +244,7 @@ DEVICE bool warp_has_small_scales(const u32 (&scales)[COUNT]) {
 template <bool SMALL_SCALES = false>
 DEVICE u32 apply_scale(u32 pair, u32 scales, int half) {
   if constexpr (SMALL_SCALES) scales = multiply_pair(scales, bf16_powers_of_two(BIAS_GAP));
-  else if constexpr (B.scale != Type::e4m3 && BIAS_GAP)
+  else if constexpr (B.scale != Type::e4m3 && !RELATIVE_SCALES && BIAS_GAP)
     pair = multiply_pair(pair,
                          MMA_IN_BF16 ? bf16_powers_of_two(BIAS_GAP) : fp16_powers_of_two(BIAS_GAP));
   return FOLDS_SCALES ? multiply_pair(pair, broadcast_half(scales, half)) : pair;

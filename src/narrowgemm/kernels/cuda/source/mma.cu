@@ -1,12 +1,12 @@
-// FP4 or FP8 weights times a few tokens, with mma.sync, from sm_80 on. Its speed is that of reading
+// Narrow weights times a few tokens, with mma.sync, from sm_80 on. Its speed is that of reading
 // the weights, so they go from global memory straight to registers, in checkpoint layout.
 //
 // A block computes one tile. Its warps split K, and then add their accumulators up through shared
 // memory, in a fixed order. In m16n8k16, weights take the side of 16 and tokens the side of 8.
 //
-// A thread loads a "chunk" of 16 bytes from each of its rows. The four lanes of a quad load
-// adjacent chunks of the same rows, and those 64 bytes are a "K step". The warps take K steps in
-// turn:
+// A thread loads a "chunk" of 16 bytes from each of its rows, or 24 of FP6. The four lanes of a
+// quad load adjacent chunks of the same rows, and those four are a "K step". The warps take K steps
+// in turn:
 //
 //   a row of weights   | warp 0                      | warp 1                      | ...
 //                      | lane 0  lane 1  lane 2  ... | lane 0  lane 1  lane 2  ... |
@@ -20,7 +20,15 @@
 
 static_assert(MATH.main_loop == MainLoop::dequantized);
 
-constexpr int CHUNK_K = 128 / B.element.bits;  // weights in a chunk
+constexpr bool FP6_WEIGHTS = B.element.bits == 6;
+
+struct Fp6Codes {
+  uint2 parts[3];
+};
+using Codes = Select<FP6_WEIGHTS, Fp6Codes, uint4>;  // of a chunk
+
+constexpr int CHUNK_WORDS = sizeof(Codes) / 4;
+constexpr int CHUNK_K = 32 * CHUNK_WORDS / B.element.bits;  // weights in a chunk
 constexpr int CHUNK_SCALES = ceil_div(CHUNK_K, SCALE_BLOCK_K);
 constexpr int CHUNK_STRIDE = 4 * MMA.warps;  // chunks from one of a warp's K steps to its next
 // Quad q reads rows q, q + 8, ... of the tile's weights and tokens: this many of each.
@@ -33,7 +41,7 @@ constexpr bool ROWS_SHARE_SCALE = B.block_rows >= BLOCK_N && EPILOGUE.gate != Ga
 
 // A thread's weights for one K step, as they are stored.
 struct Chunks {
-  uint4 codes[WEIGHT_ROWS];
+  Codes codes[WEIGHT_ROWS];
   u32 scales[WEIGHT_ROWS];
 };
 
@@ -57,7 +65,7 @@ struct ThreadState {
 
 // Where a thread's rows are, at one chunk along K.
 struct Pointers {
-  const uint4* codes[WEIGHT_ROWS];
+  const Codes* codes[WEIGHT_ROWS];
   const u8* scales[WEIGHT_ROWS];
   const uint4* tokens[TOKEN_ROWS];
 
@@ -65,7 +73,7 @@ struct Pointers {
     const int quad = threadIdx.x % 32 / 4;
     FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r) {
       const int row = min(weight_row(args, tile, 8 * r + quad), args.n - 1);
-      codes[r] = (const uint4*)args.b.data.at(tile.group, row) + chunk;
+      codes[r] = (const Codes*)args.b.data.at(tile.group, row) + chunk;
       scales[r] = scale_row(B.swizzled, args.b.scale, tile.group, row / max(B.block_rows, 1)) +
                   scale_offset(chunk);
     }
@@ -95,6 +103,16 @@ DEVICE uint4 load_codes(const uint4* from) {
   asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(from));
+  return v;
+}
+
+// These three loads share their sectors, so they do go through L1.
+DEVICE Fp6Codes load_codes(const Fp6Codes* from) {
+  Fp6Codes v;
+  FOR_UNROLLED (int i = 0; i < 3; ++i)
+    asm volatile("ld.global.nc.L1::evict_first.L2::256B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(v.parts[i].x), "=r"(v.parts[i].y)
+                 : "l"(from->parts + i));
   return v;
 }
 
@@ -131,8 +149,11 @@ DEVICE u32 k_range_mask(const WorkTile& tile, int k, int bits) {
 // do, since the other operand might hold a NaN.
 DEVICE void mask_weights(Chunks& chunks, const WorkTile& tile, int k) {
   FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r) {
-    FOR_UNROLLED (int word = 0; word < 4; ++word)
-      (&chunks.codes[r].x)[word] &= k_range_mask(tile, k + CHUNK_K / 4 * word, B.element.bits);
+    // FP6 is never K-grouped, so K ends between its chunks.
+    FOR_UNROLLED (int word = 0; word < CHUNK_WORDS; ++word)
+      ((u32*)&chunks.codes[r])[word] &=
+          FP6_WEIGHTS ? -u32(k < tile.k_end)
+                      : k_range_mask(tile, k + CHUNK_K / 4 * word, B.element.bits);
     FOR_UNROLLED (int block = 0; block < FOLDS_SCALES * CHUNK_SCALES; ++block)
       if (k + block * SCALE_BLOCK_K >= tile.k_end ||
           k + (block + 1) * SCALE_BLOCK_K <= tile.k_begin)
@@ -142,19 +163,25 @@ DEVICE void mask_weights(Chunks& chunks, const WorkTile& tile, int k) {
 
 // Weights [8 * octet, 8 * octet + 8) of a chunk.
 template <bool SMALL_SCALES>
-DEVICE void dequantize_octet(uint4 codes, int octet, u32 scales, u32 (&pairs)[4]) {
-  const u32* const words = &codes.x;
-  if constexpr (FP4_WEIGHTS) decode_fp4_word(words[octet], pairs);
-  else
+DEVICE void dequantize_octet(Codes codes, int octet, u32 scales, u32 (&pairs)[4]) {
+  const u32* const words = (const u32*)&codes;
+  if constexpr (FP4_WEIGHTS) {
+    decode_fp4_word(words[octet], pairs);
+  } else if constexpr (FP6_WEIGHTS) {
+    const int byte = 6 * octet;
+    decode_fp6_octet<B.element.mantissa_bits>(words[byte / 4], words[byte / 4 + 1], byte % 4,
+                                              pairs);
+  } else {
     FOR_UNROLLED (int i = 0; i < 4; ++i)
       pairs[i] = decode_fp8_pair<B.element.mantissa_bits>(words[2 * octet], words[2 * octet + 1],
                                                           fp8_pair_selector(i));
+  }
   FOR_UNROLLED (u32& pair : pairs)
     pair = apply_scale<SMALL_SCALES>(pair, scales, 8 * octet / SCALE_BLOCK_K);
 }
 
-// For SCALES_PER_STEP: adds a K step's partial product, times its block scale, to the accumulators.
-template <Type SCALE = B.scale>
+// Adds a K step's partial product, times its wide or its largest scale, to the accumulators.
+template <Type SCALE = RELATIVE_SCALES ? Type::fp32 : B.scale>
 DEVICE void add_scaled_partial(ThreadState& state, const Accumulators& partial,
                                const Chunks& chunks) {
   FOR_UNROLLED (int w = 0; w < WEIGHT_ROWS / 2; ++w)
@@ -164,6 +191,32 @@ DEVICE void add_scaled_partial(ThreadState& state, const Accumulators& partial,
             partial[w][t][i] *
             (as_float<SCALE>(chunks.scales[ROWS_SHARE_SCALE ? 0 : 2 * w + i / 2]) *
              state.global_scale);
+}
+
+// 0 if all the codes are +0 or -0.
+DEVICE u32 magnitudes_of(uint4 codes) {
+  return magnitudes_in(codes.x | codes.y | codes.z | codes.w, 0);
+}
+DEVICE u32 magnitudes_of(Fp6Codes codes) {  // whose signs lie alike in every third word
+  const auto [a, b, c] = codes.parts;
+  return magnitudes_in(a.x | b.y, 0) | magnitudes_in(a.y | c.x, 1) | magnitudes_in(b.x | c.y, 2);
+}
+
+// For RELATIVE_SCALES: gives each row its pair of `scales`, and replaces its code in `chunks` by
+// the largest scale of the K step, as a float. A chunk lies in one block.
+DEVICE void relate_scales(u32 (&scales)[WEIGHT_ROWS], Chunks& chunks) {
+  FOR_UNROLLED (int first = 0; first < WEIGHT_ROWS; first += 2) {  // two rows share the shuffles
+    u32 both = chunks.scales[first] | chunks.scales[first + 1] << 16;
+    FOR_UNROLLED (int lanes = 1; lanes < 4; lanes *= 2)
+      both = __vmaxu2(both, __shfl_xor_sync(WHOLE_WARP, both, lanes));
+    FOR_UNROLLED (int r = first; r < first + 2; ++r) {
+      const u32 largest = both >> r % 2 * 16 & 0xFFFF, code = chunks.scales[r];
+      // Keep the `&&`: without its branch, this spills registers.
+      const bool is_inexact = largest - code > RELATIVE_BINADES && magnitudes_of(chunks.codes[r]);
+      scales[r] = is_inexact ? 0x7FFF : relative_scale_pair(code, largest);  // 0x7FFF is NaN
+      chunks.scales[r] = __float_as_uint(decode_e8m0(largest));
+    }
+  }
 }
 
 // Loads the tokens of a K step, eight values at a time, and multiplies them with its weights.
@@ -182,7 +235,7 @@ DEVICE void multiply_chunks(Accumulators& acc, const Chunks& chunks,
       if constexpr (MASKED && PROBLEM.layout == Layout::k_grouped)
         FOR_UNROLLED (int i = 0; i < 4; ++i)
           (&v.x)[i] &= k_range_mask(tile, chunk * CHUNK_K + 8 * octet + 2 * i, 16);
-      tokens[t] = FP4_WEIGHTS ? pair_like_weights(v) : v;
+      tokens[t] = FP4_WEIGHTS || FP6_WEIGHTS ? pair_like_weights(v) : v;
     }
     FOR_UNROLLED (int w = 0; w < WEIGHT_ROWS / 2; ++w) {
       u32 pairs[2][4];
@@ -207,13 +260,15 @@ DEVICE void multiply_step(ThreadState& state, Chunks chunks, const Pointers& fro
   u32 scales[WEIGHT_ROWS];
   FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r)
     scales[r] = decode_scale_pair(chunks.scales[r], 0, state.lifts[r]);
+  if constexpr (RELATIVE_SCALES) relate_scales(scales, chunks);
   if constexpr (HAS_SMALL_SCALE_PATH && BLOCK_N >= 32 && !MASKED)
     if (warp_has_small_scales(scales))
       return multiply_chunks<MASKED, true>(state.acc, chunks, scales, from, tile, chunk);
   Accumulators partial = {};
-  multiply_chunks<MASKED, false>(SCALES_PER_STEP ? partial : state.acc, chunks, scales, from, tile,
+  constexpr bool HAS_PARTIAL = SCALES_PER_STEP || RELATIVE_SCALES;
+  multiply_chunks<MASKED, false>(HAS_PARTIAL ? partial : state.acc, chunks, scales, from, tile,
                                  chunk);
-  if constexpr (SCALES_PER_STEP) add_scaled_partial(state, partial, chunks);
+  if constexpr (HAS_PARTIAL) add_scaled_partial(state, partial, chunks);
 }
 
 // A lane whose chunk lies past K's end loads the last one instead, and masks all of it.

@@ -10,7 +10,8 @@
 #include "operand.cuh"
 #include "tile.cuh"
 
-constexpr bool LIFTS_WEIGHTS = MATH.main_loop == MainLoop::dequantized && FP4_WEIGHTS;
+constexpr bool LIFTS_WEIGHTS =
+    MATH.main_loop == MainLoop::dequantized && FP4_WEIGHTS && !RELATIVE_SCALES;
 constexpr bool MAY_OVERFLOW = MATH.boost > 0 || !LIFTS_WEIGHTS;
 // Whether each row of the weights has a late scale of its own.
 constexpr bool SCALE_PER_WEIGHT_ROW =

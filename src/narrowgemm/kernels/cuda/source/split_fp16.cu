@@ -1,6 +1,7 @@
 // Writes each row of fp16 as two rows of bf16 that add up to it exactly: one with the top 8 bits of
-// each significand, and one with the last 3. MX weights need bf16's range, and this lets fp16
-// tokens be multiplied with them without rounding. The epilogue adds the two rows' accumulators.
+// each significand, and one with the last 3. Some MX weights need bf16's range (tokens.py says
+// which), and this lets fp16 tokens be multiplied with them without rounding. The epilogue adds the
+// two rows' accumulators.
 #include "types.cuh"
 
 // Both sides are contiguous, and counted in chunks of 16 bytes.

@@ -16,6 +16,18 @@ using i64 = long long;
 template <auto>
 constexpr bool UNHANDLED = false;
 
+// As std::conditional_t.
+template <bool CONDITION, class IfTrue, class IfFalse>
+struct Selection {
+  using type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Selection<false, IfTrue, IfFalse> {
+  using type = IfFalse;
+};
+template <bool CONDITION, class IfTrue, class IfFalse>
+using Select = typename Selection<CONDITION, IfTrue, IfFalse>::type;
+
 // What a tensor holds. `none` is for a tensor that the call lacks, `narrow` for the codes of an
 // `Element` (FP4, FP6 or FP8), and the last two are for block scales.
 enum class Type { none, bf16, fp16, fp32, int32, int64, narrow, e4m3, e8m0 };

@@ -1,4 +1,4 @@
-// FP4 or FP8 weights times any number of tokens, with TMA and wgmma, on Hopper. Start reading here.
+// Narrow weights times any number of tokens, with TMA and wgmma, on Hopper. Start reading here.
 //
 // Blocks are persistent and warp-specialised: one producer warpgroup loads, and the consumer
 // warpgroups multiply and run the epilogue. The roles meet only at the mbarriers of three

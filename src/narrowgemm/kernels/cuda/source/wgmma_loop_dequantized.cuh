@@ -7,6 +7,9 @@ namespace dequantized {
 
 // A K step is decoded while the tensor cores work on the one before, so there are two sets of
 // fragments. Waiting for all but the latest wgmma group frees the older set, and its tokens.
+//
+// With running scales, a warpgroup also waits for all its wgmma once in each K block, to rescale
+// the accumulators. Meanwhile another warpgroup has the tensor cores.
 template <int WIDTH, TokenOrder ORDER = WGMMA.token_order>
 DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Arguments& args,
                       const Task& task, const Rescaler& rescaler) {
@@ -14,7 +17,7 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
   constexpr int STAGE_STEPS = WGMMA.steps_per_token_stage;
   auto& [weights, tokens] = pipelines;
   const WeightRows rows = Decoder::weight_rows(args, task.tile);
-  Decoder decoder(args, task.tile, rescaler);
+  Decoder decoder(args, task, rescaler);
   int k_blocks = task.k_blocks();
   // If a path skipped the loop and still reached the last wait, ptxas would serialise every wgmma.
   if (k_blocks <= 0) return;
@@ -32,6 +35,8 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
       decoder.decode_step(current, rows, weights.stage, step);
       FOR_UNROLLED (int i = 0; i < 16; ++i) fence_register(current[i / 4][i % 4]);
       if (stage_step == 0) pipelines.wait_for_tokens();
+      if constexpr (Decoder::RESCALES)
+        if (step == 0) wgmma_wait<0>(), decoder.running.template rescale<WIDTH>(acc);
       wgmma_fence();
       wgmma_step<WIDTH>(acc, true, current, descriptor + stage_step * Decoder::STEP_STRIDE / 16,
                         Decoder::INSTRUCTION_STRIDE / 16);
@@ -45,6 +50,7 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
   wgmma_wait<0>();
   FOR_UNROLLED (int i = 0; i < WIDTH / 2; ++i) fence_register(acc[i]);
   release_tokens(to_release);
+  if constexpr (Decoder::RESCALES) decoder.running.template finish<WIDTH>(acc);
 }
 
 }  // namespace dequantized

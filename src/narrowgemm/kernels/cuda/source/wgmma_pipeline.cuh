@@ -82,7 +82,7 @@ using TaskPipeline = Pipeline<WEIGHT_STAGES + TOKEN_STAGES, SHARED.tasks.count>;
 DEVICE void init_barriers(int warp) {
   constexpr int PERMUTERS = PERMUTES_IN_PLACE ? PERMUTE_THREADS : 0;
   constexpr int TOKEN_WRITERS = GATHERS ? GATHER_THREADS : 1;
-  constexpr int WEIGHT_WRITERS = FOLDS_SCALES ? 1 + 32 : 1;  // TMA, and each lane's cp.async
+  constexpr int WEIGHT_WRITERS = ROW_SCALES ? 1 + 32 : 1;  // TMA, and each lane's cp.async
   constexpr int TASK_READERS = ALL_CONSUMER_THREADS + 32 * ceil_div(TOKEN_WRITERS, 32) + PERMUTERS;
   if (!elect_one()) return;
   if (warp == 0 && !JOINT_PIPELINE) WeightPipeline::init(WEIGHT_WRITERS, CONSUMER_THREADS);
@@ -152,8 +152,14 @@ DEVICE void for_each_task(Visit visit) {
 
 // Where the block scales of a tile's weight row `n` start, in global memory.
 DEVICE const u8* weight_scale_row(const Arguments& args, const WorkTile& tile, int n) {
-  return scale_row(B.swizzled, args.b.scale, tile.group,
-                   min(weight_row(args, tile, n), args.n - 1));
+  const int row = min(weight_row(args, tile, n), args.n - 1);
+  return scale_row(B.swizzled, args.b.scale, tile.group, row / max(B.block_rows, 1));
+}
+
+// How far a K block's scales are from the start of their row.
+DEVICE i64 scale_offset(const Arguments& args, int k_block) {
+  if constexpr (WIDE_SCALES) return k_block * args.b.scale.column_stride;
+  else return scale_column(B.swizzled, k_block * ROW_SCALES);
 }
 
 DEVICE int skew_of(const u8* scale_row) { return SKEWED_SCALES ? u64(scale_row) % 4 : 0; }

@@ -32,6 +32,16 @@ DEVICE void load_scales(u32 to, const u8* const (&rows)[BLOCK_N / 32], int k_blo
     }
 }
 
+// The same for WIDE_SCALES, which lie `offset` bytes into their rows. A 16-bit scale is copied with
+// the other half of its word.
+DEVICE void load_wide_scales(u32 to, const u8* const (&rows)[BLOCK_N / 32], i64 offset) {
+  FOR_UNROLLED (int i = 0; i < BLOCK_N / 32; ++i) {
+    const u8* const scale = rows[i] + offset;
+    const int skew = B.scale == Type::fp32 ? 0 : u64(scale) % 4;
+    cp_async<4>(to + 32 * i * SCALE_PITCH, scale - skew, 4);
+  }
+}
+
 // Memory serves outstanding requests side by side. If a block began by requesting every stage, the
 // first would arrive nearly as late as the last, and the consumers could never make up that time.
 // So it requests only STARTUP_STAGES until the first has arrived.
@@ -45,14 +55,13 @@ constexpr int STARTUP_STAGES = STARTUP_BYTES < WEIGHT_STAGES * SHARED.codes.stri
 DEVICE void prefetch_weights(const WgmmaArguments& launch, const Task& task) {
   const Arguments& args = launch.args;
   const int lane = threadIdx.x % 32;
-  FOR_ROLLED (int n = lane; n < FOLDS_SCALES * BLOCK_N; n += 32)
-    prefetch_l2(weight_scale_row(args, task.tile, n) +
-                scale_column(B.swizzled, task.k_block_begin * ROW_SCALES));
+  FOR_ROLLED (int n = lane; ROW_SCALES && n < BLOCK_N; n += 32)
+    prefetch_l2(weight_scale_row(args, task.tile, n) + scale_offset(args, task.k_block_begin));
   if (elect_one())
     FOR_ROLLED (int k_block = task.k_block_begin;
                 k_block < min(task.k_block_begin + STARTUP_STAGES, task.k_block_end); ++k_block)
       FOR_UNROLLED (int n = 0; n < BLOCK_N; n += CODE_TMA_ROWS)
-        tma_prefetch_l2(launch.code_map, k_block * 128, weight_row(args, task.tile, n),
+        tma_prefetch_l2(launch.code_map, k_block * K_BLOCK_BYTES, weight_row(args, task.tile, n),
                         tma_matrix(args.b.data, task.tile));
 }
 
@@ -85,12 +94,13 @@ DEVICE void schedule_and_load_weights(const WgmmaArguments& launch) {
         mbarrier_arrive_expect_tx(weights.full(), BLOCK_N * 128);
         FOR_UNROLLED (int n = 0; n < BLOCK_N; n += CODE_TMA_ROWS)
           tma_load(shared_address(offset_of(SHARED.codes, weights.stage) + n * 128),
-                   launch.code_map, k_block * 128, weight_row(args, tile, n),
+                   launch.code_map, k_block * K_BLOCK_BYTES, weight_row(args, tile, n),
                    tma_matrix(args.b.data, tile), weights.full());
       }
-      if constexpr (FOLDS_SCALES) {
-        load_scales(shared_address(offset_of(SHARED.scales, weights.stage) + lane * SCALE_PITCH),
-                    scale_rows, k_block, args.k / SCALE_BLOCK_K);
+      if constexpr (ROW_SCALES > 0) {
+        const u32 to = shared_address(offset_of(SHARED.scales, weights.stage) + lane * SCALE_PITCH);
+        if constexpr (WIDE_SCALES) load_wide_scales(to, scale_rows, scale_offset(args, k_block));
+        else load_scales(to, scale_rows, k_block, args.k / SCALE_BLOCK_K);
         cp_async_mbarrier_arrive(weights.full());
       }
       __syncwarp();

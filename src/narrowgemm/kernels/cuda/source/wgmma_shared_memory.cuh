@@ -12,18 +12,27 @@
 //   K steps          | 64 values  | 64 values  | 64 values  | 64 values  |  x BLOCK_M rows
 //
 // A token stage holds one K step, or all four where that many are permuted together.
+//
+// A K block of FP6 is 128 codes, and fills 96 bytes. TMA still loads whole rows of 128, so each
+// ends in codes of the next K block, which go unread.
 #pragma once
 #include "epilogue.cuh"
 #include "ptx.cuh"
 
 constexpr int TOKEN_VALUE_BYTES = MATH.mma_type == Type::narrow ? 1 : 2;
-constexpr int BLOCK_K = 128 * 8 / B.element.bits, STEP_K = 128 / TOKEN_VALUE_BYTES;
-constexpr int STEPS = BLOCK_K / STEP_K;  // in a K block
+constexpr int BLOCK_K = FP4_WEIGHTS ? 256 : 128, STEP_K = 128 / TOKEN_VALUE_BYTES;
+constexpr int K_BLOCK_BYTES = BLOCK_K * B.element.bits / 8;  // of a row of codes
+constexpr int STEPS = BLOCK_K / STEP_K;                      // in a K block
 constexpr int STEP_BYTES = BLOCK_M * 128;
 constexpr bool SPLITS_K = WGMMA.split_k > 1;
 
+// Whether each row of a weight stage comes with one block scale in fp32, bf16 or fp16. The stage
+// holds the aligned word in which it lies. The stored main loop reads its scales itself.
+constexpr bool WIDE_SCALES =
+    B.scaling == Scaling::per_k_block && MATH.main_loop == MainLoop::dequantized;
+static_assert(!WIDE_SCALES || SCALE_BLOCK_K == BLOCK_K);
 // Bytes of block scales in a row of a weight stage.
-constexpr int ROW_SCALES = FOLDS_SCALES ? BLOCK_K / SCALE_BLOCK_K : 0;
+constexpr int ROW_SCALES = FOLDS_SCALES ? BLOCK_K / SCALE_BLOCK_K : WIDE_SCALES ? 4 : 0;
 // cp.async moves aligned words. A row of scales that is not aligned to 4 bytes is copied from the
 // word in which it starts, with one word more, and is read at that "skew" of 0 to 3 bytes.
 constexpr bool SKEWED_SCALES = FOLDS_SCALES && PROBLEM.scale_alignment < 4;

@@ -19,7 +19,7 @@ class WeightRows {
       : code_offset(
             keep_in_register(fragment_row(0) * 128 + (fragment_row(0) % 8 ^ first_chunk) * 16)) {
     // The two rows need an offset each only if their skews may differ.
-    FOR_UNROLLED (int r = 0; r < (SKEWED_SCALES ? 2 : FOLDS_SCALES); ++r)
+    FOR_UNROLLED (int r = 0; r < (SKEWED_SCALES ? 2 : ROW_SCALES > 0); ++r)
       scale_offsets[r] = keep_in_register(fragment_row(0) * SCALE_PITCH + first_scale +
                                           skew_of(weight_scale_row(args, tile, fragment_row(r))));
   }
@@ -32,12 +32,19 @@ class WeightRows {
                            r * 8 * 128);
   }
 
-  // 2 or 4 bytes of scales, from byte `first` on.
+  // Word `index` of the codes, where `first_chunk` is 0.
+  DEVICE u32 word(int stage, int r, int index) const {
+    return *(const u32*)(shared + (offset_of(SHARED.codes, stage) + code_offset ^ index * 4) +
+                         r * 8 * 128);
+  }
+
+  // 1, 2 or 4 bytes of scales, from byte `first` on.
   template <int BYTES>
   DEVICE u32 scales(int stage, int r, int first = 0) const {
     const u8* const from = shared + SHARED.scales.offset + stage * SHARED.scales.stride +
                            scale_offsets[SKEWED_SCALES * r] + r * 8 * SCALE_PITCH + first;
-    if constexpr (!SKEWED_SCALES) return BYTES == 4 ? *(const u32*)from : *(const u16*)from;
+    if constexpr (!SKEWED_SCALES && BYTES > 1)
+      return BYTES == 4 ? *(const u32*)from : *(const u16*)from;
     u32 bytes = 0;
     FOR_UNROLLED (int i = 0; i < BYTES; ++i) bytes |= from[i] << 8 * i;
     return bytes;
