@@ -63,6 +63,21 @@ def test_input_scales_and_cache_scales_survive_a_weight_only_load(tmp_path, arch
         assert torch.equal(logits(ng.from_pretrained(folder, activations=True)), logits(expected))
 
 
+@pytest.mark.parametrize("read", [ng.checkpoint.load, ng.checkpoint.stream])
+def test_those_scales_also_survive_without_a_model(tmp_path, read):
+    source = calibrated(tmp_path / "in", "qwen3_moe")
+    ng.save_pretrained(ng.from_pretrained(source), tmp_path / "model")
+    ng.checkpoint.save(dict(read(source)), tmp_path / "dict", config=config_in(source))
+    torch.testing.assert_close(
+        stored(tmp_path / "dict"), stored(tmp_path / "model"), rtol=0, atol=0
+    )
+    configs = [config_in(tmp_path / how)["quantization_config"] for how in ("dict", "model")]
+    assert configs[0] == configs[1]
+    experts = {name: each for name, each in dict(read(source)).items() if "experts" in name}
+    ng.checkpoint.save(experts, tmp_path / "part")
+    assert not any("self_attn" in name for name in stored(tmp_path / "part"))
+
+
 @pytest.mark.parametrize("has_cache_scales", [True, False])
 def test_transformers_finds_the_scales_that_were_carried_over(tmp_path, has_cache_scales):
     pytest.importorskip("compressed_tensors")

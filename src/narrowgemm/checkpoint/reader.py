@@ -7,9 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from narrowgemm.checkpoint.companions import COMPANIONS, Companions, inputs_to_save
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import raise_any
 from narrowgemm.checkpoint.folders import CONFIG, Location, hub_name, locate
+from narrowgemm.checkpoint.kv_cache import KVCache, converted_cache
 from narrowgemm.checkpoint.methods import read_method
 from narrowgemm.checkpoint.packed import PackedWeight, gather
 from narrowgemm.checkpoint.schemes import Method
@@ -65,6 +67,13 @@ class Reader:
                 for fault in entry.global_scale_faults() + entry.block_scale_faults()
             ]
         )
+
+    def read_cache(self) -> KVCache | None:
+        """The quantised KV cache that the config declares, as we would write it."""
+        if self.method is None:
+            return None
+        scales = {each.name: each.read() for each in self.cache_scales}
+        return converted_cache(self.method.name, self.method.cache_scheme, scales, self.entries)
 
     def check_unchanged(self) -> None:
         """For a caller that has also read other files of the folder, such as its tokenizer."""
@@ -136,7 +145,17 @@ def stream(
     """
     place, reader = torch.device(device), Reader(path, revision)
     reader.check_scales()
-    return ((name, entry.read().to(place)) for name, entry in reader.entries.items())
+    cache = reader.read_cache()
+
+    def read(entry: Entry) -> Tensor | ScaledTensor:
+        if isinstance(entry, Stored):
+            return entry.read().to(place)
+        weight = entry.read().to(place)
+        scale = None if entry.input_scale_faults() else entry.read_input_scale()
+        COMPANIONS[weight] = Companions(*inputs_to_save(entry.scheme.activations, scale), cache)
+        return weight
+
+    return ((name, read(entry)) for name, entry in reader.entries.items())
 
 
 def _gather_weights(method: Method, tensors: dict[str, Stored]) -> dict[str, PackedWeight]:

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from narrowgemm.checkpoint.companions import COMPANIONS, Companions
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import Location
+from narrowgemm.checkpoint.kv_cache import KVCache
 from narrowgemm.checkpoint.loaders import as_loader
 from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.reader import Reader
@@ -30,7 +32,8 @@ def save(
 
     Args:
         tensors: by unquantised name, as `load` returns or `stream` yields them. Each
-            `ScaledTensor` must be a matrix whose name ends in ".weight".
+            `ScaledTensor` must be a matrix whose name ends in ".weight". One that came from
+            `load` or `stream` brings its input scale, and its layer's KV cache scales.
         config: the rest of config.json.
         overwrite: replaces a checkpoint that is already in the folder.
         shard_bytes: the most that a shard holds, unless one weight alone is larger.
@@ -47,15 +50,33 @@ def save(
         ['layer.weight']
     """
     wanted = as_loader(loader)
+    caches: dict[str, KVCache] = {}
     with writing(folder, config or {}, overwrite, shard_bytes) as writer:
         for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
             if not isinstance(tensor, Tensor | ScaledTensor):
                 raise wrong_type(f"tensors[{name!r}]", tensor, "a tensor or a ScaledTensor")
-            writer.add(name, tensor)
+            companions = COMPANIONS.get(tensor) if isinstance(tensor, ScaledTensor) else None
+            activations, input_scale, cache = companions or Companions()
+            writer.add(name, tensor, activations, input_scale)
+            if cache is not None:
+                caches[name.removesuffix(".weight").rpartition(".")[0]] = cache
+        writer.add_cache(_cache_of(caches))
         writer.close_shards()
         reader = Reader(writer.stage)
         reader.check_scales()
         writer.finish(_view_of(reader), wanted, () if share_scales else None)
+
+
+def _cache_of(caches: Mapping[str, KVCache]) -> KVCache | None:
+    """The scales of those modules whose weights are saved, each from that module's checkpoint."""
+    scales = {
+        name: scale
+        for module, cache in caches.items()
+        for name, scale in cache.scales.items()
+        if name.startswith(f"{module}.")
+    }
+    first = next(iter(caches.values()), None)
+    return KVCache(first.scheme, scales) if first and (scales or not first.scales) else None
 
 
 def _view_of(reader: Reader) -> ModelView:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from narrowgemm.checkpoint import experts
+from narrowgemm.checkpoint.companions import inputs_to_save
 from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import GENERATION_CONFIG, Location
@@ -18,7 +19,7 @@ from narrowgemm.checkpoint.loaders import as_loader
 from narrowgemm.checkpoint.reader import layer_order
 from narrowgemm.checkpoint.writer import SHARD_BYTES, writing
 from narrowgemm.errors import wrong_type
-from narrowgemm.formats.format import NVFP4, Format
+from narrowgemm.formats.format import Format
 from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.integrations.transformers import internals
 from narrowgemm.integrations.transformers.carried import Carried, Inputs
@@ -186,9 +187,7 @@ def _inputs(
     """A layer that was loaded weight-only keeps the inputs that its checkpoint declared."""
     if activations is not None or declared is None:
         return activations, scale
-    if declared.format == NVFP4 and declared.scale is None:
-        return None, None  # the checkpoint lacked the scale, and no server can run without it
-    return declared.format, declared.scale
+    return inputs_to_save(declared.format, declared.scale)
 
 
 def _unused_entries(carried: Carried) -> dict[str, _Entry]:

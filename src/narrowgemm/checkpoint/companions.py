@@ -1,0 +1,30 @@
+"""Scales that a checkpoint holds beside its weights, kept between `load` and `save`.
+
+`load` returns only weights, so these are looked up by the `ScaledTensor` itself. They follow it
+into any other dict, and go when it does.
+"""
+
+import weakref
+from typing import NamedTuple
+
+from torch import Tensor
+
+from narrowgemm.checkpoint.kv_cache import KVCache
+from narrowgemm.formats.format import NVFP4, Format
+from narrowgemm.operands.scaled_tensor import ScaledTensor
+
+
+class Companions(NamedTuple):
+    activations: Format | None = None
+    input_scale: Tensor | None = None
+    cache: KVCache | None = None  # that of the whole checkpoint
+
+
+COMPANIONS = weakref.WeakKeyDictionary[ScaledTensor, Companions]()
+
+
+def inputs_to_save(
+    activations: Format | None, scale: Tensor | None
+) -> tuple[Format | None, Tensor | None]:
+    """Of what a checkpoint declared. NVFP4 inputs without their scale run in no server."""
+    return (None, None) if activations == NVFP4 and scale is None else (activations, scale)
