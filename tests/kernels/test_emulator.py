@@ -68,3 +68,13 @@ def test_it_catches(kernel, file, right, wrong, complaint, monkeypatch):
     monkeypatch.setattr(emulator, "_program", emulator._program.__wrapped__)
     with pytest.raises(emulator.Fault, match=complaint):
         check(kernel, m=20 if kernel == "cuda.mma" else 600)
+
+
+@pytest.mark.parametrize("kernel", ["cuda.mma", "cuda.wgmma"])
+@pytest.mark.parametrize("weights", ["nvfp4", "mxfp4"])
+def test_a_repeated_layer_is_launched_from_each_calls_own_addresses(kernel, weights):
+    with emulator.emulating():
+        for _ in range(2):
+            a, b, bias = integers(BF16, 3, 512), integers(weights, 16, 512), integers(FP32, 16)
+            y = ng.gemm(a, b, bias=bias, out_dtype=FP32, backend=kernel)
+            assert_same(y, ng.reference.gemm(a, b, bias=bias))

@@ -52,7 +52,10 @@ def save(
     wanted = as_loader(loader)
     caches: dict[str, KVCache] = {}
     with writing(folder, config or {}, overwrite, shard_bytes) as writer:
-        for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
+        for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
+            if not isinstance(pair, tuple | list):
+                raise wrong_type("an item of tensors", pair, "a name and a tensor")
+            name, tensor = pair
             if not isinstance(tensor, Tensor | ScaledTensor):
                 raise wrong_type(f"tensors[{name!r}]", tensor, "a tensor or a ScaledTensor")
             companions = COMPANIONS.get(tensor) if isinstance(tensor, ScaledTensor) else None

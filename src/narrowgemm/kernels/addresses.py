@@ -19,11 +19,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class LinearLaunch:
-    """A launch that needs only addresses, at any alignment, so a caller need not make a `Call`."""
+    """A launch that needs only addresses, so a caller need not make a `Call`."""
 
     # Takes the addresses of a, b's data, scale and global scale, the bias and the result, in that
     # order, leaving out those that the problem lacks.
     at: Callable[..., None]
+    takes_any_alignment: bool = True  # otherwise, only the problem's own
 
     def __call__(self, call: Any) -> None:
         tensors = call.a, *parts_of(call.b), call.bias, call.out

@@ -218,10 +218,12 @@ def repeat_layer(
     call = call_of(tensors[0])
     call_key, parts = key_and_tensors(call)
     prepared = _cached(_signature(call_key, parts), _prepare, call)
-    if isinstance(prepared.launch, LinearLaunch) and (fits := tensor_guard(tensors)):
+    launch = prepared.launch
+    fits = tensor_guard(tensors)
+    if fits and isinstance(launch, LinearLaunch) and launch.takes_any_alignment:
         memory = [(index, x.element_size(), bytes_spanned(x)) for index, x in enumerate(tensors)]
         requires_grad = any(x.requires_grad for x in tensors)
-        entry = fits, requires_grad, memory, prepared.output.fresh, prepared.launch.at
+        entry = fits, requires_grad, memory, prepared.output.fresh, launch.at
         _remember(layer, (entry, *guarded)[:_MOST_GUARDED])
     result = prepared.run(call, parts)
     assert isinstance(result, Tensor)

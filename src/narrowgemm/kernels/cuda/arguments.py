@@ -4,6 +4,7 @@ import ctypes
 import math
 import struct
 from array import array
+from collections.abc import Sequence
 from ctypes import c_float, c_int, c_int64, c_uint64
 
 import torch
@@ -87,6 +88,10 @@ class ArgumentPacker:
                 assert slot is not None
                 _set_strides(slot, view)
                 self._words.append((ctypes.addressof(slot) - ctypes.addressof(arguments)) // _WORD)
+        # `LinearLaunch` has the bias before the result, where `Slots` has it after.
+        self._linear_words = self._words[:]
+        if problem.bias is not None:
+            self._linear_words.insert(-1, self._linear_words.pop())
         self._template = array("Q", bytes(arguments) + bytes(padding))
         self._has_total = problem.groups is not None and problem.groups.kind == GroupKind.starts
         self._problem = problem
@@ -103,6 +108,14 @@ class ArgumentPacker:
             _write_float(words, _BETA, number_of(epilogue.beta))
         if self._has_total:
             _write_int(words, _TOTAL, total_of(call, self._problem))
+        return words.tobytes()
+
+    def pack_linear(self, addresses: Sequence[int]) -> bytes:
+        """As `pack`, from the addresses of a `LinearLaunch`."""
+        words = self._template[:]
+        words[_TOKENS] = addresses[0]
+        for word, address in zip(self._linear_words, addresses):  # noqa: B905, which is slower
+            words[word] = address
         return words.tobytes()
 
 

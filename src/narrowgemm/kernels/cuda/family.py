@@ -8,18 +8,20 @@ from enum import auto
 import torch
 from torch import Tensor
 
-from narrowgemm.enums import Choice
+from narrowgemm.enums import Choice, Layout
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.kernels.addresses import upload_table
+from narrowgemm.kernels.addresses import LinearLaunch, upload_table
 from narrowgemm.kernels.cuda.compiler import Variant
 from narrowgemm.kernels.cuda.driver import Geometry, Launcher
 from narrowgemm.kernels.cuda.main_loops import MainLoop
-from narrowgemm.kernels.cuda.tokens import rows_per_token
+from narrowgemm.kernels.cuda.tokens import rows_per_token, token_pass
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem
 
 # Returns a kernel's parameter, given a call and its tokens after their passes.
 Packer = Callable[[Call, Tensor], bytes]
+# The same, given the addresses of a `LinearLaunch`, whose tokens take no pass.
+LinearPacker = Callable[[Sequence[int]], bytes]
 
 
 class TokenOrder(Choice):
@@ -48,6 +50,9 @@ class Tile(ABC):
     @abstractmethod
     def packer(self, problem: Problem, device: int) -> Packer: ...
 
+    @abstractmethod
+    def linear_packer(self, problem: Problem, device: int) -> LinearPacker: ...
+
 
 def tile_count(problem: Problem, block_m: int, block_n: int) -> int:
     """For an M-grouped product, whose groups' sizes stay on the GPU, this is an upper bound."""
@@ -61,6 +66,25 @@ def prepare(
     launch = Launcher(variant, tile.geometry(problem), device.index)
     pack = tile.packer(problem, device.index)
     return lambda call, tokens: launch(pack(call, tokens))
+
+
+def is_linear(tile: Tile, problem: Problem) -> bool:
+    """Whether it is a dense layer's product, with a bias at most, on the tokens as they are."""
+    return (
+        problem.layout == Layout.dense
+        and problem._replace(bias=None).has_plain_epilogue
+        and not (problem.a.format or problem.gather or problem.beta)
+        and token_pass(problem, tile.main_loop(problem)) is None
+        and tile.token_order is not TokenOrder.prepermuted
+    )
+
+
+def prepare_linear(tile: Tile, problem: Problem, arch: str, device: torch.device) -> LinearLaunch:
+    """The commonest call, launched without a `Call`, which saves the host a microsecond or two."""
+    variant = tile.variant([problem], arch, is_list=False)
+    launch = Launcher(variant, tile.geometry(problem), device.index)
+    pack = tile.linear_packer(problem, device.index)
+    return LinearLaunch(lambda *addresses: launch(pack(addresses)), takes_any_alignment=False)
 
 
 def prepare_list(

@@ -7,7 +7,7 @@ from narrowgemm.kernels.cuda.arguments import ArgumentPacker
 from narrowgemm.kernels.cuda.compiler import Variant
 from narrowgemm.kernels.cuda.config import Constant, instance_header, problem_constants
 from narrowgemm.kernels.cuda.driver import Geometry
-from narrowgemm.kernels.cuda.family import Packer, Tile, tile_count
+from narrowgemm.kernels.cuda.family import LinearPacker, Packer, Tile, tile_count
 from narrowgemm.kernels.cuda.main_loops import MainLoop
 from narrowgemm.problem import Problem
 
@@ -52,3 +52,6 @@ class MmaTile(Tile):
 
     def packer(self, problem: Problem, device: int) -> Packer:
         return ArgumentPacker(problem, MainLoop.dequantized).pack
+
+    def linear_packer(self, problem: Problem, device: int) -> LinearPacker:
+        return ArgumentPacker(problem, MainLoop.dequantized).pack_linear

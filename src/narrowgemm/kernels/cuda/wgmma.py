@@ -23,7 +23,7 @@ from narrowgemm.kernels.cuda.config import (
     scale_alignment,
 )
 from narrowgemm.kernels.cuda.driver import Geometry, TensorMapShape, tensor_map
-from narrowgemm.kernels.cuda.family import Packer, Tile, TokenOrder, tile_count
+from narrowgemm.kernels.cuda.family import LinearPacker, Packer, Tile, TokenOrder, tile_count
 from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, has_relative_scales
 from narrowgemm.kernels.cuda.tokens import token_row_length, token_rows, token_view
 from narrowgemm.kernels.cuda.wgmma_shared_memory import ROW_BYTES, SharedLayout, SharedNeeds
@@ -186,12 +186,8 @@ class WgmmaTile(Tile):
         )
 
     def packer(self, problem: Problem, device: int) -> Packer:
-        """Packs `WgmmaArguments` of wgmma_pipeline.cuh."""
-        padding = -ctypes.sizeof(Arguments) % _TENSOR_MAP_ALIGNMENT
-        pack_arguments = ArgumentPacker(problem, main_loop_of(problem), padding).pack
-        code_map = _map_by_address(self._code_map_shape(problem), device)
-        token_map = _map_by_address(self._token_map_shape(problem), device)
-        is_scaled = problem.b.format is not None
+        code_map, token_map, arguments = self._parameter_parts(problem, device)
+        pack_arguments, is_scaled = arguments.pack, problem.b.format is not None
 
         def pack(call: Call, tokens: Tensor) -> bytes:
             codes = call.b.data if is_scaled else call.b
@@ -199,6 +195,27 @@ class WgmmaTile(Tile):
             return maps + pack_arguments(call, tokens)
 
         return pack
+
+    def linear_packer(self, problem: Problem, device: int) -> LinearPacker:
+        code_map, token_map, arguments = self._parameter_parts(problem, device)
+        pack_arguments = arguments.pack_linear
+
+        def pack(addresses: Sequence[int]) -> bytes:
+            tokens, codes = addresses[0], addresses[1]
+            return code_map(codes) + token_map(tokens) + pack_arguments(addresses)
+
+        return pack
+
+    def _parameter_parts(
+        self, problem: Problem, device: int
+    ) -> tuple[Callable[[int], bytes], Callable[[int], bytes], ArgumentPacker]:
+        """What makes the three members of `WgmmaArguments`, in wgmma_pipeline.cuh."""
+        padding = -ctypes.sizeof(Arguments) % _TENSOR_MAP_ALIGNMENT
+        return (
+            _map_by_address(self._code_map_shape(problem), device),
+            _map_by_address(self._token_map_shape(problem), device),
+            ArgumentPacker(problem, main_loop_of(problem), padding),
+        )
 
     def _code_map_shape(self, problem: Problem) -> TensorMapShape:
         """Gate and up halves lie apart in `b`, so a tile takes one TMA load from each."""
