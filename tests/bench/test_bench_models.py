@@ -47,10 +47,11 @@ def test_perplexity_is_that_of_the_models_own_loss(folder, tmp_path):
     assert cases == [("float32", None), ("nvfp4", "amax"), ("mxfp4", "floor")]
     model, window = ng.from_pretrained(folder), language.LanguageModel(folder).tokens[None, :512]
     for row in rows[0], rows[2]:
+        if row["scale_rule"]:
+            ng.quantize_model(model, "mxfp4", scale_rule="floor")
         with torch.no_grad():
             expected = float(model(window, labels=window).loss.exp())
         assert row["perplexity"] == pytest.approx(expected, rel=1e-5)
-        ng.quantize_model(model, "mxfp4", scale_rule="floor")
     (tmp_path / "saved.json").write_text(text)
     assert f"{rows[2]['perplexity']:.2f}" in bench("--report", tmp_path / "saved.json").stdout
 
@@ -152,7 +153,7 @@ def test_a_decoding_step_is_generates_and_can_be_captured_and_compiled():
         (["--model", "x"], "--model is for"),
         (["--suite", "decode", "--scale-rule", "mse"], "--scale-rule picks"),
         (["--suite", "generate", "-m", "4"], "takes no --tokens"),
-        (["--suite", "generate", "--model", "absent"], "neither a folder"),
+        (["--suite", "generate", "--model", "./absent"], "neither a folder"),
         (["--suite", "decode", "--peers"], "takes neither"),
     ],
 )

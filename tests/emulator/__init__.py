@@ -40,6 +40,7 @@ def emulating(target=TARGET):
     with (
         mock.patch.multiple(execution, Target=SimpleNamespace(of=lambda device: target), _plans={}),
         mock.patch.object(torch.Tensor, "data_ptr", _noted_address),
+        mock.patch.object(execution, "_address", _noted_address),
         mock.patch.object(family, "Launcher", Launcher),
         mock.patch.object(prepermute, "Launcher", Launcher),
         mock.patch.object(split_fp16, "Launcher", Launcher),
