@@ -57,6 +57,7 @@ __host__ __device__ constexpr int buffer_index(int m, u32 n) {
 
 // Writes rows [first_m, first_m + EPILOGUE_M) to the buffer. Registers cannot be indexed at run
 // time, so there are stores for all the accumulators, in groups that are skipped or taken whole.
+// The last group is shorter where EPILOGUE_M does not divide BLOCK_M.
 DEVICE void write_accumulators(const Accumulators& acc, int first_m) {
   constexpr int GROUP = (TOKENS_ARE_WGMMA_ROWS ? BLOCK_N : EPILOGUE_M) / 2;
   FOR_UNROLLED (int first = 0; first < THREAD_ACCUMULATORS; first += GROUP) {
@@ -64,17 +65,19 @@ DEVICE void write_accumulators(const Accumulators& acc, int first_m) {
     if (u32(at.m - first_m) >= EPILOGUE_M) continue;
     float* const to = (float*)(shared + consumer_buffer()) + buffer_index(at.m - first_m, at.n);
     FOR_UNROLLED (int i = 0; i < GROUP; ++i)
-      to[buffer_index(accumulator_offset(i).m, accumulator_offset(i).n)] = acc[first + i];
+      if (first + i < THREAD_ACCUMULATORS)
+        to[buffer_index(accumulator_offset(i).m, accumulator_offset(i).n)] = acc[first + i];
   }
 }
 
 // Scales, adds the bias to and rounds the thread's eight accumulators of one "patch": the 16 x 16
-// results that one stmatrix stores. Returns whether any of them may have overflowed.
+// results that one stmatrix stores. Returns whether any of them may have overflowed. Where BLOCK_M
+// is an odd multiple of 8, the last patch has only four, and is filled up with zeros.
 template <Type TYPE>
 DEVICE bool round_patch(u32 (&pairs)[4], const Arguments& args, const WorkTile& tile,
                         const Rescaler& rescaler, const Accumulators& acc, int patch) {
-  float values[8], nan_if_any = 0.f;
-  FOR_UNROLLED (int i = 0; i < 8; ++i) {
+  float values[8] = {}, nan_if_any = 0.f;
+  FOR_UNROLLED (int i = 0; i < 8 && 8 * patch + i < THREAD_ACCUMULATORS; ++i) {
     const auto [m, n] = accumulator_coordinates(8 * patch + i);
     const int a_row = min(tile.out_row + m, args.m - 1),
               b_row = min(tile.out_column + n, args.n - 1);
@@ -92,7 +95,7 @@ DEVICE bool round_patch(u32 (&pairs)[4], const Arguments& args, const WorkTile& 
 // conflicts.
 constexpr int ROUNDED_M = 2 * EPILOGUE_M < BLOCK_M ? 2 * EPILOGUE_M : BLOCK_M;
 constexpr int ROUNDED_PITCH = 2 * BLOCK_N + 16;
-static_assert(ROUNDED_M * ROUNDED_PITCH <= SHARED.accumulators.stride);
+static_assert(ceil_div(ROUNDED_M, 16) * 16 * ROUNDED_PITCH <= SHARED.accumulators.stride);
 
 // Copies the buffer's rounded rows to the result, 16 bytes at a time. This is faster than a bulk
 // copy for each row.
@@ -126,14 +129,16 @@ DEVICE int run_epilogue_in_registers(const Arguments& args, const WorkTile& tile
       accumulator_coordinates(0, 16 * warp + lane / 8 % 2 * 8, lane / 16 * 8);
   FOR_UNROLLED (int first_m = 0; first_m < BLOCK_M; first_m += ROUNDED_M) {
     if (first_m >= tile.rows) break;
+    // The last round has fewer patches where ROUNDED_M does not divide BLOCK_M.
+    const int first_patch = first_m / ROUNDED_M * PATCHES,
+              patches = ceil_div(THREAD_ACCUMULATORS, 8) - first_patch;
     u32 pairs[PATCHES][4];
     bool overflowed = false;
-    FOR_UNROLLED (int i = 0; i < PATCHES; ++i)
-      overflowed |=
-          round_patch<TYPE>(pairs[i], args, tile, rescaler, acc, first_m / ROUNDED_M * PATCHES + i);
+    FOR_UNROLLED (int i = 0; i < PATCHES && i < patches; ++i)
+      overflowed |= round_patch<TYPE>(pairs[i], args, tile, rescaler, acc, first_patch + i);
     // This barrier also waits until the buffer's last contents have been read.
     if (named_barrier_any<CONSUMER_THREADS>(consumer_barrier(), overflowed)) return first_m;
-    FOR_UNROLLED (int i = 0; i < PATCHES; ++i) {
+    FOR_UNROLLED (int i = 0; i < PATCHES && i < patches; ++i) {
       const Coordinates offset = accumulator_offset(8 * i);
       const int m = corner.m + offset.m + lane % 8;
       stmatrix<!TOKENS_ARE_WGMMA_ROWS>(buffer + m * ROUNDED_PITCH + 2 * (corner.n + offset.n),

@@ -210,7 +210,7 @@ DEVICE void permute_chunks(uint4* first) {
 // Warps 2 and 3, under TokenOrder::permuted_in_place. A token stage is then a whole K block.
 DEVICE void permute_tokens(int thread) {
   // A batch of two covers 16 rows, and needs more registers than setmaxnreg leaves a producer.
-  constexpr int BATCH = TILE.m_granularity >= 16 && !WGMMA.producer_registers ? 2 : 1;
+  constexpr int BATCH = TILE.m_granularity % 16 == 0 && !WGMMA.producer_registers ? 2 : 1;
   TokenPipeline tokens;
   for_each_task([&](const Task task, TaskPipeline) {
     FOR_ROLLED (int k_block = task.k_block_begin; k_block < task.k_block_end;
