@@ -188,7 +188,7 @@ class Problem(NamedTuple):
     def expected_m(self) -> int:
         """How many rows of a each matrix of b multiplies on average, as a power of two.
 
-        Tiles are chosen from this, so that warming up with powers of two compiles every kernel.
+        A choice that is made from this, and not from M, needs few kernels for all token counts.
         """
         rows = 1 << max(self.m - 1, 0).bit_length()
         if self.layout == Layout.m_grouped:

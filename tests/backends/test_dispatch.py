@@ -1,5 +1,7 @@
 """The choice of a kernel, for any target, without a GPU."""
 
+import math
+
 import pytest
 import torch
 from support import (
@@ -18,9 +20,12 @@ from support import (
 )
 
 import narrowgemm as ng
+from narrowgemm.backends import cuda
 from narrowgemm.dispatch import KERNELS
 from narrowgemm.hardware import target as hardware
+from narrowgemm.operands.call import Call, check
 from narrowgemm.ops import execution
+from narrowgemm.ops.planning import forms_of
 
 HOPPER = ng.Target("sm_90")
 GPUS = [
@@ -188,29 +193,21 @@ def test_every_named_block_along_rows_is_fused(format, activation, arch):
     ids=str,
 )
 @pytest.mark.parametrize("size", [256, 4096])
-def test_tiles_depend_only_on_the_power_of_two_of_m(first, second, size):
-    def tiles(rows):
-        plans = [plan(first, second, m, n=size, k=size) for m in rows]
-        return {(each.kernel, each.details) for each in plans}
-
-    assert tiles(range(1, 4097, 29)) <= tiles(2**i for i in range(13))
+def test_a_weight_needs_few_kernels_for_all_token_counts(first, second, size):
+    rows = [*range(1, 512, 7), *range(512, 16384, 101)]
+    plans = [plan(first, second, m, n=size, k=size) for m in rows]
+    assert len({(each.kernel, each.details) for each in plans}) <= 45
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
-def test_nothing_compiles_after_warming_up_with_powers_of_two(format, monkeypatch):
-    import triton
-
-    from narrowgemm.kernels.cuda import driver
-
-    a, b = ones(BF16, 4096, 256).cuda(), ones(format, 256, 256).to("cuda")
-    for power in range(13):
-        ng.gemm(a[: 2**power], b)
-    monkeypatch.setattr(driver, "image_of", lambda variant: pytest.fail("NVRTC was asked"))
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("Triton compiled")
-    )
-    assert torch.stack([(ng.gemm(a[:m], b) == 256).all() for m in range(1, 4097)]).all()
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(73, 4096, 12288), (543, 6144, 4096), (884, 2560, 8192), (2845, 2560, 8192)]
+)
+def test_tiles_fit_the_token_count_and_fill_their_last_wave(m, n, k):
+    call = Call(meta(BF16, m, k), meta("nvfp4", n, k))
+    tile = cuda.Wgmma().tile(forms_of(call, check(call)).plain, HOPPER)
+    blocks = math.ceil(m / tile.block_m) * math.ceil(n / tile.block_n) * tile.split_k
+    covered = math.ceil(blocks / 132) * 132 * tile.block_m * tile.block_n / tile.split_k
+    assert m * n / covered > 0.75
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):

@@ -96,6 +96,7 @@ HOPPER = {
     "few rows": ragged(64, "mxfp4"),
     "few rows, wide": ragged(256, "mxfp4"),
     "some rows, fp16": ragged(1024, "mxfp4", dtype=FP16),
+    "some rows, unaligned scales": ragged(1024),
     "some rows": ragged(1024, experts=8),
     "many rows": ragged(32768, "mxfp4"),
     "gathered few": ragged(64, gather=indices(64), epilogue=SWIGLU),

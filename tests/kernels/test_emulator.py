@@ -40,7 +40,7 @@ def test_main_loops(kernel, first, second, precision):
 
 def test_split_k_over_a_cluster():
     a, b = integers(BF16, 9, 4096), integers("mxfp4", 60, 4096)
-    assert "split_k=2" in ng.explain(a, b, target=emulator.TARGET).details
+    assert "split_k=3" in ng.explain(a, b, target=emulator.TARGET).details
     assert_same(Site("cuda.wgmma", "cpu").gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
 
 

@@ -1,27 +1,27 @@
 """Chooses the tile of wgmma.cu.
 
-A dense product lists the tiles that fit, and takes the fastest by the model in wgmma_cost.py. The
-groups' sizes stay on the GPU, so a grouped product goes by rules, from the size that is expected.
+A dense product takes the tile of wgmma_menus.py that is fastest for its M, by the model in
+wgmma_cost.py. The groups' sizes stay on the GPU, so a grouped product goes by rules, from the size
+that is expected.
 """
 
 import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, assert_never
 
+from narrowgemm.backends.cuda import wgmma_menus
 from narrowgemm.backends.cuda.wgmma_cost import Workload, nanoseconds
 from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.cuda.family import TokenOrder
 from narrowgemm.kernels.cuda.main_loops import MainLoop
+from narrowgemm.kernels.cuda.tokens import expected_rows
 from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.problem import Problem
 
-_BLOCK_MS = (8, 16, 32, 64, 128, 256)
-_BLOCK_NS = (64, 128, 192, 256)
-_SPLIT_KS = (1, 2, 4)
+_GROUPED_BLOCK_MS = (8, 16, 32, 64, 128, 256)
 
 
 def choose_cooperative(problem: Problem, target: Target) -> WgmmaTile:
@@ -31,7 +31,7 @@ def choose_cooperative(problem: Problem, target: Target) -> WgmmaTile:
 
 def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
     """Each consumer is one warpgroup, with as large a tile as its registers hold."""
-    work = Workload.of(problem, target)
+    work = Workload.of(problem, target)._replace(m=expected_rows(problem))
     holds_256 = work.dequantizes_fp4 or (work.main_loop is MainLoop.rebased and not work.is_gated)
     rows = work.m if problem.layout == Layout.dense else 2 * work.m
     block_m = min(256 if holds_256 else 128, max(64, rows))
@@ -42,7 +42,7 @@ def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
 def _choose_grouped(work: Workload) -> WgmmaTile:
     """A tile holds twice the expected group, and has smaller widths for groups that need less."""
     block_n = max(work.min_block_n, 128)
-    fitting = [block_m for block_m in _BLOCK_MS if _fits(work, block_m, block_n)]
+    fitting = [block_m for block_m in _GROUPED_BLOCK_MS if _fits(work, block_m, block_n)]
     wanted = 16 if work.m <= 4 else max(32, 2 * work.m)
     block_m = next((each for each in fitting if each >= wanted), fitting[-1])
     # With fewer tokens, a tile loads fewer scales, and a group's last tile wastes less.
@@ -52,55 +52,93 @@ def _choose_grouped(work: Workload) -> WgmmaTile:
     # overlap each other, and so they win if there are enough tiles of that size for every SM.
     has_many_tiles = work.matrices * ceil_div(work.n, 256) >= 3 * work.sms
     if has_many_tiles and block_m in (32, 64) and _fits_four_warpgroups(work):
-        # With 32 tokens, they lose where K leaves the rows of scales unaligned.
-        block_n = 256 if block_m == 64 or work.k % work.block_k == 0 else block_n
+        # They lose where K leaves the rows of scales unaligned.
+        block_n = 256 if work.k % work.block_k == 0 else block_n
     elif block_m <= 32 and work.min_block_n <= 64:
         return _with_smaller_widths(work, _tile(work, block_m, 64, blocks_per_sm=2))
     return _with_smaller_widths(work, _tile(work, block_m, block_n))
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=16384)
 def _choose_dense(work: Workload) -> WgmmaTile:
-    estimate = functools.partial(nanoseconds, work)
-    best = min(candidates(work), key=estimate)
-    # A pass that permutes the tokens pays only in the middle. A smaller block_m has few tokens to
-    # permute in place, and a larger one hides the slower decoder of the natural order.
-    may_gain = work.dequantizes_fp4 and best.block_m in (64, 128) and work.min_block_n < 256
-    if may_gain and work.can_prepermute:
-        return min(best, replace(best, token_order=TokenOrder.prepermuted), key=estimate)
-    return best
+    return refined(work, min(candidates(work), key=functools.partial(nanoseconds, work)))
 
 
 def candidates(work: Workload) -> Iterator[WgmmaTile]:
-    """The tiles that a dense product chooses among."""
-    is_stored = work.main_loop is MainLoop.stored
-    least = next(each for each in _BLOCK_MS if _fits(work, each, max(work.min_block_n, 64)))
-    most = min(256, max(least, work.m))
-    block_ms = {most} if most <= 32 else {most, most // 2, min(most // 2, 64)}
-    for block_m, block_n, split_k in itertools.product(sorted(block_ms), _BLOCK_NS, _SPLIT_KS):
-        has_k_for_each = split_k * work.block_k <= max(work.k, work.block_k)
-        if not (_fits(work, block_m, block_n) and has_k_for_each):
+    """The tiles on its menu that could be a dense product's fastest."""
+    # Every tile along M decodes the weights anew, so a few tokens are never divided.
+    least_block_m = min(work.m, 64)
+    for series in menu(work):
+        if series[0].split_k * work.block_k > max(work.k, work.block_k):
             continue
-        tile = _tile(work, block_m, block_n, split_k=split_k)
-        fills_gpu = work.blocks(tile) > work.sms
-        if _gains_by_smaller_widths(work, block_m):
-            tile = _with_smaller_widths(work, tile)
-        is_largest = (block_m, block_n, split_k) == (256, 128, 1)
-        multicasts = fills_gpu and is_largest and work.main_loop is MainLoop.dequantized
-        yield replace(tile, multicast=2 if multicasts else 1)
+        # Of those that need equally many tiles along M, the smallest is the fastest.
+        smallest = {
+            ceil_div(work.m, tile.block_m): tile for tile in series if tile.block_m >= least_block_m
+        }
         # Two blocks on an SM, but only if the grid fills the GPU. A smaller grid, starting while
         # the previous kernel ends, would double up on the first free SMs and leave others idle.
-        if fills_gpu and block_n == 64 and block_m <= (64 if is_stored else 32):
-            yield replace(_with_smaller_widths(work, tile) if is_stored else tile, blocks_per_sm=2)
+        for tile in smallest.values():
+            if tile.blocks_per_sm == 1 or work.blocks(tile) > work.sms:
+                yield tile
+
+
+def refined(work: Workload, tile: WgmmaTile) -> WgmmaTile:
+    """Adds to a dense product's tile what the cost model does not see."""
+    if work.main_loop is MainLoop.stored:
+        may_be_far_from_full = work.m <= 256 or tile.blocks_per_sm > 1
+        return _with_smaller_widths(work, tile) if may_be_far_from_full else tile
+    is_large = tile.block_m >= 192 and (tile.block_n, tile.split_k) == (128, 1)
+    if not is_large or work.main_loop is not MainLoop.dequantized:
+        return tile
+    # Multicast pays once L2 is busy, unless padding N to pairs of tiles adds a wave.
+    paired = replace(tile, multicast=2)
+    waves, paired_waves = (ceil_div(work.blocks(each), work.sms) for each in (tile, paired))
+    return paired if 1 < waves == paired_waves else tile
+
+
+def menu(work: Workload) -> list[list[WgmmaTile]]:
+    """Each series of tiles that fit, from the largest BLOCK_M down."""
+    return _menu_for_any_size(work._replace(matrices=0, m=0, n=0, k=0))
+
+
+@functools.cache
+def _menu_for_any_size(work: Workload) -> list[list[WgmmaTile]]:
+    offered: Sequence[wgmma_menus.TileSeries] = wgmma_menus.NATURAL
+    if work.main_loop is MainLoop.stored:
+        offered = wgmma_menus.STORED
+    elif _can_permute(work):
+        offered = wgmma_menus.FP4
+    fitting = [
+        [
+            WgmmaTile(
+                block_m,
+                series.block_n,
+                sms=work.sms,
+                split_k=series.split_k,
+                blocks_per_sm=series.blocks_per_sm,
+                token_order=series.token_order,
+            )
+            for block_m in reversed(series.block_ms)
+            if _fits(work, block_m, series.block_n)
+        ]
+        for series in offered
+        if work.can_prepermute or series.token_order is not TokenOrder.prepermuted
+    ]
+    return [tiles for tiles in fitting if tiles]
+
+
+def _can_permute(work: Workload) -> bool:
+    """Whether the tokens may take a permuted order.
+
+    That halves the epilogue's buffer, so accumulators wait in registers for their turn, and the
+    epilogue for the longest output blocks has no registers to spare.
+    """
+    return work.dequantizes_fp4 and work.min_block_n < 256
 
 
 def _tile(work: Workload, block_m: int, block_n: int, **options: Any) -> WgmmaTile:
-    """Two warps can keep up with permuting at most 64 tokens in place.
-
-    That order also halves the epilogue's buffer, so accumulators wait in registers for their turn,
-    and the epilogue for the longest output blocks has no registers to spare.
-    """
-    permutes = work.dequantizes_fp4 and block_m <= 64 and work.min_block_n < 256
+    """Two warps can keep up with permuting at most 64 tokens in place."""
+    permutes = _can_permute(work) and block_m <= 64
     order = TokenOrder.permuted_in_place if permutes else TokenOrder.natural
     return WgmmaTile(block_m, block_n, sms=work.sms, token_order=order, **options)
 
@@ -125,15 +163,6 @@ def _fits(work: Workload, block_m: int, block_n: int) -> bool:
 def _fits_four_warpgroups(work: Workload) -> bool:
     """Whether the decoder needs few enough registers for a block_n of 256, at any width."""
     return work.dequantizes_fp4 and not work.has_running_scales
-
-
-def _gains_by_smaller_widths(work: Workload, block_m: int) -> bool:
-    """Whether a dense product has so few tiles along M that they may be far from full."""
-    if work.main_loop is MainLoop.stored:
-        return work.m <= 256
-    if block_m == 128:
-        return work.m == 128 and work.main_loop is MainLoop.dequantized
-    return block_m == 256 and work.m <= 1024
 
 
 def _with_smaller_widths(work: Workload, tile: WgmmaTile) -> WgmmaTile:
