@@ -42,7 +42,7 @@ class CompileError(RuntimeError):
 
 
 class WrongResultError(Exception):
-    """A kernel broke the precision contract."""
+    """A kernel broke the precision contract, or a model gave NaN."""
 
 
 def require_one_of(

@@ -45,7 +45,7 @@ def test_perplexity_is_that_of_the_models_own_loss(folder, tmp_path):
     rows = json.loads(text)["results"]
     cases = [(row["format"], row["scale_rule"]) for row in rows]
     assert cases == [("float32", None), ("nvfp4", "amax"), ("mxfp4", "floor")]
-    model, window = ng.from_pretrained(folder), language.LanguageModel(folder).tokens[None, :512]
+    model, window = ng.from_pretrained(folder), language.LanguageModel(folder).windows[0][None]
     for row in rows[0], rows[2]:
         if row["scale_rule"]:
             ng.quantize_model(model, "mxfp4", scale_rule="floor")

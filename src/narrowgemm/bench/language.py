@@ -2,26 +2,25 @@
 
 import copy
 import functools
-import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from narrowgemm.bench import timing
 from narrowgemm.bench.rows import PerplexityRow, SpeedRow
 from narrowgemm.bench.setup import BenchJob, Setup
 from narrowgemm.checkpoint.reader import Reader
-from narrowgemm.errors import WrongResultError, require_one_of
+from narrowgemm.errors import require_one_of
+from narrowgemm.evaluation.scores import score
+from narrowgemm.evaluation.texts import DEFAULT_TOKENS, WINDOW, default_text, windows_of
 from narrowgemm.formats.format import Format
 from narrowgemm.formats.rules import rules_for
 from narrowgemm.nn.packing import quantize_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WINDOWS, _WINDOW = 8, 512
 _PROMPT_TOKENS, _NEW_TOKENS = 16, 32
 
 
@@ -30,12 +29,14 @@ class LanguageModel:
 
     def __init__(self, name: str) -> None:
         from narrowgemm.integrations.transformers import from_pretrained
+        from narrowgemm.integrations.transformers.language import load_tokenizer
 
         reader = Reader(name)
         if reader.packed:
             raise ValueError(f"--model {name} is already quantised; expected a float model")
         self.load = functools.partial(from_pretrained, reader.folder)
-        self.tokens = _tokens(str(reader.folder))
+        tokenizer = load_tokenizer(reader.folder)
+        self.windows = windows_of(default_text(), tokenizer, WINDOW, DEFAULT_TOKENS)
 
 
 def perplexity_jobs(
@@ -49,7 +50,7 @@ def perplexity_jobs(
     for rule in wanted_rules:
         known = dict.fromkeys(each for format in setup.formats for each in rules_for(format))
         require_one_of("--scale-rule", rule, known)
-    windows = source.tokens.view(_WINDOWS, _WINDOW)[: 1 if quick else _WINDOWS].to(setup.device)
+    windows = source.windows[:1] if quick else source.windows
 
     def run() -> Iterator[PerplexityRow]:
         plain = source.load(setup.dtype, setup.device)
@@ -66,7 +67,7 @@ def perplexity_jobs(
 def generation_jobs(setup: Setup, source: LanguageModel, quick: bool) -> list[BenchJob]:
     """On a CPU either bf16 or fp32 may be faster, so float and packed models are timed in both."""
     dtypes = (torch.bfloat16, torch.float32) if setup.device.type == "cpu" else (setup.dtype,)
-    prompt = source.tokens[None, :_PROMPT_TOKENS].to(setup.device)
+    prompt = source.windows[0][None, :_PROMPT_TOKENS].to(setup.device)
     count = _NEW_TOKENS // 8 if quick else _NEW_TOKENS
 
     def run() -> Iterator[SpeedRow]:
@@ -103,34 +104,8 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _tokens(folder: str) -> Tensor:
-    from pydoc_data import topics
-
-    from transformers import AutoTokenizer
-
-    text = "".join(topics.topics[key] for key in sorted(topics.topics))
-    count = _WINDOWS * _WINDOW
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{folder} has no tokenizer that can be used: {error}") from None
-    ids = tokenizer(text[: 16 * count], verbose=False)["input_ids"][:count]
-    if len(ids) < count:
-        raise ValueError(f"the tokenizer of {folder} gave {len(ids)} tokens; expected {count}")
-    return torch.tensor(ids)
-
-
-@torch.inference_mode()
-def _score(model: Any, windows: Tensor) -> tuple[int, float]:
-    """The model's bytes, and its perplexity over independent windows of the text."""
-    losses = [
-        F.cross_entropy(model(window[None], use_cache=False).logits[0, :-1].float(), window[1:])
-        for window in windows
-    ]
-    perplexity = float(torch.stack(losses).mean().exp())
-    if not math.isfinite(perplexity):
-        raise WrongResultError(f"the model's perplexity is {perplexity}")
-    return model_bytes(model), perplexity
+def _score(model: Any, windows: Sequence[Tensor]) -> tuple[int, float]:
+    return model_bytes(model), score(model, windows).perplexity
 
 
 class _Clock:

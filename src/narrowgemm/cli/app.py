@@ -8,12 +8,13 @@ from narrowgemm import __version__
 from narrowgemm.cli.bench import bench
 from narrowgemm.cli.check import check
 from narrowgemm.cli.doctor import doctor
+from narrowgemm.cli.evaluate import evaluate
 from narrowgemm.cli.explain import explain
 from narrowgemm.cli.inspect import inspect
 from narrowgemm.cli.quantize import quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (quantize, inspect, doctor, explain, check, bench):
+for command in (quantize, inspect, evaluate, doctor, explain, check, bench):
     app.command()(command)
 
 
