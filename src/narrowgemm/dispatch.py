@@ -85,6 +85,13 @@ class Decision(NamedTuple):
     rejected: dict[str, str]
 
 
+def _refusal(kernel: Kernel, problem: Problem, target: Target) -> str | None:
+    refusal = kernel.refusal(problem, target)
+    if refusal is None and problem.batch_invariant:
+        return kernel.invariance_refusal(problem, target)
+    return refusal
+
+
 def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Decision:
     """One kernel for all of `forms`: a single problem, or those of a list.
 
@@ -96,7 +103,9 @@ def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Decis
     refusals, drawbacks = {}, {}
     for kernel in KERNELS:
         problems = [each.for_kernel(kernel) for each in forms]
-        if refusal := next(filter(None, (kernel.refusal(each, target) for each in problems)), None):
+        if refusal := next(
+            filter(None, (_refusal(kernel, each, target) for each in problems)), None
+        ):
             refusals[kernel.name] = refusal
         elif forms and (
             drawback := kernel.drawback(largest([each.asked for each in forms]), target)

@@ -161,6 +161,7 @@ class Problem(NamedTuple):
     activation: Activation | None
     gate: Gated | None
     precision: Precision
+    batch_invariant: bool
 
     @property
     def min_block_n(self) -> int:
@@ -236,6 +237,7 @@ def describe(call: Call) -> Problem:
         activation=None if activation is None else Activation(activation),
         gate=gate,
         precision=Precision(call.precision),
+        batch_invariant=call.batch_invariant,
     )
 
 

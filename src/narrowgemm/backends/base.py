@@ -38,6 +38,14 @@ class Kernel(ABC):
     def refusal(self, problem: Problem, target: Target) -> str | None:
         """Why it cannot serve the problem, or None if it can."""
 
+    def invariance_refusal(self, problem: Problem, target: Target) -> str | None:
+        """Why it cannot give a token the same bits in any batch. Asked only if `refusal` has none.
+
+        A kernel that answers None promises that neither method's answer, nor `drawback`'s, nor the
+        order of any sum, depends on M or on where the tokens lie, under `batch_invariant`.
+        """
+        return "is not batch-invariant: its library picks an order of summation for each M"
+
     def drawback(self, problem: Problem, target: Target) -> str | None:
         """Why a kernel later in dispatch's order should be faster, even if it needs more passes."""
         return None

@@ -36,16 +36,20 @@ class Compiled(Kernel):
             return "needs a CPU with AVX2"
         return None
 
+    def invariance_refusal(self, problem: Problem, target: Target) -> str | None:
+        return None
+
     def takes_addresses(self, problem: Problem) -> bool:
         return product.is_linear(problem)
 
     def compilations(self, problem: Problem, target: Target) -> list[Compilation]:
-        return [Compilation(compiler.load, product.compiler_options(problem.b, self._avx2))]
+        options = product.compiler_options(problem.b, self._avx2, problem.batch_invariant)
+        return [Compilation(compiler.load, options)]
 
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         if product.is_linear(problem):
             return product.prepare_linear(problem, self._avx2)
-        multiply = product.prepare(problem.b, self._avx2)
+        multiply = product.prepare(problem, self._avx2)
         only_rounds = problem.has_plain_epilogue and not problem.gather
         has_addends = problem.bias or problem.alpha or problem.beta
 

@@ -1,8 +1,9 @@
 """Modules that hold packed weights, or that train under a recipe."""
 
+from narrowgemm.nn.configuring import configure
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.recipes import Recipe
 from narrowgemm.nn.walking import Report
 
-__all__ = ["Experts", "GroupedLinear", "Linear", "Recipe", "Report"]
+__all__ = ["Experts", "GroupedLinear", "Linear", "Recipe", "Report", "configure"]

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.configuring import configure
 from narrowgemm.nn.float_tools import adapter_refusal, refuse_float_tools, with_float_names
 from narrowgemm.nn.fused import UnknownExperts, describe_experts
 from narrowgemm.nn.inputs import autocast, check_routed, grouped_product, shaped_like
 from narrowgemm.nn.linear import FETCH, GroupedLinear, Operands
+from narrowgemm.nn.settings import Settings
 from narrowgemm.nn.weighted import bias_for
 from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.operands.groups import Groups
@@ -29,6 +31,7 @@ class Experts(torch.nn.Module):
         gate_up: [E, 2 * I, H], or [E, I, H] if `activation` is not a `Gated`.
         down: [E, H, I].
         activation: as in `moe`.
+        precision, batch_invariant: are set on both layers. By default those keep their own.
 
     Example:
         >>> experts = ng.nn.Experts(ng.nn.GroupedLinear(4, 64, 64), ng.nn.GroupedLinear(4, 32, 64))
@@ -38,7 +41,13 @@ class Experts(torch.nn.Module):
     """
 
     def __init__(
-        self, gate_up: GroupedLinear, down: GroupedLinear, activation: Gated | str | None = SWIGLU
+        self,
+        gate_up: GroupedLinear,
+        down: GroupedLinear,
+        activation: Gated | str | None = SWIGLU,
+        *,
+        precision: str | None = None,
+        batch_invariant: bool | None = None,
     ) -> None:
         super().__init__()
         for name, layer in (("gate_up", gate_up), ("down", down)):
@@ -55,6 +64,7 @@ class Experts(torch.nn.Module):
             )
         self.gate_up, self.down = gate_up, down
         self.num_experts = down.num_groups
+        configure(self, precision=precision, batch_invariant=batch_invariant)
 
     @classmethod
     def from_float(
@@ -87,6 +97,24 @@ class Experts(torch.nn.Module):
         ]
         return cls(gate_up, down, fused.activation).train(experts.training)
 
+    @property
+    def precision(self) -> str:
+        """That of both layers. Assigning it sets theirs."""
+        return self._settings().precision
+
+    @precision.setter
+    def precision(self, value: str) -> None:
+        configure(self, precision=value)
+
+    @property
+    def batch_invariant(self) -> bool:
+        """That of both layers. Assigning it sets theirs."""
+        return self._settings().batch_invariant
+
+    @batch_invariant.setter
+    def batch_invariant(self, value: bool) -> None:
+        configure(self, batch_invariant=value)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[..., H], and the routing as [..., k]. Ids of no expert are dropped."""
         x, layers = autocast(hidden_states), self._layers()
@@ -117,12 +145,22 @@ class Experts(torch.nn.Module):
     def _layers(self) -> tuple[Any, Any]:
         return self._modules["gate_up"], self._modules["down"]
 
+    def _settings(self) -> Settings:
+        gate_up, down = self._layers()
+        settings: Settings = gate_up._holder.settings
+        if settings != down._holder.settings:
+            raise ValueError(
+                f"gate_up has {settings} and down has {down._holder.settings}; expected the same. "
+                "Set precision and batch_invariant on the Experts that holds them"
+            )
+        return settings
+
     def _multiply(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Operands, down: Operands
     ) -> Tensor:
-        layers = self._layers()
+        layers, settings = self._layers(), self._settings()
         if not fits_moe(layers, gate_up.input_scale, down.input_scale):
-            return self._step_by_step(x, ids, weights, gate_up, down)
+            return self._step_by_step(x, ids, weights, gate_up, down, settings)
         return moe(
             x,
             gate_up.weight,
@@ -133,10 +171,18 @@ class Experts(torch.nn.Module):
             gate_up_bias=gate_up.bias,
             down_bias=down.bias,
             input_format=layers[0].activations,
+            precision=settings.precision,
+            batch_invariant=settings.batch_invariant,
         )
 
     def _step_by_step(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Operands, down: Operands
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Operands,
+        down: Operands,
+        settings: Settings,
     ) -> Tensor:
         """Each product quantises its own input, with each expert's own scale."""
         check_routed(x, ids, weights)
@@ -148,7 +194,14 @@ class Experts(torch.nn.Module):
         for layer, (weight, bias, scale), activation in steps:
             epilogue = Epilogue(activation=activation)
             rows = grouped_product(
-                rows, layer.activations, scale, weight, bias, groups, epilogue=epilogue
+                rows,
+                layer.activations,
+                scale,
+                weight,
+                bias,
+                groups,
+                epilogue=epilogue,
+                settings=settings,
             )
         return combine(rows, routing.places, weights.reshape(count, top_k))
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.settings import Settings
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 
@@ -68,6 +69,13 @@ class Holder(ABC):
 
     def input_scale(self, layer: Layer) -> Tensor | None:
         return None
+
+    @abstractmethod
+    def settings_of(self, layer: Layer) -> Settings: ...
+
+    @abstractmethod
+    def set_settings(self, layer: Layer, settings: Settings) -> None:
+        """Raises `ValueError` if the layer cannot honour them."""
 
     @abstractmethod
     def stack_shape(self, layer: Layer) -> tuple[int, ...]:

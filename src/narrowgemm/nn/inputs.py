@@ -7,9 +7,11 @@ from torch import Tensor
 
 from narrowgemm.errors import require_tensor, wrong_type
 from narrowgemm.formats.format import Format, element_of
+from narrowgemm.nn.settings import DEFAULT_SETTINGS, Settings
 from narrowgemm.operands.call import Call, check_groups, check_wide
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, check_scale_number
 from narrowgemm.operands.groups import INDEX_DTYPES, Groups, check_indices
+from narrowgemm.operands.invariance import require_own_scales, shared_scale_message
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
 from narrowgemm.ops.products import gemm, grouped_gemm, straight_through
 from narrowgemm.ops.quantization import quantize
@@ -68,6 +70,18 @@ def checked_input_scale(
     return scale.to(device).reshape(stack if scale.shape == stack else ())
 
 
+def require_invariant_input(format: Format | None, has_input_scale: bool) -> None:
+    """Raises if a layer's quantiser would make one token's codes depend on another."""
+    if format is None:
+        return
+    remedy = "a calibrated input_scale"
+    if not _has_one_scale(format):
+        require_own_scales("activations", format, remedy, has_input_scale)
+    elif not has_input_scale:
+        cause = "its one scale is taken over the whole batch"
+        raise ValueError(shared_scale_message("activations", format, cause, remedy))
+
+
 def quantize_input(
     x: Tensor, format: Format, scale: Tensor | None, groups: Groups | None = None
 ) -> ScaledTensor:
@@ -91,14 +105,16 @@ def linear_product(
     scale: Tensor | None,
     weight: ScaledTensor,
     bias: Tensor | None,
+    settings: Settings = DEFAULT_SETTINGS,
 ) -> Tensor:
     """A packed `Linear`'s product. With a `format`, `x` is quantised to it, under any `scale`."""
     if format is None:
-        return gemm(x, weight, bias=bias)
+        precision, batch_invariant = settings
+        return gemm(x, weight, bias=bias, precision=precision, batch_invariant=batch_invariant)
     require_tensor("input", x)
     # As one matrix, so that a scale for the whole input does not depend on the batch's shape.
     rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
-    return shaped_like(x, _quantized_product(rows, format, scale, weight, bias))
+    return shaped_like(x, _quantized_product(rows, format, scale, weight, bias, settings))
 
 
 def grouped_product(
@@ -110,15 +126,25 @@ def grouped_product(
     groups: Groups,
     gather: Tensor | None = None,
     epilogue: Epilogue = NO_EPILOGUE,
+    settings: Settings = DEFAULT_SETTINGS,
 ) -> Tensor:
     """A packed `GroupedLinear`'s product, in which each group has its own input scale."""
     if format is None:
-        y: Any = grouped_gemm(x, weight, groups, gather=gather, bias=bias, epilogue=epilogue)
+        y: Any = grouped_gemm(
+            x,
+            weight,
+            groups,
+            gather=gather,
+            bias=bias,
+            epilogue=epilogue,
+            precision=settings.precision,
+            batch_invariant=settings.batch_invariant,
+        )
         return y
     require_tensor("input", x)
     check_groups(groups)
     rows = x if gather is None else _gathered(x, gather)
-    return _quantized_product(rows, format, scale, weight, bias, groups, epilogue)
+    return _quantized_product(rows, format, scale, weight, bias, settings, groups, epilogue)
 
 
 def _quantized_product(
@@ -127,12 +153,25 @@ def _quantized_product(
     scale: Tensor | None,
     weight: ScaledTensor,
     bias: Tensor | None,
+    settings: Settings,
     groups: Groups | None = None,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     """The gradient passes straight through the quantiser."""
+    precision, batch_invariant = settings
+    if batch_invariant:
+        require_invariant_input(format, scale is not None)
     a = quantize_input(x, format, scale, groups)
-    call = Call(a, weight, groups, bias=bias, epilogue=epilogue, out_dtype=x.dtype)
+    call = Call(
+        a,
+        weight,
+        groups,
+        bias=bias,
+        epilogue=epilogue,
+        out_dtype=x.dtype,
+        precision=precision,
+        batch_invariant=batch_invariant,
+    )
     return straight_through(x, call)
 
 

@@ -38,6 +38,8 @@ class Linear(Weighted, torch.nn.Linear):
         input_scale: a calibrated scale for the input, in place of one from its amax: the global
             scale of "nvfp4", or the one scale of "fp8_tensor". It multiplies.
         recipe: in place of those three. `weight` is then an ordinary Parameter.
+        precision: as in `gemm`: "high" by default. A recipe has its own.
+        batch_invariant: as in `gemm`. "nvfp4" and "fp8_tensor" inputs then need `input_scale`.
 
     Example:
         >>> layer = ng.nn.Linear(64, 8, weights="mxfp4", activations="mxfp8")
@@ -59,10 +61,20 @@ class Linear(Weighted, torch.nn.Linear):
         activations: Format | str | None = None,
         input_scale: Tensor | float | None = None,
         recipe: Recipe | str | None = None,
+        precision: str | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         weight, drawn_bias = initial_tensors((out_features, in_features), bias, device, dtype)
         packing = {"weights": weights, "activations": activations, "input_scale": input_scale}
-        self._set_up(weight, drawn_bias, recipe=recipe, dtype=dtype, **packing)
+        self._set_up(
+            weight,
+            drawn_bias,
+            recipe=recipe,
+            dtype=dtype,
+            precision=precision,
+            batch_invariant=batch_invariant,
+            **packing,
+        )
 
     @classmethod
     def from_float(
@@ -91,7 +103,7 @@ class Linear(Weighted, torch.nn.Linear):
         return self._holder.linear(self, weight, bias, input)
 
     def _call_of(self, x: Tensor) -> Call:
-        return Call(x, self._holder.operand(self), bias=bias_of(self))
+        return Call(x, self._holder.operand(self), bias=bias_of(self), **self._settings._asdict())
 
 
 class GroupedLinear(Weighted):
@@ -120,12 +132,22 @@ class GroupedLinear(Weighted):
         activations: Format | str | None = None,
         input_scale: Tensor | float | None = None,
         recipe: Recipe | str | None = None,
+        precision: str | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         weight, drawn_bias = initial_tensors(
             (num_groups, out_features, in_features), bias, device, dtype
         )
         packing = {"weights": weights, "activations": activations, "input_scale": input_scale}
-        self._set_up(weight, drawn_bias, recipe=recipe, dtype=dtype, **packing)
+        self._set_up(
+            weight,
+            drawn_bias,
+            recipe=recipe,
+            dtype=dtype,
+            precision=precision,
+            batch_invariant=batch_invariant,
+            **packing,
+        )
 
     @classmethod
     def from_float(

@@ -8,8 +8,14 @@ from torch.nn import Module
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.holder import Conversion, Holder, Layer
 from narrowgemm.nn.recipes.recipe import formats_of
+from narrowgemm.nn.settings import Settings
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
+
+NOT_INVARIANT = (
+    "a layer that trains under a recipe cannot be batch-invariant, since recipes take scales and "
+    "sums over the whole batch; expected packed layers, as quantize_model makes of it"
+)
 
 
 class MasterHolder(Holder):
@@ -58,6 +64,18 @@ class MasterHolder(Holder):
 
     def delete_weight(self, layer: Layer) -> None:
         del layer._computed_weight
+
+    def settings_of(self, layer: Layer) -> Settings:
+        return Settings(layer.recipe.precision)
+
+    def set_settings(self, layer: Layer, settings: Settings) -> None:
+        if settings.batch_invariant:
+            raise ValueError(NOT_INVARIANT)
+        if settings.precision != layer.recipe.precision:
+            raise ValueError(
+                f"precision is {settings.precision!r}, and the layer's recipe has "
+                f"{layer.recipe.precision!r}; expected it as the Recipe's own precision"
+            )
 
     def stack_shape(self, layer: Layer) -> tuple[int, ...]:
         return tuple(layer.weight.shape[:-2])

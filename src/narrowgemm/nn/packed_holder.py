@@ -13,9 +13,10 @@ from narrowgemm.errors import require_memory
 from narrowgemm.formats.format import Format, element_of
 from narrowgemm.nn import borrowing, overwriting, stored
 from narrowgemm.nn.holder import Conversion, Holder, Layer, bias_of
-from narrowgemm.nn.inputs import autocast, grouped_product, linear_product
+from narrowgemm.nn.inputs import autocast, grouped_product, linear_product, require_invariant_input
 from narrowgemm.nn.read_only import READ_ONLY, ReadOnlyWeight
 from narrowgemm.nn.save_guard import guard_saving
+from narrowgemm.nn.settings import DEFAULT_SETTINGS, Settings
 from narrowgemm.nn.stored import GLOBAL_SCALE
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
@@ -39,6 +40,8 @@ class PackedHolder(Holder):
         padding: the codes at the end of each row that only fill its last bytes.
         dtype: that in which `.weight` reads. It follows the casts of the module.
     """
+
+    settings = DEFAULT_SETTINGS  # also those of a layer that was pickled without any
 
     def __init__(
         self, format: Format, keys: stored.Keys, shape: Sequence[int], dtype: torch.dtype
@@ -82,6 +85,19 @@ class PackedHolder(Holder):
         require_memory(self.keys.input_scale, bits)
         return stored.as_floats("input scales", bits)
 
+    def settings_of(self, layer: Layer) -> Settings:
+        return self.settings
+
+    def check_settings(self, layer: Layer, settings: Settings) -> None:
+        if settings.batch_invariant:
+            is_static = layer._buffers.get(self.keys.input_scale) is not None
+            require_invariant_input(layer.activations, is_static)
+
+    def set_settings(self, layer: Layer, settings: Settings) -> None:
+        self.check_settings(layer, settings)
+        self.settings = settings
+        self._kind = f"{self.format._spelling} {layer.out_features} {layer.in_features} {settings}"
+
     # The weight, and its products.
 
     def operand(self, layer: Layer) -> ScaledTensor:
@@ -93,7 +109,7 @@ class PackedHolder(Holder):
     def linear(self, layer: Layer, weight: Any, bias: Tensor | None, input: Tensor) -> Tensor:
         format = layer.activations
         scale = None if format is None else self.input_scale(layer)
-        return linear_product(autocast(input), format, scale, weight, bias)
+        return linear_product(autocast(input), format, scale, weight, bias, self.settings)
 
     def grouped(
         self,
@@ -106,7 +122,9 @@ class PackedHolder(Holder):
     ) -> Tensor:
         format = layer.activations
         scale = None if format is None else self.input_scale(layer)
-        return grouped_product(autocast(input), format, scale, weight, bias, groups, gather)
+        return grouped_product(
+            autocast(input), format, scale, weight, bias, groups, gather, settings=self.settings
+        )
 
     def forward_linear(self, layer: Layer, input: Tensor) -> Tensor:
         """On a CPU, a call like an earlier one goes straight to its kernel."""
@@ -124,7 +142,10 @@ class PackedHolder(Holder):
                     return y
         format, weight, bias = layer.activations, self.operand(layer), bias_of(layer)
         if format is None:
-            return gemm(autocast(input), weight, bias=bias)
+            precision, invariant = self.settings
+            return gemm(
+                autocast(input), weight, bias=bias, precision=precision, batch_invariant=invariant
+            )
         return self.linear(layer, weight, bias, input)
 
     def formats(self, layer: Layer) -> list[Format]:

@@ -17,6 +17,7 @@ from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.inputs import grouped_product, linear_product
 from narrowgemm.nn.linear import Operands
 from narrowgemm.nn.offloading import Offload, offloads
+from narrowgemm.nn.settings import DEFAULT_SETTINGS, Settings
 from narrowgemm.nn.weighted import Weighted, packed_holder
 from narrowgemm.operands.call import check_operand
 from narrowgemm.operands.groups import INDEX_DTYPES, Groups
@@ -33,6 +34,8 @@ def warm_up(
     *,
     dtype: torch.dtype | None = None,
     top_k: int | None = None,
+    precision: str | None = None,
+    batch_invariant: bool | None = None,
     progress: bool = True,
 ) -> None:
     """Compiles, in parallel, every kernel that inference on 1 to `max_tokens` tokens can need.
@@ -48,6 +51,7 @@ def warm_up(
             and fp32 on a CPU. Under autocast, give autocast's.
         top_k: how many experts each token chooses. By default that of the router beside them, or
             of the model's config.
+        precision, batch_invariant: for a bare weight, as in `gemm`. Layers have their own.
         progress: whether to show a progress bar, in a terminal or a notebook.
 
     Example:
@@ -57,7 +61,13 @@ def warm_up(
     """
     if not isinstance(progress, bool):
         raise wrong_type("progress", progress, "a bool")
-    rehearse(rehearsals_of(model_or_weight, max_tokens, dtype, top_k), progress)
+    if isinstance(model_or_weight, Module) and (precision, batch_invariant) != (None, None):
+        raise ValueError(
+            "precision or batch_invariant is given with a module, whose layers have their own; "
+            "set them with nn.configure, and then call warm_up without them"
+        )
+    settings = DEFAULT_SETTINGS.changed(precision, batch_invariant)
+    rehearse(rehearsals_of(model_or_weight, max_tokens, dtype, top_k, settings), progress)
 
 
 @torch.no_grad()
@@ -66,8 +76,9 @@ def rehearsals_of(
     max_tokens: int,
     dtype: torch.dtype | None = None,
     top_k: int | None = None,
+    settings: Settings = DEFAULT_SETTINGS,
 ) -> list[Rehearsal]:
-    """One for each distinct kind of layer."""
+    """One for each distinct kind of layer. `settings` are those of a bare weight."""
     _check_count("max_tokens", max_tokens)
     if top_k is not None:
         _check_count("top_k", top_k)
@@ -76,7 +87,7 @@ def rehearsals_of(
     if dtype is not None and dtype not in WIDE_DTYPES:
         raise ValueError(f"dtype is {dtype}; expected one of {', '.join(map(str, WIDE_DTYPES))}")
     if isinstance(model_or_weight, ScaledTensor):
-        layers = [_bare_weight(model_or_weight, dtype)]
+        layers = [_bare_weight(model_or_weight, dtype, settings)]
     elif isinstance(model_or_weight, Module):
         layers = list(_packed_layers(model_or_weight, dtype, top_k))
     else:
@@ -127,13 +138,15 @@ def _check_count(argument: str, value: int) -> None:
         raise ValueError(f"{argument} is {value}; expected a positive number")
 
 
-def _bare_weight(weight: ScaledTensor, dtype: torch.dtype | None) -> _PackedLayer:
+def _bare_weight(
+    weight: ScaledTensor, dtype: torch.dtype | None, settings: Settings
+) -> _PackedLayer:
     check_operand("weight", weight)
     if weight.ndim not in (2, 3):
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected [N, K] or [E, N, K]")
     operands = Operands(weight, None, None)
     dtype = dtype or (torch.float32 if weight.device.type == "cpu" else torch.bfloat16)
-    return _linear(operands, None, dtype, _device_of("weight", operands, None))
+    return _linear(operands, None, settings, dtype, _device_of("weight", operands, None))
 
 
 def _packed_layers(
@@ -149,14 +162,16 @@ def _packed_layers(
             both = _operands_of(label, first), _operands_of(label, second)
             choices = top_k or _top_k_around(name, modules)
             tokens = dtype or packed_holder(first).dtype
-            settings = module.activation, first.activations, second.activations, choices, tokens
+            formats = first.activations, second.activations
+            settings = module.activation, formats, module._settings(), choices, tokens
             run = functools.partial(_run_experts, module, choices, tokens)
             yield _PackedLayer(run, settings, both, _device_of(label, both, offloaded.get(first)))
         elif isinstance(module, Weighted) and module.format and module not in in_experts:
             operands = _operands_of(label, module)
             device = _device_of(label, operands, offloaded.get(module))
+            holder = packed_holder(module)
             yield _linear(
-                operands, module.activations, dtype or packed_holder(module).dtype, device
+                operands, module.activations, holder.settings, dtype or holder.dtype, device
             )
 
 
@@ -198,23 +213,32 @@ def _top_k_around(name: str, modules: dict[str, Module]) -> int:
 
 
 def _linear(
-    operands: Operands, format: Format | None, dtype: torch.dtype, device: torch.device
+    operands: Operands,
+    format: Format | None,
+    settings: Settings,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> _PackedLayer:
-    run = functools.partial(_run_linear, format, dtype)
-    return _PackedLayer(run, (format, dtype), operands, device)
+    run = functools.partial(_run_linear, format, settings, dtype)
+    return _PackedLayer(run, (format, settings, dtype), operands, device)
 
 
 def _run_linear(
-    format: Format | None, dtype: torch.dtype, m: int, device: torch.device, operands: Operands
+    format: Format | None,
+    settings: Settings,
+    dtype: torch.dtype,
+    m: int,
+    device: torch.device,
+    operands: Operands,
 ) -> None:
     weight, bias, input_scale = operands
     x = torch.zeros(m, weight.shape[-1], dtype=dtype, device=device)
     if weight.ndim == 2:
-        linear_product(x, format, input_scale, weight, bias)
+        linear_product(x, format, input_scale, weight, bias, settings)
         return
     for make, index_dtype in itertools.product((Groups.from_sizes, Groups.from_ends), INDEX_DTYPES):
         groups = make(torch.zeros(len(weight), dtype=index_dtype, device=device))
-        grouped_product(x, format, input_scale, weight, bias, groups)
+        grouped_product(x, format, input_scale, weight, bias, groups, settings=settings)
 
 
 def _run_experts(

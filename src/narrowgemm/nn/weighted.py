@@ -20,6 +20,7 @@ from narrowgemm.nn.master_holder import MasterHolder
 from narrowgemm.nn.packed_holder import PackedHolder
 from narrowgemm.nn.read_only import READ_ONLY
 from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe
+from narrowgemm.nn.settings import Settings
 from narrowgemm.operands.call import check_operand, check_wide
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.quantization import quantize
@@ -57,6 +58,8 @@ class Weighted(Module):
         input_scale: Tensor | float | None = None,
         recipe: Recipe | str | None = None,
         dtype: torch.dtype | None = None,
+        precision: str | None = None,
+        batch_invariant: bool = False,
     ) -> Self:
         """A layer around `weight`, which has K last.
 
@@ -67,7 +70,7 @@ class Weighted(Module):
             bias: a Parameter becomes the layer's, and so is tied to any module that holds it.
                 Another tensor is borrowed.
             weights, scale_rule: how a float weight is quantised, as in `quantize`.
-            activations, input_scale, recipe: as in the constructor.
+            activations, input_scale, recipe, precision, batch_invariant: as in the constructor.
             dtype: that in which a packed layer's `.weight` reads: by default the float weight's,
                 or else the bias's.
 
@@ -87,6 +90,8 @@ class Weighted(Module):
             input_scale=input_scale,
             recipe=recipe,
             dtype=dtype,
+            precision=precision,
+            batch_invariant=batch_invariant,
         )
         return layer
 
@@ -99,6 +104,24 @@ class Weighted(Module):
     def input_scale(self) -> Tensor | None:
         """The input's static scale, in fp32, if the layer has one."""
         return self._holder.input_scale(self)
+
+    @property
+    def precision(self) -> str:
+        """That of the layer's products, as in `gemm`. It can be assigned."""
+        return self._settings.precision
+
+    @precision.setter
+    def precision(self, value: str) -> None:
+        self._holder.set_settings(self, self._settings.changed(value, None))
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a token's result has the same bits in any batch. It can be assigned."""
+        return self._settings.batch_invariant
+
+    @batch_invariant.setter
+    def batch_invariant(self, value: bool) -> None:
+        self._holder.set_settings(self, self._settings.changed(None, value))
 
     @property
     def weight(self) -> Tensor:
@@ -143,8 +166,14 @@ class Weighted(Module):
             "bias": bias_of(self) is not None,
             "weights": self.format,
             "activations": self.activations,
+            "precision": None if self.recipe or self.precision == "high" else self.precision,
+            "batch_invariant": self.batch_invariant or None,
         }
         return ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+
+    @property
+    def _settings(self) -> Settings:
+        return self._holder.settings_of(self)
 
     @property
     def _float_names(self) -> list[str]:
@@ -162,6 +191,8 @@ class Weighted(Module):
         *,
         recipe: Recipe | str | None,
         dtype: torch.dtype | None,
+        precision: str | None = None,
+        batch_invariant: bool = False,
         **packing: Any,
     ) -> None:
         Module.__init__(self)  # not `torch.nn.Linear`'s, which would allocate a float weight
@@ -174,6 +205,7 @@ class Weighted(Module):
         else:
             _refuse("a recipe, which sets every format", **packing)
             self._hold_master(weight, recipe)
+        self._holder.set_settings(self, self._settings.changed(precision, batch_invariant))
         if bias is not None and not isinstance(bias, Parameter):
             borrowing.mark_borrowed([bias])
         self.register_parameter("bias", None if bias is None else _as_parameter(bias))

@@ -17,7 +17,7 @@ def key_and_tensors(call: Call) -> tuple[Hashable, list[Tensor]]:
     The key says which tensors there are, and gives the shapes of the main ones. `out` is the last
     tensor. This runs at every product, so it calls no helper.
     """
-    key: list[object] = [call.out_dtype, call.precision, call.backend]
+    key: list[object] = [call.out_dtype, call.precision, call.backend, call.batch_invariant]
     tensors: list[Tensor] = []
     values: tuple[Any, ...] = (call.a, call.b, call.groups, call.gather, call.bias, call.out)
     epilogue = call.epilogue

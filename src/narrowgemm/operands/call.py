@@ -17,8 +17,10 @@ from narrowgemm.errors import (
     wrong_type,
 )
 from narrowgemm.formats.elements import PLAIN_DTYPES, WIDE_DTYPES
+from narrowgemm.formats.format import as_format, block_sides
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated, reads_c
 from narrowgemm.operands.groups import Groups, check_indices
+from narrowgemm.operands.invariance import require_own_scales
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, require_parts, tensors_of
 
 # Kernels count rows, columns and tiles in 32 bits, and address in 64.
@@ -41,6 +43,7 @@ class Call(NamedTuple):
     out: Operand | None = None
     precision: str = "high"
     backend: str | None = None
+    batch_invariant: bool = False
 
 
 # `Call(...)` at a third of the cost, since a call to a class first gathers its keywords in a dict.
@@ -120,6 +123,8 @@ def check(call: Call) -> Result:
     if is_too_long((*shape, call.a.shape[-1])):
         raise ValueError(f"a and b give a {shape} product; expected no axis beyond {LONGEST_AXIS}")
     _check_addends(call, shape)
+    if call.batch_invariant is not False:
+        _check_invariance(call)
     if isinstance(call.epilogue.activation, Gated):
         if shape[-1] % 2:
             raise ValueError(f"b has {shape[-1]} rows; expected an even number, for gate and up")
@@ -196,6 +201,7 @@ def calls_of_lists(call: Call) -> list[Call]:
             out=out[i],
             precision=call.precision,
             backend=call.backend,
+            batch_invariant=call.batch_invariant,
         )
         for i in range(count)
     ]
@@ -297,6 +303,22 @@ def _check_addends(call: Call, shape: tuple[int, ...]) -> None:
     given = epilogue.out_global_scale
     if given is not None and not isinstance(given, int | float):
         check_wide("out_global_scale", given, (), (1,), *each, shape[:-2], shape[:-1])
+
+
+def _check_invariance(call: Call) -> None:
+    if call.batch_invariant is not True:
+        raise wrong_type("batch_invariant", call.batch_invariant, "a bool")
+    if layout_of(call) == Layout.k_grouped:
+        raise ValueError(
+            "groups divide K, so the product sums over tokens and cannot be batch-invariant; "
+            "expected groups of rows"
+        )
+    if isinstance(call.a, ScaledTensor) and block_sides(call.a.format)[0] > 1:
+        require_own_scales("a", call.a.format)
+    if (format := call.epilogue.out_format) is not None:
+        is_static = call.epilogue.out_global_scale is not None
+        remedy = "a calibrated out_global_scale"
+        require_own_scales("out_format", as_format(format), remedy, is_static)
 
 
 def _result_dtype(call: Call) -> torch.dtype:

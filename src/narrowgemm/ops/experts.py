@@ -13,6 +13,7 @@ from narrowgemm.formats.rules import output_rule
 from narrowgemm.operands.call import Call, check_operand, check_wide, new_call
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, Gated
 from narrowgemm.operands.groups import Groups, check_indices
+from narrowgemm.operands.invariance import require_own_scales
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.ops.operator import wants_gradient
 from narrowgemm.ops.products import straight_through
@@ -37,6 +38,7 @@ def moe(
     expert_map: Tensor | None = None,
     precision: str = "high",
     backend: str | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Routes each token to its experts, runs them, and sums their results. The host never waits.
 
@@ -49,7 +51,7 @@ def moe(
         gate_up_bias, down_bias: [E, rows of the weight], or one row for all experts.
         input_format: quantises the input of both products. Gradients pass straight through that.
         expert_map: for each id, the local expert or -1.
-        precision, backend: as in `gemm`.
+        precision, backend, batch_invariant: as in `gemm`.
 
     Example:
         >>> gate_up = ng.quantize(torch.randn(4, 2 * 32, 64), "nvfp4")  # 4 experts
@@ -68,6 +70,7 @@ def moe(
         input_format=format,
         precision=precision,
         backend=backend,
+        batch_invariant=batch_invariant,
     )
     layer.check(x, topk_ids, topk_weights, expert_map)
     count, top_k = math.prod(x.shape[:-1]), topk_ids.shape[-1]
@@ -90,11 +93,14 @@ class ExpertLayer(NamedTuple):
     input_format: Format | None
     precision: str
     backend: str | None
+    batch_invariant: bool = False
 
     def check(self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None) -> None:
         is_gated = isinstance(self.activation, Gated)
         if not is_gated:
             require_one_of("activation", self.activation, (None, *ACTIVATIONS))
+        if self.batch_invariant and self.input_format is not None:
+            require_own_scales("input_format", self.input_format)
         _check_weights(x, self, is_gated)
         _check_routing(x, ids, weights, expert_map)
 
@@ -135,6 +141,7 @@ class ExpertLayer(NamedTuple):
             out_dtype=hidden_dtype if out_format is None else None,
             precision=self.precision,
             backend=self.backend,
+            batch_invariant=self.batch_invariant,
         )
         hidden = straight_through(None if format is None else tokens, first)
         unquantized = hidden if quantizes_apart else None
@@ -149,6 +156,7 @@ class ExpertLayer(NamedTuple):
             out_dtype=tokens.dtype,
             precision=self.precision,
             backend=self.backend,
+            batch_invariant=self.batch_invariant,
         )
         return straight_through(unquantized, second)
 

@@ -39,9 +39,14 @@ def _scaled_tensor(*, _padding: int, **parts: Any) -> ScaledTensor:
     return assemble(padding=_padding, **parts)
 
 
+def _call_2(*, batch_invariant: int, **slots: Any) -> Call:
+    return Call(batch_invariant=bool(batch_invariant), **slots)  # a bool travels as an int
+
+
 # Never edit a record, nor derive its slots from the class. To add or drop a slot, append a record
 # with the next version in its tag, such as "Call/2"; a tag without a number is version 1. Every
-# record is read, and the last one of each class is written.
+# record is read, and the last one of each class is written. The exception is a call that is not
+# batch-invariant, which is written as version 1 so that the first release can read it too.
 RECORDS = {
     "Call": Record(
         Call,
@@ -63,6 +68,14 @@ RECORDS = {
         ScaledTensor,
         ("data", "scale", "format", "global_scale", "scale_layout", "_padding"),
         _scaled_tensor,
+    ),
+    "Call/2": Record(
+        Call,
+        (
+            *("a", "b", "groups", "gather", "bias"),
+            *("epilogue", "out_dtype", "out", "precision", "backend", "batch_invariant"),
+        ),
+        _call_2,
     ),
 }
 _WRITTEN = {record.kind: (tag, record.slots) for tag, record in RECORDS.items()}
@@ -135,7 +148,7 @@ def _write(value: Any, tensors: list[Tensor], floats: list[float], ints: list[in
         floats.append(value)
         return "('float',)"
     if isinstance(value, (int, torch.SymInt)):
-        ints.append(value)  # type: ignore[arg-type]
+        ints.append(int(value) if isinstance(value, bool) else value)  # type: ignore[arg-type]
         return "('int',)"
     if isinstance(value, torch.dtype):
         return f"('dtype', {str(value).removeprefix('torch.')!r})"
@@ -143,6 +156,8 @@ def _write(value: Any, tensors: list[Tensor], floats: list[float], ints: list[in
         return "('no epilogue',)"
     for kind, (tag, slots) in _WRITTEN.items():
         if isinstance(value, kind):
+            if isinstance(value, Call) and not value.batch_invariant:
+                tag, slots = "Call", RECORDS["Call"].slots
             parts = [_write(getattr(value, slot), tensors, floats, ints) for slot in slots]
             return f"({tag!r}, {', '.join(parts)})"
     if not isinstance(value, (list, tuple)):

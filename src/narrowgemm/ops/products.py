@@ -29,6 +29,7 @@ from narrowgemm.torch_internals import is_traced
 class _KernelOptions(TypedDict, total=False):
     precision: str
     backend: str | None
+    batch_invariant: bool
 
 
 # Only an epilogue's `out_format` makes a result a ScaledTensor, and it excludes `out_dtype`.
@@ -76,6 +77,7 @@ def gemm(
     out: Tensor | None = None,
     precision: str = "high",
     backend: str | None = None,
+    batch_invariant: bool = False,
 ) -> Operand:
     """a @ b.T, with K last in both, as in `F.linear`. Any two formats may meet.
 
@@ -89,12 +91,14 @@ def gemm(
         out: is overwritten and returned. It may share memory only with `c`.
         precision: "exact", "high" or "fast".
         backend: forces a backend, or one kernel by the name that `explain` gives it.
+        batch_invariant: gives each row of `a` the same bits, whatever other rows share the call.
 
     Returns:
         A tensor, or a `ScaledTensor` if the epilogue has an `out_format`.
 
     Raises:
         UnsupportedError: `backend` cannot serve this call.
+        ValueError: `batch_invariant` is asked for with a scale that the whole batch decides.
 
     Example:
         >>> weight = ng.quantize(torch.ones(8, 64), "mxfp4")
@@ -112,6 +116,7 @@ def gemm(
         out=out,
         precision=precision,
         backend=backend,
+        batch_invariant=batch_invariant,
     )
     result = None if traced else execution.run_directly(call, None, recorder)
     return through_operator([call])[0] if result is None else result
@@ -204,6 +209,7 @@ def grouped_gemm(
     out: Tensor | Sequence[Tensor] | None = None,
     precision: str = "high",
     backend: str | None = None,
+    batch_invariant: bool = False,
 ) -> Operand | Sequence[Operand]:
     """A product for each group, as in `gemm`. Rows in no group are zero.
 
@@ -237,6 +243,7 @@ def grouped_gemm(
         out=out,
         precision=precision,
         backend=backend,
+        batch_invariant=batch_invariant,
     )
     if isinstance(a, (list, tuple)):
         return _list_of_products(calls_of_lists(call))
@@ -259,6 +266,7 @@ def explain(
     out: Tensor | Sequence[Tensor] | None = None,
     precision: str = "high",
     backend: str | None = None,
+    batch_invariant: bool = False,
 ) -> Plan:
     """Which kernel `gemm` or `grouped_gemm` would run, and why each of the others would not.
 
@@ -284,6 +292,7 @@ def explain(
         out=out,
         precision=precision,
         backend=backend,
+        batch_invariant=batch_invariant,
     )
     calls = calls_of_lists(call) if isinstance(a, list | tuple) else [call]
     if not calls:

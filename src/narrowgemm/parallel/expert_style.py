@@ -72,6 +72,8 @@ class ShardedExperts(Experts):
             gate_up_bias=local(self.gate_up.bias),
             down_bias=local(self.down.bias),
             input_format=self.gate_up.activations,
+            precision=self.precision,
+            batch_invariant=self.batch_invariant,
         )
         return y.to(hidden_states.dtype)
 

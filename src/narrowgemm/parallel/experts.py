@@ -31,6 +31,7 @@ def moe(
     input_format: Format | str | None = None,
     precision: str = "high",
     backend: str | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`narrowgemm.moe` of this rank's tokens, which travel to their experts and back.
 
@@ -69,6 +70,7 @@ def moe(
         input_format=format,
         precision=precision,
         backend=backend,
+        batch_invariant=batch_invariant,
     )
     layer.check(x, topk_ids, topk_weights, None)
     count, top_k = math.prod(x.shape[:-1]), topk_ids.shape[-1]

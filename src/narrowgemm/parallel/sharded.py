@@ -37,7 +37,9 @@ class Sharded(Weighted):
         mesh, cut, _, layout, use_local_output = self.sharding
         x = self._whole_input(input) if cut.axis == N_AXIS else self._part_of_input(input)
         y = self._multiply(*self._local_tensors(), x, *routing, **named_routing)
-        if cut.axis == K_AXIS:
+        if cut.axis == K_AXIS and self.batch_invariant and not layout.is_partial():
+            spread = DTensor.from_local(_summed_in_order(y, mesh), mesh, [Replicate()])
+        elif cut.axis == K_AXIS:
             spread = DTensor.from_local(y, mesh, [Partial()])
         elif use_local_output and _is_by_feature(layout, y):
             return y
@@ -110,6 +112,12 @@ class ShardedLinear(Sharded, Linear):
 
 class ShardedGroupedLinear(Sharded, GroupedLinear):
     pass
+
+
+def _summed_in_order(y: Tensor, mesh: DeviceMesh) -> Tensor:
+    """The sum over ranks, in fp32. An all-reduce would order it by a value's place in `y`."""
+    first, *others = DTensor.from_local(y[None], mesh, [Shard(0)]).full_tensor().unbind()
+    return sum(others, first.float()).to(y.dtype)
 
 
 def _is_by_feature(layout: Placement, x: Tensor) -> bool:

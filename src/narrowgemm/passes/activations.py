@@ -1,5 +1,6 @@
 """The activations of an epilogue, and their gradients, in plain PyTorch."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,11 @@ from narrowgemm.hardware.target import runs_triton
 from narrowgemm.operands.epilogue import Gated
 
 aten = torch.ops.aten
+
+# On a CPU, torch computes most values with vector instructions, and those left over at the end of a
+# row or of a thread's share with scalar ones, which round differently. It leaves none over from a
+# multiple of _WHOLE_VECTORS values, and gives up to _ONE_THREAD values to a single thread.
+_WHOLE_VECTORS, _ONE_THREAD = 256, 1 << 14
 
 
 class _Formulas(NamedTuple):
@@ -46,16 +52,28 @@ _FORMULAS = {
 }
 
 
-def activated(x: Tensor, activation: Gated | str | None) -> Tensor:
+def activated(x: Tensor, activation: Gated | str | None, batch_invariant: bool = False) -> Tensor:
     if activation is None:
         return x
+    name = activation.activation if isinstance(activation, Gated) else activation
+    forward = _FORMULAS[name].forward
+    if batch_invariant and x.is_cpu:
+        forward = functools.partial(_in_whole_vectors, forward)
     if not isinstance(activation, Gated):
-        return _FORMULAS[activation].forward(x, 1.0)
+        return forward(x, 1.0)
     gate, up = _gate_and_up(x, activation)
     if activation.limit is not None:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    forward = _FORMULAS[activation.activation].forward
     return forward(gate, activation.alpha) * (up + activation.up_offset)
+
+
+def _in_whole_vectors(
+    forward: Callable[[Tensor, float], Tensor], x: Tensor, slope: float
+) -> Tensor:
+    """`forward(x, slope)`, with the same instructions for a value wherever it lies."""
+    padded = F.pad(x.flatten(), (0, -x.numel() % _WHOLE_VECTORS)).contiguous()
+    pieces = [forward(piece, slope) for piece in padded.split(_ONE_THREAD)]
+    return torch.cat(pieces)[: x.numel()].view(x.shape)
 
 
 def activation_gradient(

@@ -37,7 +37,7 @@ def apply_epilogue(accumulator: Tensor, pending: PendingScales, call: Call) -> N
         accumulator += c.float() * epilogue.beta
     if call.bias is not None:
         accumulator += call.bias
-    y = activated(accumulator, epilogue.activation)
+    y = activated(accumulator, epilogue.activation, call.batch_invariant)
     if y is not out:
         out.copy_(saturating_cast(y, out.dtype) if out.element_size() == 1 else y)
 

@@ -28,6 +28,7 @@ _STRIP_TOKENS, _RUN = 16, 32  # as in the C source
 _WHOLE_AXIS_SHIFT = 62  # the logarithm of a block's side, where it spans an axis
 _FAILURE = "the product ran out of memory, or torch's thread pool failed"
 _AVX2_OPTIONS = ("-mavx2", "-mfma", "-mf16c")
+_INVARIANT_OPTIONS = ("-DBATCH_INVARIANT", "-ffp-contract=off")
 
 
 def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
@@ -85,12 +86,14 @@ Multiply = Callable[[Tensor, Operand, Tensor, Iterable[GroupRows], range], None]
 
 
 class _EntryPoint:
-    """A function of the library, built for the weights that `spec` describes."""
+    """A function of the library, built for a problem's weights."""
 
-    def __init__(self, name: str, spec: OperandSpec, avx2: bool) -> None:
+    def __init__(self, name: str, problem: Problem, avx2: bool) -> None:
+        spec = problem.b
+        library = load(compiler_options(spec, avx2, problem.batch_invariant))
         # It takes a pointer to its arguments and `parallel_for`, and returns 0 if all went well.
         # Declaring that in `argtypes` would only slow each call.
-        self.function = getattr(load(compiler_options(spec, avx2)), f"narrowgemm_{name}")
+        self.function = getattr(library, f"narrowgemm_{name}")
         self.parallel_for = c_void_p(_parallel_for())
         # Held here, since `weights` has only their addresses.
         self._tables = tables = _tables(spec.element, spec.format and spec.format.scale)
@@ -106,8 +109,8 @@ class _EntryPoint:
         )
 
 
-def prepare(spec: OperandSpec, avx2: bool) -> Multiply:
-    kernel = _EntryPoint("product", spec, avx2)
+def prepare(problem: Problem, avx2: bool) -> Multiply:
+    kernel, spec = _EntryPoint("product", problem, avx2), problem.b
     data_step, scale_step, global_step = [
         view.matrix_stride * view.dtype.itemsize if view else 0
         for view in (spec.data, spec.scale, spec.global_scale)
@@ -153,7 +156,7 @@ def is_linear(problem: Problem) -> bool:
 
 def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
     """The whole call in C, from its addresses alone."""
-    kernel = _EntryPoint("linear", problem.b, avx2)
+    kernel = _EntryPoint("linear", problem, avx2)
     layout = bytes(
         _LinearLayout(
             weights=kernel.weights,
@@ -192,8 +195,10 @@ def _layout(view: View) -> _PlainLayout:
     )
 
 
-def compiler_options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
-    """The macros that weights.h lists."""
+def compiler_options(
+    spec: OperandSpec, avx2: bool, batch_invariant: bool = False
+) -> tuple[str, ...]:
+    """Mostly the macros that weights.h lists."""
     element = spec.element
     bits = element.bits if element else 8 * spec.data.dtype.itemsize
     sides = block_sides(spec.format) if spec.format else (0, 0)
@@ -223,6 +228,7 @@ def compiler_options(spec: OperandSpec, avx2: bool) -> tuple[str, ...]:
     return (
         *(f"-D{name}={value}" for name, value in macros.items()),
         *(_AVX2_OPTIONS if avx2 else ()),
+        *(_INVARIANT_OPTIONS if batch_invariant else ()),
     )
 
 

@@ -6,6 +6,7 @@
 // - many_tokens.h dequantises a panel of weights into the cache, and runs a GEMM microkernel on it.
 // - one_token.h is a special case of the first, for M = 1 and NVFP4.
 //
+// Each sums in its own order. Under BATCH_INVARIANT, invariant.h takes the place of all three.
 // Threads divide N, so one thread accumulates each result, in an order that never changes.
 #include "weights.h"
 
@@ -70,16 +71,24 @@ INLINE void pack_run(const ProductArguments* p, int64_t token, int64_t k, float*
   }
 }
 
+#ifdef BATCH_INVARIANT
+#include "invariant.h"
+#else
 #include "few_tokens.h"
 #include "many_tokens.h"
 #if IS_NVFP4 && USE_AVX2 && !SWIZZLED
 #define HAS_ONE_TOKEN
 #include "one_token.h"
 #endif
+#endif
 
 EXPORT int32_t narrowgemm_product(ProductArguments* p, ParallelFor* parallel_for) {
   // Waking a thread is worth it from about this many multiply-adds.
   const int64_t grain_rows = ceil_div(1 << 16, p->m * padded_k(p) + 1);
+#ifdef BATCH_INVARIANT
+  const int32_t status = parallel_for(0, ceil_div(p->m, TILE_TOKENS), 4, pack_tiles, p);
+  return status ? status : parallel_for(0, p->n, grain_rows, multiply_invariant, p);
+#else
 #ifdef HAS_ONE_TOKEN
   if (suits_one_token(p)) {
     pack_spans(p);
@@ -92,6 +101,7 @@ EXPORT int32_t narrowgemm_product(ProductArguments* p, ParallelFor* parallel_for
   }
   const int32_t status = parallel_for(0, ceil_div(p->m, STRIP_TOKENS), 1, pack_strips, p);
   return status ? status : parallel_for(0, p->n, grain_rows, multiply_many, p);
+#endif
 }
 
 #include "linear.h"
