@@ -1,5 +1,6 @@
 """Quantises a float checkpoint into another, holding one matrix at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
@@ -16,19 +17,14 @@ from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.reader import Reader, layer_order
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.checkpoint.writer import Writer
-from narrowgemm.formats.format import Format
+from narrowgemm.conventions import DOWN
+from narrowgemm.nn.options import Options, Packing
+from narrowgemm.nn.rounding import Rounded, Rounding, Site, to_nearest
 from narrowgemm.nn.siblings import amax_of, shared_global_scale
-from narrowgemm.operands.scaled_tensor import ScaledTensor
-from narrowgemm.ops.quantization import quantize
 from narrowgemm.passes.relative_error import RelativeError
 
-
-class Options(NamedTuple):
-    format: Format
-    scale_rule: str | None
-    activations: Format | None
-    share_scales: bool
-    device: torch.device
+# Gives the values of a tensor of the source, or of one matrix of a stack.
+Read = Callable[[Stored], Tensor]
 
 
 class _Matrix(NamedTuple):
@@ -40,6 +36,8 @@ class _Matrix(NamedTuple):
     parts: tuple[Stored, ...]
     transposed: bool
     stack: Stack | None
+    site: Site
+    packing: Packing
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -56,6 +54,7 @@ class Conversion:
     """`names` are those of the tensors to write, in order.
 
     `errors` gathers the norm-wise error of each source tensor, or of the worst expert in a stack.
+    Every value of the source comes through `read`. `rounding` may be set before the first `write`.
     """
 
     def __init__(
@@ -65,10 +64,13 @@ class Conversion:
         roles: Mapping[str, Role],
         view: ModelView,
         options: Options,
+        device: torch.device,
+        read: Read = Stored.read,
     ) -> None:
-        self._options, self.errors = options, dict[str, float]()
+        self._device, self._read, self.errors = device, read, dict[str, float]()
+        self.rounding: Rounding = to_nearest
         saved = view.saved_names(tensors)
-        roles = {n: role for n, role in roles.items() if n in saved and not role.left_because}
+        roles = {n: role for n, role in roles.items() if n in saved and role.packing}
         self._copies = {saved[name]: tensors[name] for name in saved if name not in roles}
         outputs = _outputs(tensors, roles, view)
         self._outputs = {saved.get(name, name): output for name, output in outputs}
@@ -80,11 +82,12 @@ class Conversion:
             layer, (rows, columns) = name.removesuffix(".weight"), matrix.shape
             rows //= len(matrix.stack.projections) if matrix.stack else 1
             self.contents.packed[layer] = PackedLayer(
-                layer, options.format, (rows, columns), options.activations
+                layer, matrix.packing.format, (rows, columns), matrix.packing.activations
             )
-        is_shared = options.share_scales and options.format.scale == "e4m3"
         self._siblings: dict[_Matrix, tuple[_Matrix, ...]] = {}
-        for group in view.sibling_groups(self.contents) if is_shared else ():
+        for group in (
+            view.sibling_groups(self._with_global_scales()) if options.share_scales else ()
+        ):
             matrices = tuple(self._outputs[f"{layer}.weight"].matrix for layer in group)
             self._siblings |= {matrix: matrices for matrix in matrices if matrix.stack is None}
         # Mixtral's w2 is written between w1 and w3, so two matrices are kept.
@@ -93,32 +96,45 @@ class Conversion:
 
     def write(self, name: str, writer: Writer) -> None:
         if name in self._copies:
-            writer.add(name, self._copies[name].read())
+            writer.add(name, self._read(self._copies[name]))
             return
         matrix, projection = self._outputs[name]
-        writer.add(name, self._quantized(matrix)[projection], self._options.activations)
+        weight, input_scale = self._quantized(matrix)[projection]
+        writer.add(name, weight, matrix.packing.activations, input_scale)
 
-    def _quantize(self, matrix: _Matrix) -> Mapping[str, ScaledTensor]:
-        options, siblings = self._options, self._siblings.get(matrix)
+    def _with_global_scales(self) -> Contents:
+        packed = self.contents.packed.items()
+        scaled = {name: layer for name, layer in packed if layer.format.scale == "e4m3"}
+        return dataclasses.replace(self.contents, packed=scaled)
+
+    def _quantize(self, matrix: _Matrix) -> Mapping[str, Rounded]:
+        siblings = self._siblings.get(matrix)
         global_scale = self._shared_scale(siblings) if siblings else None
-        parts = [_finite(part, options.device) for part in matrix.parts]
+        parts = [self._finite(part) for part in matrix.parts]
         if len(parts) > 1:
             interleaved = matrix.stack is not None and matrix.stack.interleaved
             parts = [torch.stack(parts, 1).flatten(0, 1) if interleaved else torch.cat(parts)]
         values = parts[0].T.contiguous() if matrix.transposed else parts[0]
-        packed = quantize(
-            values, options.format, scale_rule=options.scale_rule, global_scale=global_scale
-        )
+        packed, input_scale = self.rounding(matrix.site, values, matrix.packing, global_scale)
         error = RelativeError()
         error.add_quantized(packed, values)
         for part in matrix.parts:
             self.errors[part.name] = max(error.value, self.errors.get(part.name, 0.0))
-        return {"": packed} if matrix.stack is None else experts.split(packed, matrix.stack)
+        weights = {"": packed} if matrix.stack is None else experts.split(packed, matrix.stack)
+        return {name: Rounded(weight, input_scale) for name, weight in weights.items()}
 
     def _find_shared_scale(self, siblings: tuple[_Matrix, ...]) -> float:
-        options = self._options
-        amaxes = [amax_of(_finite(each.parts[0], options.device)) for each in siblings]
-        return shared_global_scale(amaxes, options.format, options.scale_rule)
+        amaxes, packing = (
+            [amax_of(self._finite(each.parts[0])) for each in siblings],
+            siblings[0].packing,
+        )
+        return shared_global_scale(amaxes, packing.format, packing.scale_rule)
+
+    def _finite(self, tensor: Stored) -> Tensor:
+        values = self._read(tensor).to(self._device)
+        if not amax_of(values).isfinite():
+            raise CheckpointError(f"{tensor} holds NaN or Inf; leave it unquantised with --skip")
+        return values
 
 
 def _outputs(
@@ -126,26 +142,23 @@ def _outputs(
 ) -> Iterator[tuple[str, _Output]]:
     members = {role.member: tensors[name] for name, role in roles.items() if role.member}
     for name, role in roles.items():
-        tensor, stack = tensors[name], role.stack
+        tensor, stack, packing = tensors[name], role.stack, role.packing
+        assert packing is not None
+        site = Site(role.module, int(stack is not None and DOWN in stack.projections))
         if stack is None:
-            yield name, _Output(_Matrix((tensor,), role.transposed, None))
+            yield name, _Output(_Matrix((tensor,), role.transposed, None, site, packing))
         elif role.member is not None:
             wanted = [role.member._replace(projection=each) for each in stack.projections]
             for member in wanted:
                 if member not in members or members[member].shape != tensor.shape:
                     raise CheckpointError(f"{tensor} has no {brief(member.name)} of its shape")
             parts = tuple(members[member] for member in wanted)
-            yield name, _Output(_Matrix(parts, False, stack), role.member.projection)
+            matrix = _Matrix(parts, False, stack, site._replace(expert=role.member.expert), packing)
+            yield name, _Output(matrix, role.member.projection)
         else:
             for expert in range(tensor.shape[0]):
-                matrix = _Matrix((tensor.member(expert),), role.transposed, stack)
+                parts, site = (tensor.member(expert),), site._replace(expert=expert)
+                matrix = _Matrix(parts, role.transposed, stack, site, packing)
                 for projection in stack.projections:
                     member = Member(role.module, expert, projection)
                     yield view.stored_name(member), _Output(matrix, projection)
-
-
-def _finite(tensor: Stored, device: torch.device) -> Tensor:
-    values = tensor.read().to(device)
-    if not amax_of(values).isfinite():
-        raise CheckpointError(f"{tensor} holds NaN or Inf; leave it unquantised with --skip")
-    return values

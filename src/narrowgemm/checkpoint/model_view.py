@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from narrowgemm import conventions
 from narrowgemm.checkpoint.contents import OPENS, Contents, Outcome, PackedLayer, Verdict
 from narrowgemm.checkpoint.experts import Member
+from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.formats.format import NVFP4
+from narrowgemm.nn.options import Options
 from narrowgemm.nn.siblings import sibling_groups
 
 # transformers keeps the names of a dense model that is built like Llama. Its head is lm_head.
@@ -16,6 +18,10 @@ _LLAMA_LAYER = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj(_with_
 
 class ModelView:
     """Goes by the checkpoint's names alone. A subclass asks transformers, if it is there."""
+
+    def roles(self, tensors: Mapping[str, Stored], options: Options) -> dict[str, Role] | None:
+        """The part that each tensor of a float checkpoint plays, if the model is known."""
+        return None
 
     def other_names(self, layer: str) -> set[str]:
         """What a loader's own model may call a layer of the checkpoint."""

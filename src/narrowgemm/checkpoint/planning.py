@@ -1,18 +1,21 @@
 """Which tensors of a float checkpoint are to be quantised, and why each other matrix is not."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from narrowgemm import conventions
 from narrowgemm.checkpoint.experts import Member, Stack, as_member
 from narrowgemm.checkpoint.parts import shape_refusal
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.errors import require_one_of
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.mixing import Candidate, covering_names, require_effect
 from narrowgemm.nn.names import matches
+from narrowgemm.nn.options import Options, Packing
+from narrowgemm.nn.walking import check_skip
 
+_BIAS = "it is a bias"
 _LEFT_BY_NAME = {
     "it is the output head": rf"(^|\.)({'|'.join(conventions.OUTPUT_HEADS)})$",
     "its name is that of an embedding": conventions.EMBEDDING_PATTERN,
@@ -30,56 +33,75 @@ class Role:
     transposed: bool = False  # stored with N last
     stack: Stack | None = None  # for experts: the projections that the model holds as one matrix
     member: Member | None = None  # if the tensor is one expert's projection, not a whole stack
+    packing: Packing | None = None  # None exactly if it is left
 
 
 def plan(
-    tensors: Mapping[str, Stored],
-    known: Mapping[str, Role],
-    format: Format,
-    skip: Sequence[str],
-    layers: Collection[str],
+    tensors: Mapping[str, Stored], known: Mapping[str, Role] | None, options: Options
 ) -> dict[str, Role]:
-    """A role for each tensor of two or more axes. Those not `known` are judged by their names.
+    """A role for each tensor of two or more axes.
 
-    `skip` may also name any of the model's `layers`, such as a tied head, that is not stored.
+    Args:
+        known: the roles that the model gives, under these options. Without them, names tell all.
     """
-    roles = {
-        name: known.get(name) or _role_by_name(tensor)
-        for name, tensor in tensors.items()
-        if len(tensor.shape) > 1
-    }
-    reasons: dict[str, str] = {}
-    for pattern in skip:
-        matched = [
-            role.module for name, role in roles.items() if matches(pattern, (name, role.module))
-        ]
-        if not matched and not matches(pattern, layers):
-            parts = {part for name in roles for part in name.split(".")}
-            require_one_of("--skip", pattern, parts, "the name of a layer of the checkpoint")
-        reasons |= dict.fromkeys(matched, f"--skip names {pattern!r}")
+    matrices = {name: tensor for name, tensor in tensors.items() if len(tensor.shape) > 1}
+    if known is None:
+        roles = _roles_by_name(matrices, options)
+    else:
+        roles = {name: known.get(name, Role(name, _BIAS)) for name in matrices}
+    refusals: dict[str, str] = {}
     for name, role in roles.items():
-        if not role.left_because and (refusal := _refusal(tensors[name], role, format)):
-            reasons.setdefault(role.module, refusal)
+        if role.packing and (refusal := _refusal(tensors[name], role, role.packing.format)):
+            refusals.setdefault(role.module, refusal)
+    for name, role in roles.items():
+        if role.packing and role.module in refusals:
+            roles[name] = replace(role, left_because=refusals[role.module], packing=None)
+    return roles
+
+
+def _roles_by_name(tensors: Mapping[str, Stored], options: Options) -> dict[str, Role]:
+    check_skip(options.spelling.skip, options.skip, tensors)
+    modules = {name: _module_of(name) for name in tensors}
+    skipped = {
+        modules[name]: f"{options.spelling.skip} names {pattern!r}"
+        for pattern in options.skip
+        for name in tensors
+        if matches(pattern, [name])
+    }
+    reasons = {
+        name: _unpackable(each) or skipped.get(modules[name]) for name, each in tensors.items()
+    }
+    left = {name: reason for name, reason in reasons.items() if reason}
+    candidates = {name: Candidate([[name]], _reasons(name)) for name in tensors if name not in left}
+    named, formats = covering_names(candidates, options), dict(options.named)
+    for name, candidate in candidates.items():
+        if candidate.reasons and name not in named:
+            left[name] = candidate.reasons[0]
+    require_effect(options, {name: named.get(name) for name in tensors if name not in left}, left)
     return {
-        name: replace(role, left_because=role.left_because or reasons.get(role.module))
-        for name, role in roles.items()
+        name: Role(module, left[name])
+        if name in left
+        else Role(module, packing=options.packing(formats.get(named.get(name, ""), options.format)))
+        for name, module in modules.items()
     }
 
 
-def _role_by_name(tensor: Stored) -> Role:
-    name, member = tensor.name, as_member(tensor.name)
-    module = member.module if member and "expert" in member.module else name.removesuffix(".weight")
-    if name.endswith("bias"):
-        return Role(name, "it is a bias")
+def _module_of(name: str) -> str:
+    member = as_member(name)
+    return member.module if member and "expert" in member.module else name.removesuffix(".weight")
+
+
+def _unpackable(tensor: Stored) -> str | None:
+    if tensor.name.endswith("bias"):
+        return _BIAS
     if len(tensor.shape) > 2:
-        return Role(
-            name, "it has over two axes, and is no stack of experts that transformers knows"
-        )
-    if not name.endswith(".weight"):
-        return Role(name, "it is not a layer's weight")
+        return "it has over two axes, and is no stack of experts that transformers knows"
+    return None if tensor.name.endswith(".weight") else "it is not a layer's weight"
+
+
+def _reasons(name: str) -> list[str]:
     layer = name.removesuffix(".weight")
-    reasons = (reason for reason, pattern in _LEFT_BY_NAME.items() if re.search(pattern, layer))
-    return Role(module, next(reasons, None))
+    return [reason for reason, pattern in _LEFT_BY_NAME.items() if re.search(pattern, layer)]
 
 
 def _refusal(tensor: Stored, role: Role, format: Format) -> str | None:

@@ -12,7 +12,7 @@ from narrowgemm.cli.report import printable
 from narrowgemm.diagnostics.specs import DTYPES, Arrangement, Kind, ProductSpec, Size, meta_operand
 from narrowgemm.enums import ACTIVATIONS, SCALE_LAYOUTS
 from narrowgemm.errors import UnsupportedError, require_one_of
-from narrowgemm.formats.format import NAMED_FORMATS
+from narrowgemm.formats.format import NAMED_FORMATS, full_name
 from narrowgemm.operands.call import LONGEST_AXIS
 from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.ops import products
@@ -94,8 +94,8 @@ def explain(
 
 
 def _name(option: str, name: str) -> str:
-    require_one_of(option, name.lower(), _KINDS)
-    return name.lower()
+    require_one_of(option, name := full_name(name), _KINDS)
+    return name
 
 
 def _kind(option: str, name: str) -> Kind:

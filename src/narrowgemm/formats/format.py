@@ -94,6 +94,8 @@ NAMED_FORMATS = {
     "fp8_1x128": Format("e4m3", 128, "fp32"),
     "fp8_128x128": Format("e4m3", (128, 128), "fp32"),
 }
+# Other names for those formats, and for the recipes that are named after them.
+ALIASES = {"fp8": "fp8_row"}
 NVFP4, MXFP4 = NAMED_FORMATS["nvfp4"], NAMED_FORMATS["mxfp4"]
 
 
@@ -102,8 +104,13 @@ def as_format(format: Format | str, argument: str = "format") -> Format:
         return format
     if not isinstance(format, str):
         raise wrong_type(argument, format, "a Format or a name such as 'nvfp4'")
-    require_one_of(argument, format.lower(), NAMED_FORMATS)
-    return NAMED_FORMATS[format.lower()]
+    require_one_of(argument, name := full_name(format), NAMED_FORMATS)
+    return NAMED_FORMATS[name]
+
+
+def full_name(name: str) -> str:
+    """A format's or a recipe's name, as its table spells it."""
+    return ALIASES.get(name.lower(), name.lower())
 
 
 def element_of(format: Format) -> Element:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from narrowgemm.errors import require_one_of, wrong_type
+from narrowgemm.formats.format import full_name
 from narrowgemm.hardware.architectures import ARCHITECTURES, Architecture, names_where
 from narrowgemm.hardware.offers import DESCRIBED_TORCH, FEATURES, PATHS, Offer
 from narrowgemm.hardware.target import (
@@ -79,8 +80,9 @@ def supports(feature: str, target: Target | None = None) -> Support:
 def as_feature(feature: str) -> str:
     if not isinstance(feature, str):
         raise wrong_type("feature", feature, "a name such as 'torch.scaled_mm.nvfp4'")
-    require_one_of("feature", feature.lower(), FEATURES, _FEATURE_FORM)
-    return feature.lower()
+    path, dot, format = feature.lower().rpartition(".")
+    require_one_of("feature", name := path + dot + full_name(format), FEATURES, _FEATURE_FORM)
+    return name
 
 
 def offer_for(feature: str, target: Target) -> Offer | None:

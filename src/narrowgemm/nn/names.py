@@ -3,10 +3,22 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import TypeVar
 
+from narrowgemm.errors import require_one_of, wrong_type
+
 Kind = TypeVar("Kind", bound=Hashable)
+
+
+def as_patterns(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(given, Iterable):
+        raise wrong_type(argument, given, "a list of module names")
+    patterns = (given,) if isinstance(given, str) else tuple(given)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise wrong_type(f"a name in {argument}", pattern, "a string")
+    return patterns
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:
@@ -15,6 +27,12 @@ def matches(pattern: str, names: Iterable[str]) -> bool:
         f".{pattern}." in f".{name}." or fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
         for name in names
     )
+
+
+def require_match(argument: str, pattern: str, names: Collection[str], expected: str) -> None:
+    if not matches(pattern, names):
+        spellings = {each for name in names for each in (name, *name.split(".")) if each}
+        require_one_of(f"a name in {argument}", pattern, spellings, expected)
 
 
 def gathered(kinds: Mapping[str, Kind]) -> list[tuple[str, Kind, list[str]]]:

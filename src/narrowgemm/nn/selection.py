@@ -1,7 +1,7 @@
 """Which of a model's layers are packed. `quantize_model` and the command both ask here."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -10,48 +10,126 @@ from narrowgemm import conventions
 from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.nn.fused import FusedExperts, Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
+from narrowgemm.nn.mixing import Candidate, covering_names, require_effect
+from narrowgemm.nn.names import matches
+from narrowgemm.nn.optional_parts import is_pretrained, optional_parts, reasons_for
+from narrowgemm.nn.options import Options, Packing
 from narrowgemm.nn.training import TrainingConv1D, TrainingExperts
-from narrowgemm.nn.walking import Layer, find_layers
+from narrowgemm.nn.walking import ADAPTERS, Layer, check_skip, modules_of, walk
+from narrowgemm.operands.epilogue import Gated
 
-_PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
+# A layer, and the index of one of its matrices.
+_Key = tuple[Layer, int]
 
 
 class Selection(NamedTuple):
-    layers: list[Layer]
+    packings: dict[Layer, tuple[Packing, ...]]  # the layers to pack, with one for each matrix
     left: dict[str, str]  # why each other module that holds a matrix is not packed
     optional: list[Layer]  # those of `left` that would run packed, such as heads and routers
 
+    @property
+    def layers(self) -> list[Layer]:
+        return list(self.packings)
+
 
 def select_layers(
-    model: Module, skip: str | Iterable[str] = (), format: Format | None = None
+    model: Module, options: Options | None = None, stored_names: Mapping[str, str] | None = None
 ) -> Selection:
-    """Divides a model's layers into those to pack and those to leave.
+    """Divides a model's layers into those to pack and those to leave. It reads no weight.
 
-    Given `format`, it also leaves a transformers model's layers that could not be saved in it.
+    Given `options`, it also leaves a transformers model's layers that could not be saved.
+
+    Args:
+        stored_names: what a checkpoint calls the model's tensors. The options may use either name.
     """
-    found, left = find_layers(model, skip, _trained_layer)
-    kept_wide = dict(_heads_and_routers(model))
-    layers, optional = [], []
-    for layer in found:
-        if is_rewritten(model, layer.names[0]):
+    is_for_saving, options, stored = options is not None, options or Options(), stored_names or {}
+    skipped = {each: f"{options.spelling.skip} names {each!r}" for each in options.skip}
+    found, left = walk(model, skipped | ADAPTERS, _trained_layer)
+    candidates = _candidates(model, found, stored)
+    known = [*modules_of(model), *stored.values(), *_names(candidates)]
+    check_skip(options.spelling.skip, options.skip, known)
+    for (layer, _), candidate in candidates.items():
+        names = [name for part in candidate.parts for name in part]
+        if why := next((skipped[each] for each in skipped if _skips(each, layer, names)), None):
+            left |= dict.fromkeys(layer.names, why)
+        elif is_rewritten(model, layer.names[0]):
             left |= dict.fromkeys(layer.names, "the model rewrites its weight in place")
-        elif reason := _reason_for(layer, kept_wide):
-            left |= dict.fromkeys(layer.names, reason)
-            optional.append(layer)
+    candidates = {key: each for key, each in candidates.items() if key[0].names[0] not in left}
+    named, formats = covering_names(candidates, options), dict(options.named)
+    packings, optional = {}, {}
+    for layer in dict.fromkeys(layer for layer, _ in candidates):
+        patterns = [named.get((layer, index)) for index in range(len(layer.matrices))]
+        if (reasons := candidates[layer, 0].reasons) and not any(patterns):
+            optional[layer] = reasons[0]
         else:
-            layers.append(layer)
-    partial = {each: why for each in layers if format and (why := _partial_block(each, format))}
-    # A model of which nothing could be saved can still run packed.
-    if len(partial) < len(layers) and any(map(is_pretrained, model.modules())):
-        layers = [layer for layer in layers if layer not in partial]
-        optional += partial
-        left |= {name: reason for layer, reason in partial.items() for name in layer.names}
-    return Selection(_without_tied(model, layers, left), left, optional)
+            chosen = [formats[each] if each else options.format for each in patterns]
+            packings[layer] = tuple(map(options.packing, chosen))
+    if is_for_saving and any(map(is_pretrained, model.modules())):
+        optional |= _unsaveable(packings)
+    tied = _tied_to_others(model, [layer for layer in packings if layer not in optional])
+    left |= {name: why for layer, why in (optional | tied).items() for name in layer.names}
+    packings = {layer: each for layer, each in packings.items() if layer.names[0] not in left}
+    if options.named:
+        winners = {
+            name: named.get(key)
+            for key, candidate in candidates.items()
+            if key[0] in packings
+            for name in _names({key: candidate})
+        }
+        require_effect(options, winners, left)
+    return Selection(packings, left, list(optional))
 
 
-def is_pretrained(module: object) -> bool:
-    """Whether it is a model of transformers, which need not be installed."""
-    return any((base.__module__, base.__name__) == _PRETRAINED for base in type(module).__mro__)
+def _candidates(
+    model: Module, layers: list[Layer], stored: Mapping[str, str]
+) -> dict[_Key, Candidate]:
+    parts = optional_parts(model)
+    return {
+        (layer, index): Candidate(
+            [
+                [*names, *(stored[name] for name in names if name in stored)]
+                for names in _part_names(layer, index)
+            ],
+            reasons_for(layer.names, parts),
+        )
+        for layer in layers
+        for index in range(len(layer.matrices))
+    }
+
+
+def _part_names(layer: Layer, index: int) -> Iterator[list[str]]:
+    """A stack's parts are named as checkpoints name them, and as the stack is."""
+    matrix = layer.matrices[index]
+    whole = [f"{name}.{matrix.name}".lstrip(".") for name in layer.names]
+    if layer.experts is None:
+        yield whole
+        return
+    is_gated = isinstance(layer.experts.activation, Gated)
+    firsts = [conventions.GATE, conventions.UP] if is_gated else [conventions.UP]
+    for expert in range(len(matrix.weight)):
+        for projection in [conventions.DOWN] if index else firsts:
+            own = [f"{name}.{expert}.{projection}.weight".lstrip(".") for name in layer.names]
+            yield own + whole
+
+
+def _names(candidates: Mapping[_Key, Candidate]) -> Iterator[str]:
+    return (name for each in candidates.values() for part in each.parts for name in part)
+
+
+def _skips(pattern: str, layer: Layer, names: list[str]) -> bool:
+    """A bare number means a module, as in a `Sequential`, and not one expert of every block."""
+    return matches(pattern, layer.names if pattern.isdigit() else names)
+
+
+def _unsaveable(packings: Mapping[Layer, tuple[Packing, ...]]) -> dict[Layer, str]:
+    """Empty if that is true of every layer, since such a model can still run packed."""
+    refused = {
+        layer: refusal
+        for layer, chosen in packings.items()
+        for matrix, packing in zip(layer.matrices, chosen, strict=True)
+        if (refusal := partial_block_refusal(packing.format, matrix.k_last()[0].shape[-1]))
+    }
+    return refused if len(refused) < len(packings) else {}
 
 
 def is_rewritten(model: Module, name: str) -> bool:
@@ -64,49 +142,6 @@ def partial_block_refusal(format: Format, in_features: int) -> str | None:
     if format.scale == "fp32" or not block or in_features % block == 0:
         return None
     return f"K is {in_features}, and compressed-tensors needs a multiple of {block} for {format}"
-
-
-def _partial_block(layer: Layer, format: Format) -> str | None:
-    refusals = (
-        partial_block_refusal(format, each.k_last()[0].shape[-1]) for each in layer.matrices
-    )
-    return next(filter(None, refusals), None)
-
-
-def _reason_for(layer: Layer, reasons: dict[str, str]) -> str | None:
-    """The reason that is given for the layer, or for a module around it."""
-    for name in layer.names:
-        while name and name not in reasons:
-            name = name.rpartition(".")[0]
-        if name:
-            return reasons[name]
-    return None
-
-
-def _children(model: Module) -> Iterator[tuple[str, Module, str, Module]]:
-    """Each module's full name, its parent, its name in that parent, and the module."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for name, module in modules.items():
-        if name:
-            parent, _, leaf = name.rpartition(".")
-            yield name, modules[parent], leaf, module
-
-
-def _heads_and_routers(model: Module) -> Iterator[tuple[str, str]]:
-    for name, parent, leaf, module in _children(model):
-        if leaf in conventions.ROUTERS and hasattr(parent, conventions.EXPERTS):
-            yield name, "it is a router"
-        elif leaf in conventions.OUTPUT_HEADS:
-            yield name, "it is the output head"
-        elif is_pretrained(parent) and _is_head(parent, leaf, module):
-            yield name, "it is a head of the model"
-
-
-def _is_head(model: Any, name: str, child: Module) -> bool:
-    """transformers builds a model for a task from a base model and, beside it, the heads."""
-    has_base = model.base_model is not model and is_pretrained(model.base_model)
-    is_beside_base = has_base and not any(map(is_pretrained, child.modules()))
-    return is_beside_base or name in conventions.TASK_HEADS
 
 
 def _trained_layer(names: tuple[str, ...], module: Any) -> Layer | str:
@@ -124,18 +159,15 @@ def _trained_layer(names: tuple[str, ...], module: Any) -> Layer | str:
     return Layer(names, module, (matrix,), None)
 
 
-def _without_tied(model: Module, layers: list[Layer], left: dict[str, str]) -> list[Layer]:
-    """Packing one side of a tie would untie it, and take more memory. Adds those to `left`."""
+def _tied_to_others(model: Module, layers: list[Layer]) -> dict[Layer, str]:
+    """Packing one side of a tie would untie it, and take more memory."""
     holders = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         holders[id(parameter)].append(name)
     packed = {name for layer in layers for name in layer.names}
-    kept = []
+    tied = {}
     for layer in layers:
         names = [name for matrix in layer.matrices for name in holders[id(matrix.weight)]]
-        outside = [name for name in names if name.rpartition(".")[0] not in packed]
-        if outside:
-            left |= dict.fromkeys(layer.names, f"its weight is tied to {outside[0]}")
-        else:
-            kept.append(layer)
-    return kept
+        if outside := [name for name in names if name.rpartition(".")[0] not in packed]:
+            tied[layer] = f"its weight is tied to {outside[0]}"
+    return tied

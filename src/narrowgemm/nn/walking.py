@@ -2,14 +2,14 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.nn import Module, Parameter
 
 from narrowgemm.conventions import OUTPUT_HEADS
-from narrowgemm.errors import require_one_of, wrong_type
+from narrowgemm.errors import wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.nn.fused import (
     FusedExperts,
@@ -18,12 +18,13 @@ from narrowgemm.nn.fused import (
     describe_experts,
     holds_experts,
 )
-from narrowgemm.nn.names import gathered, matches
+from narrowgemm.nn.names import as_patterns, gathered, matches, require_match
 from narrowgemm.nn.offloading import follow_class, runs_its_own_forward
 from narrowgemm.nn.recipes import RecipeProduct
 from narrowgemm.nn.weighted import Weighted
 
-_ALWAYS_LEFT = {OUTPUT_HEADS[0]: "it is the output head", "lora_[AB]": "it is a LoRA adapter"}
+ADAPTERS = {"lora_[AB]": "it is a LoRA adapter"}
+_ALWAYS_LEFT = {OUTPUT_HEADS[0]: "it is the output head"} | ADAPTERS
 # A subclass of `torch.nn.Linear` may define these, and still compute the same.
 _HARMLESS_METHODS = ("__init__", "__repr__", "extra_repr", "reset_parameters")
 _CONTENTS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
@@ -77,20 +78,32 @@ class Layer:
 Trained = Callable[[tuple[str, ...], Module], Layer | str]
 
 
-def find_layers(
-    model: Module, skip: str | Iterable[str] = (), trained: Trained | None = None
-) -> tuple[list[Layer], dict[str, str]]:
+def find_layers(model: Module, skip: str | Iterable[str]) -> tuple[list[Layer], dict[str, str]]:
     """The layers to convert, and the reason for leaving each other module that holds a matrix.
 
     A name in `skip` is any run of the dotted parts of a module's name, with shell wildcards. It
-    covers what is inside that module. One that matches nothing is an error. Modules that train
-    under a recipe are left, unless `trained` is there to describe them.
+    covers what is inside that module. One that matches nothing is an error.
     """
+    patterns = as_patterns("skip", skip)
+    check_skip("skip", patterns, modules_of(model))
+    return walk(model, {each: f"skip names {each!r}" for each in patterns} | _ALWAYS_LEFT)
+
+
+def modules_of(model: Module) -> dict[str, Module]:
+    """By name. One that is used twice is there twice."""
     if not isinstance(model, Module):
         raise wrong_type("model", model, "a torch.nn.Module")
-    modules = dict(model.named_modules(remove_duplicate=False))
-    reasons = {pattern: f"skip names {pattern!r}" for pattern in _checked_skip(skip, modules)}
-    reasons |= _ALWAYS_LEFT
+    return dict(model.named_modules(remove_duplicate=False))
+
+
+def walk(
+    model: Module, reasons: Mapping[str, str], trained: Trained | None = None
+) -> tuple[list[Layer], dict[str, str]]:
+    """As `find_layers`. `reasons` has the patterns of the modules to leave, each with its reason.
+
+    Modules that train under a recipe are left, unless `trained` is there to describe them.
+    """
+    modules = modules_of(model)
     names_of = defaultdict(list)
     for name, module in modules.items():
         names_of[id(module)].append(name)
@@ -140,17 +153,10 @@ def replace(model: Module, replacements: Sequence[tuple[Module, Module]]) -> Non
                 encoder.use_nested_tensor = False
 
 
-def _checked_skip(skip: str | Iterable[str], names: Iterable[str]) -> list[str]:
-    if not isinstance(skip, Iterable):
-        raise wrong_type("skip", skip, "a list of module names")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
+def check_skip(argument: str, patterns: Iterable[str], names: Collection[str]) -> None:
     for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise wrong_type("a name in skip", pattern, "a string")
-        if pattern not in _ALWAYS_LEFT and not matches(pattern, names):
-            known = {*names, *(name.rpartition(".")[2] for name in names)}
-            require_one_of("a name in skip", pattern, known, "the name of a module of the model")
-    return patterns
+        if pattern not in _ALWAYS_LEFT:
+            require_match(argument, pattern, names, "the name of a module of the model")
 
 
 def _holds_matrix(module: Module) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from narrowgemm.integrations.transformers.internals import (
     revert_weight_conversion,
 )
 from narrowgemm.nn.fused import Matrix
+from narrowgemm.nn.options import Options, Packing
 from narrowgemm.nn.selection import is_rewritten, select_layers
 from narrowgemm.nn.walking import Layer
 
@@ -119,26 +121,45 @@ class Skeleton:
             return self.left[module]
         return "transformers rearranges it as it loads" if rearranged else "it is no layer's weight"
 
-    def role(self, tensor: Stored) -> Role | None:
-        """For quantising a float checkpoint. None for a bias."""
+    def roles(self, tensors: Mapping[str, Stored], options: Options) -> dict[str, Role]:
+        """For packing a float checkpoint as `quantize_model` would its model. A bias has none."""
+        stored_names = {}
+        for name in tensors:
+            place = self.place(name) if name.endswith(".weight") else None
+            stored_names[
+                place.member.name if place and place.member else self.own_name(name)[0]
+            ] = name
+        selection = select_layers(self.model, options, stored_names)
+        packings = {
+            name: each for layer, each in selection.packings.items() for name in layer.names
+        }
+        return {
+            name: self._role(tensor, packings, selection.left)
+            for name, tensor in tensors.items()
+            if not name.endswith("bias")
+        }
+
+    def _role(
+        self, tensor: Stored, packings: Mapping[str, Sequence[Packing]], left: Mapping[str, str]
+    ) -> Role:
         name, (own, operations) = tensor.name, self.own_name(tensor.name)
         place, flipped = self.place(name), False
         if len(tensor.shape) == 3 and own in self.state and _only_transposes(operations):
             place = self._place_of_own(own)
             is_exempt = operations[0].check_dims and tensor.shape == self.state[own].shape  # type: ignore[attr-defined]
             flipped = not is_exempt
-        if name.endswith("bias"):
-            return None
         if place is None and own not in self.state:
             return Role(name, "the model does not use it")
         if place is None:
             return Role(name, self.why_unpackable(name))
-        layer, reason = self.layers[place.module], self.left.get(place.module)
+        if place.module not in packings:
+            return Role(place.module, left[place.module])
+        layer, packing = self.layers[place.module], packings[place.module][place.matrix]
         stack = stacks_for(layer.experts.activation)[place.matrix] if layer.experts else None
         if place.member:
-            return Role(place.module, reason, stack=stack, member=place.member)
+            return Role(place.module, stack=stack, member=place.member, packing=packing)
         transposed = layer.matrices[place.matrix].transposed != flipped
-        return Role(place.module, reason, transposed, stack)
+        return Role(place.module, transposed=transposed, stack=stack, packing=packing)
 
     def _place_of_own(self, own: str) -> Place | None:
         module, _, parameter = own.rpartition(".")

@@ -13,12 +13,14 @@ from narrowgemm.checkpoint import compressed
 from narrowgemm.checkpoint.contents import Contents, PackedLayer, Verdict, verdict_from
 from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.model_view import ModelView
+from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.conventions import DOWN
 from narrowgemm.formats.format import NVFP4, element_of, scale_grid
 from narrowgemm.integrations.transformers import internals
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
+from narrowgemm.nn.options import Options
 from narrowgemm.nn.siblings import merged, sibling_groups
 
 
@@ -30,6 +32,9 @@ class SkeletonView(ModelView):
     @classmethod
     def of(cls, reader: Reader) -> "SkeletonView":
         return cls(Skeleton.of(reader))
+
+    def roles(self, tensors: Mapping[str, Stored], options: Options) -> dict[str, Role]:
+        return self.skeleton.roles(tensors, options)
 
     def other_names(self, layer: str) -> set[str]:
         own = self.skeleton.own_name(f"{layer}.weight")[0]

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from narrowgemm.enums import PRECISIONS
 from narrowgemm.errors import require_one_of, wrong_type
-from narrowgemm.formats.format import Format, as_format, from_spelling
+from narrowgemm.formats.format import Format, as_format, from_spelling, full_name
 
 
 @dataclass(frozen=True)
@@ -111,5 +111,5 @@ def as_recipe(recipe: Recipe | str) -> Recipe:
         return recipe
     if not isinstance(recipe, str):
         raise wrong_type("recipe", recipe, "a Recipe or a name such as 'mxfp8'")
-    require_one_of("recipe", recipe.lower(), NAMED_RECIPES)
-    return NAMED_RECIPES[recipe.lower()]
+    require_one_of("recipe", name := full_name(recipe), NAMED_RECIPES)
+    return NAMED_RECIPES[name]

@@ -1,0 +1,111 @@
+"""How a model is to be packed. `quantize_model` and the command take the same `Options`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from narrowgemm.errors import wrong_type
+from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, Format, as_format
+from narrowgemm.formats.rules import as_rule, rules_for
+from narrowgemm.nn.names import as_patterns
+
+# In a mix, the name that stands for every layer that no other name covers.
+OTHER_LAYERS = "*"
+Weights = Format | str | Mapping[str, Format | str]
+
+# The inputs that servers have a kernel for, with weights of each format. NVFP4's would need
+# calibration, so it has no row.
+_USUAL_INPUTS = {
+    "mxfp4": "mxfp8",
+    "mxfp6_e2m3": "mxfp8",
+    "mxfp8": "mxfp8",
+    "fp8_tensor": "fp8_tensor",
+    "fp8_row": "fp8_row",
+    "fp8_1x128": "fp8_1x128",
+    "fp8_128x128": "fp8_1x128",
+}
+
+
+class Packing(NamedTuple):
+    """How one matrix, or one stack of experts' matrices, is packed."""
+
+    format: Format
+    activations: Format | None = None
+    scale_rule: str | None = None
+
+
+class Spelling(NamedTuple):
+    """What messages call the options."""
+
+    weights: str = "weights"
+    activations: str = "activations"
+    skip: str = "skip"
+
+
+KEYWORDS = Spelling()
+
+
+@dataclass(frozen=True)
+class Options:
+    """`Options.of` makes one from a user's arguments, and checks them.
+
+    Attributes:
+        format: that of the layers that `named` does not cover.
+        named: patterns, as in `skip`, each with its format. Of two, the later wins.
+    """
+
+    format: Format = NVFP4
+    named: tuple[tuple[str, Format], ...] = ()
+    activations: Format | None = None
+    skip: tuple[str, ...] = ()
+    scale_rule: str | None = None
+    share_scales: bool = True
+    spelling: Spelling = KEYWORDS
+
+    @classmethod
+    def of(
+        cls,
+        weights: Weights = NVFP4,
+        activations: Format | str | None = None,
+        *,
+        skip: str | Iterable[str] = (),
+        scale_rule: str | None = None,
+        share_scales: bool = True,
+        spelling: Spelling = KEYWORDS,
+    ) -> Self:
+        """The arguments are those of `quantize_model`."""
+        given = weights if isinstance(weights, Mapping) else {OTHER_LAYERS: weights}
+        if "" in as_patterns(spelling.weights, given):
+            raise ValueError(f"a name in {spelling.weights} is empty; expected a layer's, or '*'")
+        named = {name: as_format(format, spelling.weights) for name, format in given.items()}
+        if not isinstance(share_scales, bool):
+            raise wrong_type("share_scales", share_scales, "a bool")
+        options = cls(
+            named.pop(OTHER_LAYERS, NVFP4),
+            tuple(named.items()),
+            None if activations is None else as_format(activations, spelling.activations),
+            as_patterns(spelling.skip, skip),
+            scale_rule,
+            share_scales,
+            spelling,
+        )
+        if not any(options.packing(format).scale_rule == scale_rule for format in options.formats):
+            as_rule(scale_rule, options.format)  # which raises, and lists that format's rules
+        return options
+
+    @property
+    def formats(self) -> list[Format]:
+        """Every format of weights that is asked for."""
+        return list(dict.fromkeys([self.format, *(format for _, format in self.named)]))
+
+    def packing(self, format: Format) -> Packing:
+        """For a layer in `format`. In a mix, a scale rule serves the formats that have it."""
+        has_rule = self.scale_rule in list(rules_for(format))
+        return Packing(format, self._activations_for(format), self.scale_rule if has_rule else None)
+
+    def _activations_for(self, format: Format) -> Format | None:
+        """No server pairs NVFP4 with another format, so the other formats of a mix avoid that."""
+        inputs = self.activations
+        if inputs is None or format == self.format or (format == NVFP4) == (inputs == NVFP4):
+            return inputs
+        return NAMED_FORMATS.get(_USUAL_INPUTS.get(str(format), ""))
