@@ -23,9 +23,6 @@ from narrowgemm.nn.rounding import Rounded, Rounding, Site, to_nearest
 from narrowgemm.nn.siblings import amax_of, shared_global_scale
 from narrowgemm.passes.relative_error import RelativeError
 
-# Gives the values of a tensor of the source, or of one matrix of a stack.
-Read = Callable[[Stored], Tensor]
-
 
 class _Matrix(NamedTuple):
     """What is quantised at once: a layer's weight, or one expert's gate and up together.
@@ -54,7 +51,7 @@ class Conversion:
     """`names` are those of the tensors to write, in order.
 
     `errors` gathers the norm-wise error of each source tensor, or of the worst expert in a stack.
-    Every value of the source comes through `read`. `rounding` may be set before the first `write`.
+    `rounding` may be set before the first `write`.
     """
 
     def __init__(
@@ -65,9 +62,8 @@ class Conversion:
         view: ModelView,
         options: Options,
         device: torch.device,
-        read: Read = Stored.read,
     ) -> None:
-        self._device, self._read, self.errors = device, read, dict[str, float]()
+        self._device, self.errors = device, dict[str, float]()
         self.rounding: Rounding = to_nearest
         saved = view.saved_names(tensors)
         roles = {n: role for n, role in roles.items() if n in saved and role.packing}
@@ -96,7 +92,7 @@ class Conversion:
 
     def write(self, name: str, writer: Writer) -> None:
         if name in self._copies:
-            writer.add(name, self._read(self._copies[name]))
+            writer.add(name, self._copies[name].read())
             return
         matrix, projection = self._outputs[name]
         weight, input_scale = self._quantized(matrix)[projection]
@@ -131,7 +127,7 @@ class Conversion:
         return shared_global_scale(amaxes, packing.format, packing.scale_rule)
 
     def _finite(self, tensor: Stored) -> Tensor:
-        values = self._read(tensor).to(self._device)
+        values = tensor.read().to(self._device)
         if not amax_of(values).isfinite():
             raise CheckpointError(f"{tensor} holds NaN or Inf; leave it unquantised with --skip")
         return values
