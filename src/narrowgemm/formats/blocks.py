@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.formats.codec import code_values, pack, round_numbers, round_to_codes
+from narrowgemm.formats.codec import pack, round_magnitudes, round_numbers
 from narrowgemm.formats.format import Format, block_sides, element_of
 from narrowgemm.formats.noise import uniform_noise
 from narrowgemm.formats.rules import (
@@ -105,9 +105,6 @@ def _quantize_chunk(
         whole = F.pad(tensor, (0, -length % columns)) if length % columns else tensor
         return whole.unflatten(-1, (-1, columns))
 
-    def scaled(scales: Scales) -> Tensor:
-        return blocks * scales.inverse[..., None]
-
     def ceiling(scales: Scales) -> Tensor | None:
         if near_limit is None or not caps_elements(format, rule):
             return None
@@ -115,10 +112,11 @@ def _quantize_chunk(
 
     def error(scales: Scales) -> Tensor:
         """The squared error of each block, in ERROR_UNITS."""
-        codes = round_to_codes(scaled(scales), element, ceiling=ceiling(scales))
-        elements = code_values(codes, element)
-        miss = (elements * scales.scale[..., None] - blocks) * inverse_amax[..., None]
-        units = ((miss * miss).nan_to_num(1.0).clamp(max=1.0) * ERROR_UNITS).long()
+        # Rounding is symmetric, so magnitudes give the same error as values.
+        elements = magnitudes * scales.inverse.abs()[..., None]
+        miss = round_magnitudes(elements, element, ceiling(scales))
+        miss.mul_(scales.scale.abs()[..., None]).sub_(magnitudes).mul_(inverse_amax[..., None])
+        units = miss.square_().nan_to_num_(1.0).clamp_(max=1.0).mul_(ERROR_UNITS).long()
         return _over_block_rows(units.sum(-1), block_rows, torch.sum)
 
     blocks = in_blocks(values)
@@ -130,6 +128,7 @@ def _quantize_chunk(
     best = scales_for(demand, global_scale, format, rule)
     if rule.searches:
         inverse_amax = divide(1.0, _over_block_rows(amax, block_rows, torch.amax))
+        magnitudes = blocks.abs()
         least = error(best)
         trials = [(demand * 1.5, 0)] if rule.four_over_six else [(demand, i) for i in rule.steps]
         for asked, step in trials:
@@ -140,7 +139,7 @@ def _quantize_chunk(
             least = torch.minimum(missed, least)
 
     # A block that is not finite keeps its NaN in the scale, and gets zeros for codes.
-    final = scaled(best._replace(inverse=best.inverse.masked_fill(~finite, torch.nan)))
+    final = blocks * best.inverse.masked_fill(~finite, torch.nan)[..., None]
     noise = None if uniform is None else in_blocks(uniform)
     codes = round_numbers(final.nan_to_num_(0.0), element, noise, ceiling(best))
     return codes.flatten(-2)[..., :length], best.stored

@@ -70,13 +70,8 @@ def round_numbers(
     Magnitudes saturate at `ceiling`, which holds values of the element, or else at the largest.
     """
     magnitude = x.abs()
-    if ceiling is None:
-        magnitude.clamp_(max=element.max)
-    else:
-        torch.minimum(magnitude, ceiling, out=magnitude)
-    lowest = (128 - element.bias) << 23  # subnormals are spaced like the lowest binade
-    binade = (magnitude.view(torch.int32) & 0x7F800000).clamp_(min=lowest)
-    shift = 23 - element.mantissa_bits
+    binade = _saturate(magnitude, element, ceiling)
+    lowest, shift = _lowest_binade(element), 23 - element.mantissa_bits
     if uniform is None:
         # Adding a number whose last place is the element's spacing rounds to nearest even.
         steps = magnitude.add_(binade.view(torch.float32), alpha=2.0**shift).view(torch.int32)
@@ -89,6 +84,29 @@ def round_numbers(
     if element.specials == Specials.fnuz:
         sign.masked_fill_(codes == 0, 0)
     return codes.bitwise_or_(sign.bitwise_and_(element.sign_bit))
+
+
+def round_magnitudes(magnitude: Tensor, element: Element, ceiling: Tensor | None) -> Tensor:
+    """In place, to the values of `round_to_codes`. On a CPU that is far faster than decoding."""
+    if element.specials == Specials.none:
+        magnitude.nan_to_num_(0.0)
+    binade = _saturate(magnitude, element, ceiling).view(torch.float32)
+    alpha = 2.0 ** (23 - element.mantissa_bits)
+    return magnitude.add_(binade, alpha=alpha).sub_(binade, alpha=alpha)
+
+
+def _saturate(magnitude: Tensor, element: Element, ceiling: Tensor | None) -> Tensor:
+    """In place. Returns the bits of the power of two that sets each magnitude's spacing."""
+    if ceiling is None:
+        magnitude.clamp_(max=element.max)
+    else:
+        torch.minimum(magnitude, ceiling, out=magnitude)
+    return (magnitude.view(torch.int32) & 0x7F800000).clamp_(min=_lowest_binade(element))
+
+
+def _lowest_binade(element: Element) -> int:
+    """As fp32's bits. Subnormals are spaced like it."""
+    return (128 - element.bias) << 23
 
 
 def code_values(codes: Tensor, element: Element) -> Tensor:
