@@ -146,8 +146,8 @@ def test_an_offloaded_model_stays_offloaded(loaded):
 
 
 def test_sharded_layers(loaded):
+    from parallel_cases import fully_sharded
     from torch import distributed
-    from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import parallelize_module
 
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
@@ -156,7 +156,7 @@ def test_sharded_layers(loaded):
         ng.warm_up(parallelize_module(ng.nn.Linear(64, 32), mesh, ng.parallel.RowwiseParallel()), 4)
         assert len(loaded) == 1
         for layer in (
-            fully_shard(ng.nn.Linear(64, 32, weights="fp8_row"), mesh=mesh),
+            fully_sharded(ng.nn.Linear(64, 32, weights="fp8_row"), mesh),
             parallelize_module(experts(), mesh, ng.parallel.ExpertParallel()),
         ):
             with pytest.raises(ng.UnsupportedError, match="sharded by FSDP or ExpertParallel"):

@@ -178,9 +178,10 @@ def _packed_layers(
 def _operands_of(name: str, layer: Weighted) -> Operands:
     """Under tensor parallelism, this rank's share."""
     weight, bias = layer._local_tensors()
-    if any(type(part) not in PLAIN_TYPES for part in tensors_of(weight)):
+    parts = tensors_of(weight) + ([] if bias is None else [bias])
+    if any(type(part) not in PLAIN_TYPES for part in parts):
         raise UnsupportedError(
-            f"{name} is sharded by FSDP or ExpertParallel, so its weight is not at hand; "
+            f"{name} is sharded by FSDP or ExpertParallel, so its tensors are not at hand; "
             "under FSDP, call warm_up before sharding"
         )
     return Operands(weight, bias, layer.input_scale)
