@@ -158,52 +158,11 @@ class Experts(torch.nn.Module):
     def _multiply(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Operands, down: Operands
     ) -> Tensor:
-        layers, settings = self._layers(), self._settings()
-        if not fits_moe(layers, gate_up.input_scale, down.input_scale):
-            return self._step_by_step(x, ids, weights, gate_up, down, settings)
-        return moe(
-            x,
-            gate_up.weight,
-            down.weight,
-            ids,
-            weights,
-            activation=self.activation,
-            gate_up_bias=gate_up.bias,
-            down_bias=down.bias,
-            input_format=layers[0].activations,
-            precision=settings.precision,
-            batch_invariant=settings.batch_invariant,
+        first, second = self._layers()
+        formats = first.activations, second.activations
+        return experts_product(
+            x, ids, weights, (gate_up, down), formats, self.activation, self._settings()
         )
-
-    def _step_by_step(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate_up: Operands,
-        down: Operands,
-        settings: Settings,
-    ) -> Tensor:
-        """Each product quantises its own input, with each expert's own scale."""
-        check_routed(x, ids, weights)
-        count, top_k = math.prod(x.shape[:-1]), ids.shape[-1]
-        routing = route(ids.reshape(count, top_k), self.num_experts)
-        groups = Groups.from_sizes(routing.sizes)
-        rows = x.reshape(count, x.shape[-1])[routing.tokens]
-        steps = zip(self._layers(), (gate_up, down), (self.activation, None), strict=True)
-        for layer, (weight, bias, scale), activation in steps:
-            epilogue = Epilogue(activation=activation)
-            rows = grouped_product(
-                rows,
-                layer.activations,
-                scale,
-                weight,
-                bias,
-                groups,
-                epilogue=epilogue,
-                settings=settings,
-            )
-        return combine(rows, routing.places, weights.reshape(count, top_k))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """PEFT loads with `strict=False`, which would drop this part of an adapter."""
@@ -213,12 +172,57 @@ class Experts(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
+def experts_product(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    operands: tuple[Operands, Operands],
+    formats: Sequence[Format | None],
+    activation: Gated | str | None,
+    settings: Settings,
+    expert_map: Tensor | None = None,
+) -> Tensor:
+    """`moe`, where each of the two products may have its own input format and input scales."""
+    gate_up, down = operands
+    if _has_one_dynamic_format(formats, gate_up.input_scale, down.input_scale):
+        return moe(
+            x,
+            gate_up.weight,
+            down.weight,
+            ids,
+            weights,
+            activation=activation,
+            gate_up_bias=gate_up.bias,
+            down_bias=down.bias,
+            input_format=formats[0],
+            expert_map=expert_map,
+            precision=settings.precision,
+            batch_invariant=settings.batch_invariant,
+        )
+    check_routed(x, ids, weights)
+    count, top_k = math.prod(x.shape[:-1]), ids.shape[-1]
+    routing = route(ids.reshape(count, top_k), down.weight.shape[0], expert_map)
+    groups = Groups.from_sizes(routing.sizes)
+    rows = x.reshape(count, x.shape[-1])[routing.tokens]
+    for format, (weight, bias, scale), each in zip(
+        formats, operands, (activation, None), strict=True
+    ):
+        epilogue = Epilogue(activation=each)
+        rows = grouped_product(
+            rows, format, scale, weight, bias, groups, epilogue=epilogue, settings=settings
+        )
+    return combine(rows, routing.places, weights.reshape(count, top_k))
+
+
 def fits_moe(
     layers: Sequence[GroupedLinear], gate_up_scale: Tensor | None, down_scale: Tensor | None
 ) -> bool:
     """`moe` takes one input format for both products, and no static input scale."""
-    is_dynamic = gate_up_scale is None and down_scale is None
-    return is_dynamic and layers[0].activations == layers[1].activations
+    return _has_one_dynamic_format([each.activations for each in layers], gate_up_scale, down_scale)
+
+
+def _has_one_dynamic_format(formats: Sequence[Format | None], *scales: Tensor | None) -> bool:
+    return all(scale is None for scale in scales) and formats[0] == formats[1]
 
 
 def _operands(layer: GroupedLinear, x: Tensor) -> Operands:
