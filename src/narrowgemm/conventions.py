@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# Published configs whose `model_type` transformers lacks, and the type whose model they describe.
+MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
+
 # Heads. `quantize_model` leaves them in float: they are the most sensitive layers, servers build
 # them unquantised, and PEFT trains a task's head in full.
 
@@ -18,10 +21,21 @@ ROUTERS = ("gate", "router", "shared_expert_gate")
 # What a router or a config calls the number of experts that each token chooses.
 TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")
 GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
-# What checkpoints call the projections of one expert. The last three are Mixtral's names.
-EXPERT_PROJECTIONS = {GATE: GATE, UP: UP, DOWN: DOWN, "w1": GATE, "w3": UP, "w2": DOWN}
+GATE_UP = "gate_up_proj"  # the two as one matrix
+# What checkpoints call the projections of one expert. Quark keeps gpt-oss's gate and up together.
+EXPERT_PROJECTIONS = {GATE: GATE, UP: UP, DOWN: DOWN, GATE_UP: GATE_UP}
+EXPERT_PROJECTIONS |= {"w1": GATE, "w3": UP, "w2": DOWN}  # Mixtral's names
 # What a module calls the stack of its experts' first matrices: gated, or not.
-FIRST_STACKS = ("gate_up_proj", UP)
+FIRST_STACKS = (GATE_UP, UP)
+# What checkpoints call a stack that is stored whole. The last two are Inkling's names.
+STORED_STACKS = (*FIRST_STACKS, DOWN, "w13_weight", "w2_weight")
+
+# Subclasses of `torch.nn.Linear` whose own forward computes what the usual one does.
+PLAIN_LINEARS = ("FalconLinear",)
+# Those whose forward gives each equal share of the weight's rows its own input.
+BLOCK_DIAGONAL_LINEARS = ("DeepseekV4GroupedLinear",)
+# What a module of experts calls the size of a token, if its forward relies on that.
+HIDDEN_SIZE_NAMES = ("hidden_size", "hidden_dim")
 
 # For each class of module, the child whose weight it rewrites in place, which a packed weight
 # does not allow. RWKV divides these by a power of two before inference.
