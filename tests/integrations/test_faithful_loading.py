@@ -312,19 +312,13 @@ def test_an_adapter_beside_the_weights_is_applied(tmp_path, device):
     assert_refused(folder, "has no adapter_model.safetensors")
 
 
-def test_an_adapter_on_packed_experts_is_never_half_applied(tmp_path):
-    peft = pytest.importorskip("peft")
+def test_an_adapter_beside_packed_experts_is_applied_to_them(tmp_path):
     folder, twin = pack(build("qwen3_moe"), tmp_path)
     targets = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
-    lora(twin, **targets).save_pretrained(tmp_path / "adapter")
-    model, words = ng.from_pretrained(folder), "of packed experts"
-    with pytest.raises(RuntimeError, match=words):
-        peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "adapter")
-    with pytest.raises(RuntimeError, match=words):
-        logits(lora(pickle.loads(pickle.dumps(model)), **targets))
-    assert logits(lora(model, target_parameters=["mlp.gate.weight"])).isfinite().all()
-    shutil.copytree(tmp_path / "adapter", folder, dirs_exist_ok=True)
-    assert_refused(folder, words)
+    adapted = lora(twin, **targets)
+    adapted.save_pretrained(folder)
+    check_loadable(folder)
+    assert_same_model(ng.from_pretrained(folder, FP32), adapted)
 
 
 def test_a_loaded_model_compiles_to_one_graph(tmp_path):

@@ -102,52 +102,6 @@ def config_on(*parameters, modules=("q_proj",)):
     return peft.LoraConfig(r=4, init_lora_weights=False, **options)
 
 
-def with_first_adapter(model):
-    return adapted(model, ["v_proj"])
-
-
-WAYS_TO_ADAPT = {
-    "get_peft_model": lambda model, config, folder: peft.get_peft_model(model, config),
-    "mixed": lambda model, config, folder: peft.get_peft_model(model, config, mixed=True),
-    "inject": lambda model, config, folder: peft.inject_adapter_in_model(config, model),
-    "from_pretrained": lambda model, config, folder: peft.PeftModel.from_pretrained(model, folder),
-    "add a second": lambda model, config, _: with_first_adapter(model).add_adapter("b", config),
-    "load a second": lambda model, _, folder: with_first_adapter(model).load_adapter(folder, "b"),
-    "transformers adds": lambda model, config, folder: model.add_adapter(config),
-    "transformers loads": lambda model, config, folder: model.load_adapter(str(folder)),
-}
-
-
-@pytest.mark.parametrize("way", WAYS_TO_ADAPT)
-@pytest.mark.parametrize(
-    ("kind", "target"), [("qwen3_moe", "mlp.experts.gate_up_proj"), ("gpt_oss", "down_proj")]
-)
-def test_an_adapter_on_packed_experts_is_refused(kind, target, way, tmp_path):
-    peft.get_peft_model(tiny_model(kind), config_on(target)).save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match=f"{target.split('.')[-1]} of packed experts"):
-        WAYS_TO_ADAPT[way](packed(kind), config_on(target), tmp_path)
-
-
-def test_a_refused_adapter_leaves_the_model_as_it_was():
-    """PEFT turns these names, which are those of older checkpoints, into `target_parameters`."""
-    model = packed("qwen3_moe")
-    with pytest.raises(RuntimeError, match="packed experts"):
-        adapted(model, ["q_proj", "gate_proj", "up_proj", "down_proj"])
-    assert_same(model(IDS).logits, packed("qwen3_moe")(IDS).logits)
-
-
-def test_the_weights_of_an_adapter_on_experts_are_not_dropped_as_unexpected():
-    config = config_on("mlp.experts.down_proj")
-    state = peft.get_peft_model_state_dict(peft.get_peft_model(tiny_model("qwen3_moe"), config))
-    with pytest.raises(RuntimeError, match="adapter of packed experts"):
-        peft.set_peft_model_state_dict(adapted(packed("qwen3_moe"), ["q_proj"]), state)
-
-
-def test_an_adapter_on_the_parameter_of_a_packed_linear_is_refused():
-    with pytest.raises(RuntimeError, match="weight of a packed layer"):
-        peft.get_peft_model(packed(), config_on("v_proj.weight"))
-
-
 def test_parameters_that_are_still_floats_take_an_adapter():
     config = config_on("mlp.experts.down_proj", "mlp.gate.weight")
     assert len(gradients(peft.get_peft_model(packed("qwen3_moe", skip="experts"), config))) == 6
@@ -156,21 +110,12 @@ def test_parameters_that_are_still_floats_take_an_adapter():
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "gpt_oss"])
-@pytest.mark.filterwarnings("ignore:all-linear leaves packed experts")
-def test_all_linear_adapts_the_rest_of_a_packed_mixture(kind, tmp_path):
+def test_all_linear_adapts_a_packed_mixture(kind, tmp_path):
     model = adapted(packed(kind), "all-linear")
     assert len(gradients(model)) >= 8
     model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(packed(kind), tmp_path)
     assert_same(loaded(IDS).logits, model(IDS).logits)
-
-
-@pytest.mark.parametrize("way", ["from_pretrained", "load a second", "transformers loads"])
-@pytest.mark.filterwarnings("ignore:all-linear leaves packed experts")
-def test_an_all_linear_adapter_that_was_trained_on_float_experts_is_refused(way, tmp_path):
-    adapted(tiny_model("qwen3_moe"), "all-linear").save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="of packed experts"):
-        WAYS_TO_ADAPT[way](packed("qwen3_moe"), None, tmp_path)
 
 
 def test_packing_an_adapted_model_leaves_the_adapter_trainable():

@@ -1,7 +1,7 @@
 """`Experts`: the experts of a mixture, called as transformers calls its fused ones."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.configuring import configure
-from narrowgemm.nn.float_tools import adapter_refusal, refuse_float_tools, with_float_names
+from narrowgemm.nn.float_tools import refuse_float_tools
 from narrowgemm.nn.fused import UnknownExperts, describe_experts
 from narrowgemm.nn.inputs import autocast, check_routed, grouped_product, shaped_like
 from narrowgemm.nn.linear import FETCH, GroupedLinear, Operands
@@ -19,9 +19,11 @@ from narrowgemm.nn.weighted import bias_for
 from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops.experts import SWIGLU, moe
+from narrowgemm.ops.products import grouped_gemm
 from narrowgemm.ops.routing import combine, route
 
-_WHAT = "packed experts"
+# The factors A [E, r, K] and B [E, N, r] of a low-rank update to a stack of weights.
+Update = tuple[Tensor, Tensor]
 
 
 class Experts(torch.nn.Module):
@@ -115,32 +117,34 @@ class Experts(torch.nn.Module):
     def batch_invariant(self, value: bool) -> None:
         configure(self, batch_invariant=value)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """[..., H], and the routing as [..., k]. Ids of no expert are dropped."""
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        *,
+        gate_up_update: Update | None = None,
+        down_update: Update | None = None,
+    ) -> Tensor:
+        """[..., H], and the routing as [..., k]. Ids of no expert are dropped.
+
+        An update is LoRA's two factors, A as [E, r, K] and B as [E, N, r]. The result is that of
+        the weights `W + B @ A`, which are never formed. PEFT's wrappers pass these.
+        """
         x, layers = autocast(hidden_states), self._layers()
         gate_up, down = _operands(layers[0], x), _operands(layers[1], x)
-        y = self._multiply(x, top_k_index, top_k_weights, gate_up, down)
+        y = self._multiply(
+            x, top_k_index, top_k_weights, gate_up, down, (gate_up_update, down_update)
+        )
         return shaped_like(x, y.to(hidden_states.dtype))
-
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Any]]:
-        """As torch's. An adapter's `target_parameters` may not name a packed weight."""
-        named = super().named_parameters(prefix, recurse, remove_duplicate)
-        return with_float_names(named, self._float_names)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
 
     def __getattr__(self, name: str) -> Any:
         if name in ("gate_up_proj", "up_proj", "down_proj"):
-            refuse_float_tools(name, _WHAT)
+            refuse_float_tools(name, "packed experts")
         return super().__getattr__(name)
-
-    @property
-    def _float_names(self) -> list[str]:
-        """The matrices of the float module that this one stands for."""
-        return ["gate_up_proj" if isinstance(self.activation, Gated) else "up_proj", "down_proj"]
 
     def _layers(self) -> tuple[Any, Any]:
         return self._modules["gate_up"], self._modules["down"]
@@ -156,20 +160,26 @@ class Experts(torch.nn.Module):
         return settings
 
     def _multiply(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Operands, down: Operands
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Operands,
+        down: Operands,
+        updates: Sequence[Update | None] = (None, None),
     ) -> Tensor:
         first, second = self._layers()
         formats = first.activations, second.activations
         return experts_product(
-            x, ids, weights, (gate_up, down), formats, self.activation, self._settings()
+            x,
+            ids,
+            weights,
+            (gate_up, down),
+            formats,
+            self.activation,
+            self._settings(),
+            updates=updates,
         )
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """PEFT loads with `strict=False`, which would drop this part of an adapter."""
-        for key in state_dict:
-            if key.startswith(prefix) and "lora_" in key.removeprefix(prefix):
-                raise RuntimeError(adapter_refusal(f"{key} belongs to an adapter", _WHAT))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def experts_product(
@@ -181,10 +191,11 @@ def experts_product(
     activation: Gated | str | None,
     settings: Settings,
     expert_map: Tensor | None = None,
+    updates: Sequence[Update | None] = (None, None),
 ) -> Tensor:
-    """`moe`, where each of the two products may have its own input format and input scales."""
+    """`moe`, where each of the two products may have its own input format, scales and update."""
     gate_up, down = operands
-    if _has_one_dynamic_format(formats, gate_up.input_scale, down.input_scale):
+    if not any(updates) and _has_one_dynamic_format(formats, gate_up.input_scale, down.input_scale):
         return moe(
             x,
             gate_up.weight,
@@ -204,10 +215,13 @@ def experts_product(
     routing = route(ids.reshape(count, top_k), down.weight.shape[0], expert_map)
     groups = Groups.from_sizes(routing.sizes)
     rows = x.reshape(count, x.shape[-1])[routing.tokens]
-    for format, (weight, bias, scale), each in zip(
-        formats, operands, (activation, None), strict=True
+    for format, (weight, bias, scale), each, update in zip(
+        formats, operands, (activation, None), updates, strict=True
     ):
         epilogue = Epilogue(activation=each)
+        if update is not None:
+            low_rank = _low_rank_product(rows, update, groups, settings)
+            epilogue = Epilogue(c=low_rank, beta=1.0, activation=each)
         rows = grouped_product(
             rows, format, scale, weight, bias, groups, epilogue=epilogue, settings=settings
         )
@@ -223,6 +237,14 @@ def fits_moe(
 
 def _has_one_dynamic_format(formats: Sequence[Format | None], *scales: Tensor | None) -> bool:
     return all(scale is None for scale in scales) and formats[0] == formats[1]
+
+
+def _low_rank_product(rows: Tensor, update: Update, groups: Groups, settings: Settings) -> Tensor:
+    """From rows that are not quantised, as LoRA on a Linear layer has them."""
+    for factor in update:
+        weight = factor.to(rows).contiguous()
+        rows = grouped_gemm(rows, weight, groups, batch_invariant=settings.batch_invariant)
+    return rows
 
 
 def _operands(layer: GroupedLinear, x: Tensor) -> Operands:

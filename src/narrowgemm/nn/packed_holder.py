@@ -14,6 +14,7 @@ from narrowgemm.formats.format import Format, element_of
 from narrowgemm.nn import borrowing, overwriting, stored
 from narrowgemm.nn.holder import Conversion, Holder, Layer, bias_of
 from narrowgemm.nn.inputs import autocast, grouped_product, linear_product, require_invariant_input
+from narrowgemm.nn.peft_support import support_peft
 from narrowgemm.nn.read_only import READ_ONLY, ReadOnlyWeight
 from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.nn.settings import DEFAULT_SETTINGS, Settings
@@ -67,6 +68,7 @@ class PackedHolder(Holder):
             layer.register_buffer(keys.input_scale, kept.get(keys.input_scale))
         self._protect(layer)
         guard_saving()
+        support_peft()
 
     def tie(self, layer: Layer, first: Layer) -> None:
         """Gives `layer` the very tensors of `first`."""
@@ -266,6 +268,7 @@ class PackedHolder(Holder):
         borrowing.mark_borrowed([*self.parts(layer), layer._parameters.get("bias")])
         self._protect(layer)
         guard_saving()
+        support_peft()
 
     def _dequantize(self, layer: Layer) -> Tensor:
         values: Tensor = layer.packed.dequantize(self.dtype)

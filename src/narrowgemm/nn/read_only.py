@@ -15,7 +15,8 @@ from narrowgemm.torch_internals import (
 
 READ_ONLY = (
     "a packed weight is read-only: rounding it again would lose a small update, such as a merged "
-    "LoRA adapter. Make the change in a float model, and quantise that"
+    "LoRA adapter. Unpack the model first, with narrowgemm.dequantize_model, or merge into the "
+    "float checkpoint, with `narrowgemm quantize BASE --adapter DIR`"
 )
 # These read a tensor's memory without going through an operator.
 _DIRECT_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__reduce_ex__)

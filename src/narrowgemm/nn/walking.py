@@ -20,6 +20,8 @@ from narrowgemm.nn.fused import (
 )
 from narrowgemm.nn.names import as_patterns, gathered, matches, require_match
 from narrowgemm.nn.offloading import follow_class, runs_its_own_forward
+from narrowgemm.nn.originals import is_conv1d, remember
+from narrowgemm.nn.peft_support import follow_conversions
 from narrowgemm.nn.recipes import RecipeProduct
 from narrowgemm.nn.weighted import Weighted
 
@@ -137,11 +139,14 @@ def replace(model: Module, replacements: Sequence[tuple[Module, Module]]) -> Non
     even if it is the root.
     """
     own_state = vars(Module()).keys() - _CONTENTS
+    for module, _ in replacements:
+        remember(module)
     for module, replacement in replacements:
         replacement.train(module.training)
         module.__class__ = type(replacement)
         vars(module).update({k: v for k, v in vars(replacement).items() if k not in own_state})
         follow_class(module)
+    follow_conversions(model)
     replaced = {id(module) for module, _ in replacements}
     # In inference, torch's encoders take a fused path that reads weights and calls no Linear.
     kinds = (torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
@@ -176,9 +181,9 @@ def _examine(
     has_recipe = any(isinstance(child, RecipeProduct) for child in module.children())
     if has_recipe and trained is None:
         return "it already trains under a recipe"
-    is_conv1d = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+    transposed = is_conv1d(module)
     if not (
-        isinstance(module, torch.nn.Linear) or has_recipe or is_conv1d or holds_experts(module)
+        isinstance(module, torch.nn.Linear) or has_recipe or transposed or holds_experts(module)
     ):
         return f"{kind.__name__} is neither a Linear nor fused experts"
     if not runs_its_own_forward(module):
@@ -203,9 +208,9 @@ def _examine(
     held = {name for name, _ in itertools.chain(module.named_parameters(), module.named_buffers())}
     if held - {"bias"} != {"weight"}:
         return f"it holds {', '.join(sorted(held))}, not just a weight and a bias"
-    if not is_conv1d and (methods := _own_methods(kind)):
+    if not transposed and (methods := _own_methods(kind)):
         return f"{kind.__name__} has its own {', '.join(methods)}"
-    matrix = Matrix("weight", module.weight, module.bias, is_conv1d)  # type: ignore[arg-type]
+    matrix = Matrix("weight", module.weight, module.bias, transposed)  # type: ignore[arg-type]
     return Layer(names, module, (matrix,), None)
 
 

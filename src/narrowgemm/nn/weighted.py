@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import NVFP4, Format, as_format
 from narrowgemm.nn import borrowing, stored
-from narrowgemm.nn.float_tools import refuse_float_tools, with_float_names
+from narrowgemm.nn.float_tools import refuse_float_tools
 from narrowgemm.nn.holder import Holder, bias_of
 from narrowgemm.nn.inputs import checked_input_scale
 from narrowgemm.nn.master_holder import MasterHolder
@@ -144,13 +144,6 @@ class Weighted(Module):
             raise RuntimeError(READ_ONLY)
         super().register_parameter(name, param)
 
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Any]]:
-        """As torch's. An adapter's `target_parameters` may not name a packed weight."""
-        named = super().named_parameters(prefix, recurse, remove_duplicate)
-        return with_float_names(named, self._float_names)
-
     def reset_parameters(self) -> None:
         """Draws the weight and the bias as `torch.nn.Linear` does. Tied layers stay tied."""
         draw = functools.partial(_draw, fan_in=self.in_features)
@@ -174,11 +167,6 @@ class Weighted(Module):
     @property
     def _settings(self) -> Settings:
         return self._holder.settings_of(self)
-
-    @property
-    def _float_names(self) -> list[str]:
-        """The Parameters of a float layer that this one lacks."""
-        return [] if self.format is None else ["weight"]
 
     def _local_tensors(self) -> tuple[Any, Tensor | None]:
         """The weight and the bias that this process multiplies by."""

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from narrowgemm.errors import wrong_type
-from narrowgemm.nn.experts import Experts, fits_moe
+from narrowgemm.nn.experts import Experts, Update, fits_moe
 from narrowgemm.nn.inputs import autocast
 from narrowgemm.nn.linear import GroupedLinear
 from narrowgemm.nn.stored import from_stored
@@ -60,7 +60,20 @@ class ShardedExperts(Experts):
 
     mesh: DeviceMesh
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        *,
+        gate_up_update: Update | None = None,
+        down_update: Update | None = None,
+    ) -> Tensor:
+        if gate_up_update is not None or down_update is not None:
+            raise ValueError(
+                "experts under ExpertParallel take no adapter; shard them with FSDP, or merge it "
+                "with `narrowgemm quantize BASE --adapter DIR`"
+            )
         y: Tensor = moe(
             autocast(hidden_states),
             _local_weight(self.gate_up),

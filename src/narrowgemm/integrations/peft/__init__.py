@@ -1,0 +1,1 @@
+"""PEFT's adapters on packed models, and merged into float checkpoints."""
