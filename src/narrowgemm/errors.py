@@ -56,6 +56,10 @@ def require_one_of(
     raise ValueError(f"{argument} is {value!r}; expected {expected}{_suggestion(value, choices)}")
 
 
+def unknown_keyword(name: str, taker: str, known: Collection[str]) -> TypeError:
+    return TypeError(f"{name!r} is no keyword of {taker}{_suggestion(name, known)}")
+
+
 def _suggestion(value: object, choices: Collection[object]) -> str:
     """The names that are spelt much like `value`, or else those that contain it."""
     if not isinstance(value, str) or not value:

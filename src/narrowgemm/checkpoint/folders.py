@@ -1,12 +1,14 @@
 """Where a checkpoint is, and which of the files there hold it."""
 
 import contextlib
+import glob
 import os
 from pathlib import Path, PureWindowsPath
 
 from narrowgemm.checkpoint import hub
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.errors import wrong_type
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
@@ -32,18 +34,20 @@ def hub_name(path: Location) -> str | None:
     return str(path) if is_remote else None
 
 
-def locate(path: Location, revision: str | None = None) -> Path:
+def locate(path: Location, revision: str | None = None, options: HubOptions = DEFAULTS) -> Path:
     """The folder, fetched first if `path` is a name on the Hugging Face hub."""
     if not isinstance(path, str | os.PathLike):
         raise wrong_type("path", path, "a folder, or a hub name such as 'owner/model'")
     if name := hub_name(path):
-        return _download(name, revision)
+        return _download(name, revision, options)
     # Absolute, since tensors are read later, when the working directory may be another.
     folder = Path(os.path.expanduser(path)).absolute()
     if not os.path.exists(folder):
         raise CheckpointError(f"{folder} is neither a folder nor a hub name such as 'owner/model'")
     if revision is not None:
         raise CheckpointError(f"revision is for hub names, and {folder} is on this machine")
+    if options.prefix and not (folder := folder / options.prefix).is_dir():
+        raise CheckpointError(f"subfolder is {options.subfolder!r}, and {folder} is no folder")
     if folder.is_dir():
         return folder / REPLACEMENT if is_half_replaced(folder) else folder
     if folder.name in (CONFIG, SINGLE, INDEX):
@@ -56,12 +60,19 @@ def is_half_replaced(folder: Path) -> bool:
     return not (folder / CONFIG).exists() and (folder / REPLACEMENT / CONFIG).exists()
 
 
-def weights_name(config: Section) -> str:
+def weights_name(config: Section, variant: str | None = None) -> str:
     """The safetensors file, or the index of several, that transformers would read."""
     if config.has(WEIGHTS_KEY):
         return _file_name(config, WEIGHTS_KEY, (".safetensors", ".safetensors.index.json"))
-    folder = config.file.parent
-    return INDEX if (folder / INDEX).exists() and not (folder / SINGLE).is_file() else SINGLE
+    folder, (single, index) = config.file.parent, usual_names(variant)
+    return index if (folder / index).exists() and not (folder / single).is_file() else single
+
+
+def usual_names(variant: str | None) -> tuple[str, str]:
+    """Of the one file of weights, and of the index of several. A variant precedes the ending."""
+    if variant is None:
+        return SINGLE, INDEX
+    return f"model.{variant}.safetensors", f"model.safetensors.index.{variant}.json"
 
 
 def is_index(name: str) -> bool:
@@ -79,11 +90,11 @@ def shard_names(folder: Path, index: str) -> dict[str, str]:
     return weight_map.entries
 
 
-def own_files(folder: Path) -> list[Path]:
+def own_files(folder: Path, variant: str | None = None) -> list[Path]:
     """The configs, weights and index that are read from `folder`, as far as they can be told."""
     names = [CONFIG, MODELOPT_CONFIG]
     with contextlib.suppress(CheckpointError):  # a damaged checkpoint can still be replaced
-        names.append(weights := weights_name(read_json(folder / CONFIG)))
+        names.append(weights := weights_name(read_json(folder / CONFIG), variant))
         names += sorted(set(shard_names(folder, weights).values())) if is_index(weights) else []
     return [folder / name for name in names if os.path.lexists(folder / name)]
 
@@ -115,12 +126,15 @@ def _file_name(
     return name
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, options: HubOptions) -> Path:
     """Repositories often hold the weights in several formats, so only those read are fetched."""
-    folder = hub.fetch(name, revision, [*_SMALL_FILES, SINGLE, ADAPTER_WEIGHTS], ["*/*"])
-    commit, weights = folder.name, weights_name(read_json(folder / CONFIG))
-    if weights not in (SINGLE, INDEX):
-        hub.fetch(name, commit, [weights])
+    usual = usual_names(options.variant)
+    folder = hub.fetch(name, revision, [*_SMALL_FILES, usual[0], ADAPTER_WEIGHTS], ["*/*"], options)
+    commit = hub.commit_of(folder, options)
+    weights = weights_name(read_json(folder / CONFIG), options.variant)
+    if weights not in usual:
+        hub.fetch(name, commit, [glob.escape(weights)], options=options)
     if is_index(weights):
-        hub.fetch(name, commit, sorted(set(shard_names(folder, weights).values())))
+        shards = sorted(set(shard_names(folder, weights).values()))
+        hub.fetch(name, commit, list(map(glob.escape, shards)), options=options)
     return folder

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from narrowgemm.checkpoint.companions import COMPANIONS, Companions, inputs_to_s
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import raise_any
 from narrowgemm.checkpoint.folders import CONFIG, Location, hub_name, locate
+from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.kv_cache import KVCache, converted_cache
 from narrowgemm.checkpoint.methods import read_method
 from narrowgemm.checkpoint.packed import PackedWeight, gather
@@ -39,13 +41,15 @@ class Reader:
         hub_name: the repository that `folder` is a snapshot of, if it was fetched.
     """
 
-    def __init__(self, path: Location, revision: str | None = None) -> None:
-        self.folder: Path = locate(path, revision)
-        self.hub_name = hub_name(path)
+    def __init__(
+        self, path: Location, revision: str | None = None, options: HubOptions = DEFAULTS
+    ) -> None:
+        self.folder: Path = locate(path, revision, options)
+        self.hub_name, self.hub_options = hub_name(path), options
         config_version = Version.of(self.folder / CONFIG)
         self.config: Section = read_json(self.folder / CONFIG)
         self.method = read_method(self.config)
-        tensors = find_tensors(self.config)
+        tensors = find_tensors(self.config, options.variant)
         self._versions = {config_version, *(tensor.version for tensor in tensors.values())}
         self.check_unchanged()
         self.nbytes = sum(tensor.nbytes for tensor in tensors.values())
@@ -107,7 +111,11 @@ class Reader:
 
 
 def load(
-    path: Location, *, device: torch.device | str = "cpu", revision: str | None = None
+    path: Location,
+    *,
+    device: torch.device | str = "cpu",
+    revision: str | None = None,
+    **options: Any,
 ) -> dict[str, Tensor | ScaledTensor]:
     """Reads a checkpoint's tensors, under the names that a float checkpoint would give them.
 
@@ -117,6 +125,8 @@ def load(
         path: a folder, or a name on the Hugging Face hub.
         device: where the tensors go.
         revision: of a hub name: a branch, tag or commit.
+        options: the hub's usual arguments: `token`, `cache_dir`, `subfolder`, `variant`,
+            `local_files_only`, `force_download` and `proxies`.
 
     Raises:
         CheckpointError: naming the file and the tensor at fault.
@@ -127,11 +137,15 @@ def load(
         >>> ng.gemm(torch.ones(1, 32), weight)
         tensor([[32., 32., 32., 32.]])
     """
-    return dict(stream(path, device=device, revision=revision))
+    return dict(stream(path, device=device, revision=revision, **options))
 
 
 def stream(
-    path: Location, *, device: torch.device | str = "cpu", revision: str | None = None
+    path: Location,
+    *,
+    device: torch.device | str = "cpu",
+    revision: str | None = None,
+    **options: Any,
 ) -> Iterator[tuple[str, Tensor | ScaledTensor]]:
     """Yields the items of `load`, reading each only when it is asked for.
 
@@ -143,7 +157,7 @@ def stream(
         >>> [(name, len(tensor)) for name, tensor in ng.checkpoint.stream("pair")]
         [('a', 2), ('b', 3)]
     """
-    place, reader = torch.device(device), Reader(path, revision)
+    place, reader = torch.device(device), Reader(path, revision, HubOptions.from_keywords(options))
     reader.check_scales()
     cache = reader.read_cache()
 

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from narrowgemm.checkpoint.documents import Section
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
-from narrowgemm.checkpoint.folders import INDEX, SINGLE, is_index, shard_names, weights_name
+from narrowgemm.checkpoint.folders import is_index, shard_names, usual_names, weights_name
 from narrowgemm.checkpoint.versions import Version
 
 DTYPES = {
@@ -94,18 +94,19 @@ class Stored:
         )
 
 
-def find_tensors(config: Section) -> dict[str, Stored]:
+def find_tensors(config: Section, variant: str | None = None) -> dict[str, Stored]:
     """The tensors of the checkpoint that has this config."""
-    folder, name = config.file.parent, weights_name(config)
+    folder, name = config.file.parent, weights_name(config, variant)
     if is_index(name):
         return _sharded_tensors(folder, name)
     if (folder / name).is_file():
         return tensors_in(folder / name)
-    if name != SINGLE:
+    single, index = usual_names(variant)
+    if name != single:
         raise CheckpointError(f"{folder / name} is missing; {config.file} names it as the weights")
     pickled = any(folder.glob("*.bin")) or any(folder.glob("*.pt*"))
     remark = ". Pickled weights can run code, and are never read" * pickled
-    raise CheckpointError(f"{folder} has neither {SINGLE} nor {INDEX}{remark}")
+    raise CheckpointError(f"{folder} has neither {single} nor {index}{remark}")
 
 
 def tensors_in(file: Path) -> dict[str, Stored]:

@@ -13,6 +13,7 @@ from narrowgemm.checkpoint import hub
 from narrowgemm.checkpoint.documents import read_json, read_json_list
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import CONFIG, own_files, stays_within
+from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.shards import find_tensors, tensors_in
 
 # sentence-transformers lists here the sub-folders that hold its pooling and projection layers.
@@ -39,14 +40,15 @@ def copy_side_files(
     stage: Path,
     hub_name: str | None = None,
     is_wanted: Callable[[str], bool] = lambda name: True,
+    options: HubOptions = DEFAULTS,
 ) -> SideFiles:
     """Copies into `stage` the wanted files that `source` holds apart from its checkpoint.
 
     A file that `stage` already has is neither replaced nor listed. Given the `hub_name` that
     `source` is a snapshot of, the side files that loading did not need are fetched first.
     """
-    own = {file.relative_to(source).as_posix() for file in own_files(source)}
-    left = _fetch(hub_name, source, own, is_wanted) if hub_name else {}
+    own = {file.relative_to(source).as_posix() for file in own_files(source, options.variant)}
+    left = _fetch(hub_name, source, own, is_wanted, options) if hub_name else {}
     names = [name for name in _walk(source, source, stage) if name not in own and is_wanted(name)]
     left |= _left_by_name(names, source)
     left |= _left_by_content([name for name in names if not _is_left(name, left)], source)
@@ -66,18 +68,23 @@ def module_folders(folder: Path) -> set[str]:
 
 
 def _fetch(
-    hub_name: str, snapshot: Path, own: Collection[str], is_wanted: Callable[[str], bool]
+    hub_name: str,
+    snapshot: Path,
+    own: Collection[str],
+    is_wanted: Callable[[str], bool],
+    options: HubOptions,
 ) -> dict[str, str]:
     """Returns why each of the repository's other files was not fetched."""
+    commit = hub.commit_of(snapshot, options)
     try:
-        names = [name for name in hub.file_names(hub_name, snapshot.name) if name not in own]
+        names = [name for name in hub.file_names(hub_name, commit, options) if name not in own]
     except CheckpointError as error:  # as offline, where the cached files must do
         return {"any file that is not in the cache": f"the hub listed none: {error.__cause__}"}
     left = _left_by_name(names, snapshot)
     if wanted := [
         glob.escape(name) for name in filter(is_wanted, names) if not _is_left(name, left)
     ]:
-        hub.fetch(hub_name, snapshot.name, wanted)
+        hub.fetch(hub_name, commit, wanted, options=options)
     return left
 
 

@@ -1,5 +1,6 @@
 """`narrowgemm evaluate`."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,10 @@ from torch import Tensor
 
 import narrowgemm
 from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.cli import options
-from narrowgemm.cli.checkpoints import Model, Revision, handling_files
+from narrowgemm.cli.checkpoints import Model, Revision, handling_files, with_hub_options
 from narrowgemm.cli.report import plain_table, print_parts
 from narrowgemm.errors import WrongResultError
 from narrowgemm.evaluation import texts
@@ -23,6 +25,7 @@ from narrowgemm.evaluation.scores import logits_of, score
 from narrowgemm.progress import progress_bar
 
 
+@with_hub_options
 def evaluate(
     model: Model,
     against: Annotated[
@@ -60,6 +63,7 @@ def evaluate(
     revision: Revision = None,
     device: options.Device = None,
     as_json: options.Json = False,
+    hub: HubOptions = DEFAULTS,
 ) -> None:
     """Give a model's perplexity, and its KL divergence and top-1 agreement with the float model."""
     with options.parsing(), handling_files():
@@ -69,11 +73,17 @@ def evaluate(
             content, tokens = texts.default_text(), tokens or texts.DEFAULT_TOKENS
         else:
             content = texts.read_text(text, tokens)
-        inputs = _input_formats(model, revision) if activations else []
-        own = _language_model(model, dtype, place, activations=bool(inputs), revision=revision)
-        models = [own] if against is None else [own, _language_model(against, own.dtype, place)]
+        readers = [Reader(model, revision, hub)]
+        inputs = _input_formats(readers[0]) if activations else []
+        hub = dataclasses.replace(hub, force_download=False)  # the reader has just done so
+        keywords = {"activations": bool(inputs), "revision": revision, **vars(hub)}
+        models = [own := _language_model(model, dtype, place, **keywords)]
+        if against is not None:
+            hub = dataclasses.replace(hub, subfolder="", variant=None)  # those are MODEL's
+            readers.append(Reader(against, None, hub))
+            models.append(_language_model(against, own.dtype, place, **vars(hub)))
         size = _window_size(window, models)
-        windows = _windows(content, [(model, revision), (against, None)], size, tokens)
+        windows = _windows(content, [each.folder for each in readers], size, tokens)
         reference = None if against is None else functools.partial(logits_of, models[1])
         try:
             scores = score(own, _with_progress(windows), reference)
@@ -94,8 +104,8 @@ def evaluate(
         print_parts(_parts(report))
 
 
-def _input_formats(model: str, revision: str | None) -> list[str]:
-    weights = Reader(model, revision).packed.values()
+def _input_formats(reader: Reader) -> list[str]:
+    weights = reader.packed.values()
     return sorted({str(each.scheme.activations) for each in weights if each.scheme.activations})
 
 
@@ -121,18 +131,14 @@ def _window_size(wanted: int | None, models: Sequence[Any]) -> int:
     return size
 
 
-def _windows(
-    text: str, models: Sequence[tuple[str | None, str | None]], size: int, tokens: int | None
-) -> list[Tensor]:
+def _windows(text: str, folders: Sequence[Path], size: int, tokens: int | None) -> list[Tensor]:
     """One model's tokenizer is enough. If both have one, they must agree."""
     from narrowgemm.integrations.transformers.language import load_tokenizer
 
     cuts, faults = [], []
-    for path, revision in models:
+    for folder in folders:
         try:
-            if path is not None:
-                tokenizer = load_tokenizer(Reader(path, revision).folder)
-                cuts.append(texts.windows_of(text, tokenizer, size, tokens))
+            cuts.append(texts.windows_of(text, load_tokenizer(folder), size, tokens))
         except CheckpointError as fault:
             faults.append(fault)
     if not cuts:

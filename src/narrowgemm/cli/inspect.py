@@ -8,20 +8,27 @@ from typing import Any
 
 from rich.table import Table
 
+from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry, Reader
 from narrowgemm.checkpoint.suspicion import suspicions
 from narrowgemm.cli import options
-from narrowgemm.cli.checkpoints import Model, Revision, byte_size, handling_files
+from narrowgemm.cli.checkpoints import Model, Revision, byte_size, handling_files, with_hub_options
 from narrowgemm.cli.report import plain_table, print_parts, printable
 from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.progress import progress_bar
 
 
-def inspect(path: Model, revision: Revision = None, as_json: options.Json = False) -> None:
+@with_hub_options
+def inspect(
+    path: Model,
+    revision: Revision = None,
+    as_json: options.Json = False,
+    hub: HubOptions = DEFAULTS,
+) -> None:
     """Show each layer's format, bits and suspicious scales. Exits with 1 if it would not load."""
     with handling_files():
-        reader, tensors = Reader(path, revision), []
+        reader, tensors = Reader(path, revision, hub), []
         with progress_bar() as progress:
             task = progress.add_task("", total=len(reader.entries))
             for name, entry in reader.entries.items():
@@ -38,7 +45,7 @@ def inspect(path: Model, revision: Revision = None, as_json: options.Json = Fals
             print(json.dumps(report, indent=2))
         else:
             print_parts(_parts(report))
-        check_loadable(reader.folder)
+        check_loadable(reader.folder, hub.variant)
 
 
 def _describe(name: str, entry: Entry) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from narrowgemm.checkpoint.contents import Loader
+from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.loaders import as_loader
 from narrowgemm.checkpoint.parts import HELD_FORMATS, activations_refusal, format_refusal
 from narrowgemm.checkpoint.writer import SHARD_BYTES
 from narrowgemm.cli import options
-from narrowgemm.cli.checkpoints import Model, Revision
+from narrowgemm.cli.checkpoints import Model, Revision, with_hub_options
 from narrowgemm.cli.quantize_report import report_parts
 from narrowgemm.cli.quantize_run import Job, run
 from narrowgemm.cli.report import print_parts
@@ -22,6 +23,7 @@ _FLAGS = Spelling("--format", "--activations", "--skip")
 _INPUT_FORMATS = [name for name, each in NAMED_FORMATS.items() if not activations_refusal(each)]
 
 
+@with_hub_options
 def quantize(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
@@ -69,6 +71,7 @@ def quantize(
     revision: Revision = None,
     device: options.Device = None,
     as_json: options.Json = False,
+    hub: HubOptions = DEFAULTS,
 ) -> None:
     """Quantise a model into the compressed-tensors layout, one tensor at a time."""
     with options.parsing():
@@ -86,6 +89,7 @@ def quantize(
         job = Job(
             model=model,
             revision=revision,
+            hub=hub,
             output=output,
             options=chosen,
             device=options.as_device(device),

@@ -11,6 +11,7 @@ import torch
 from narrowgemm.checkpoint.contents import Loader, Outcome
 from narrowgemm.checkpoint.conversion import Conversion
 from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.hub import HubOptions
 from narrowgemm.checkpoint.kv_cache import converted_cache
 from narrowgemm.checkpoint.loaders import judge
 from narrowgemm.checkpoint.model_view import ModelView
@@ -36,6 +37,7 @@ class Job:
 
     model: str
     revision: str | None
+    hub: HubOptions
     output: Path
     options: Options
     device: torch.device
@@ -51,7 +53,7 @@ def run(job: Job) -> dict[str, Any]:
         output = resolve_output(job.output)
         if is_occupied(output) and not job.overwrite:
             raise FileExistsError(f"{output} is not empty; choose another, or pass --overwrite")
-        reader = Reader(job.model, job.revision)
+        reader = Reader(job.model, job.revision, job.hub)
         tensors = _float_tensors(reader)
         view, note = _ask_transformers(reader)
     with parsing():
@@ -65,7 +67,7 @@ def run(job: Job) -> dict[str, Any]:
         judge(conversion.contents, view, job.loader, None)  # so that a refusal precedes the work
         config = reader.config.entries
         with writing(output, config, job.overwrite, job.shard_bytes, reader.folder) as writer:
-            files = copy_side_files(reader.folder, writer.stage, reader.hub_name)
+            files = copy_side_files(reader.folder, writer.stage, reader.hub_name, options=job.hub)
             _write_tensors(reader, conversion, writer)
             verdicts = writer.finish(view, job.loader, () if options.share_scales else None)
             check_loadable(writer.stage)

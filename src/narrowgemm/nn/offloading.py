@@ -80,16 +80,26 @@ def _tensors(module: Module) -> Iterator[tuple[str, Tensor]]:
 
 
 @contextlib.contextmanager
-def onloaded(model: Module) -> Iterator[None]:
-    """Within the block, offloaded modules hold their values, on the CPU."""
+def onloaded(offloads: Mapping[Module, Offload], floats_only: bool = False) -> Iterator[None]:
+    """Within the block, these modules hold their values, on the CPU.
+
+    `floats_only` leaves a packed layer's codes and block scales, which are most of its bytes.
+    """
     restore = []
     try:
-        for module, offload in offloads(model).items():
+        for module, offload in offloads.items():
             for held in (module._parameters, module._buffers):
                 for name, tensor in held.items():
-                    if tensor is not None and tensor.is_meta:
-                        restore.append((held, name, tensor))
-                        held[name] = offload.read(name)  # type: ignore[assignment]
+                    if tensor is None or not tensor.is_meta:
+                        continue
+                    if (
+                        floats_only
+                        and held is module._parameters
+                        and not tensor.is_floating_point()
+                    ):
+                        continue
+                    restore.append((held, name, tensor))
+                    held[name] = offload.read(name).cpu()  # type: ignore[assignment]
         yield
     finally:
         for held, name, tensor in restore:

@@ -1,5 +1,6 @@
 """Makes packed modules from a checkpoint's weights."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from narrowgemm.checkpoint.experts import Member, Stack
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
 from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry
-from narrowgemm.integrations.transformers.internals import untie
+from narrowgemm.integrations.transformers.devices import Destination
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import GroupedLinear, Linear
@@ -118,15 +119,17 @@ def install_packed_layers(
     model: PreTrainedModel,
     skeleton: Skeleton,
     layers: Mapping[str, Sequence[Source]],
-    device: torch.device,
+    destinations: Mapping[str, Destination],
     activations: bool,
 ) -> None:
     """Replaces each of these modules, whose weights are placeholders, by a packed one."""
     placeholders, replacements = {}, []
     tied: dict[PackedWeight, ScaledTensor] = {}  # so that tied layers read their weight once
+    uses = Counter(source.weights[0] for sources in layers.values() for source in sources)
     for name, sources in layers.items():
         module, layer, built = model.get_submodule(name), skeleton.layers[name], []
         kind = Linear if layer.experts is None else GroupedLinear
+        device = destinations[name].device
         for matrix, source in zip(layer.matrices, sources, strict=True):
             placeholders[f"{name}.{matrix.name}"] = placeholder = getattr(module, matrix.name)
             if (first := source.weights[0]) not in tied:
@@ -136,7 +139,7 @@ def install_packed_layers(
                     else source.read(device)
                 )
             packed = kind.from_weight(
-                tied[first],
+                tied[first] if uses[first] > 1 else tied.pop(first),
                 activations=first.scheme.activations if activations else None,
                 input_scale=source.read_input_scale() if activations else None,
                 dtype=placeholder.dtype,
@@ -149,8 +152,10 @@ def install_packed_layers(
             replacements.append((module, built[0]))
         else:
             replacements.append((module, Experts(built[0], built[1], layer.experts.activation)))  # type: ignore[arg-type]
-    untie(model, placeholders)
+        destinations[name].receive(replacements[-1][1])
     replace(model, replacements)
+    for destination in set(destinations.values()):
+        destination.resume()
     names = {id(placeholder): name for name, placeholder in placeholders.items()}
     raise_any(
         [

@@ -4,7 +4,7 @@ Pickled models hold these classes, so their module, names and fields must stay.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm.checkpoint import experts
+from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry, Reader
 from narrowgemm.formats.format import Format
@@ -51,6 +52,7 @@ class Carried:
         cache_scheme: the config's declaration of that cache, with its keys as they were spelt:
             `kv_cache_scheme`, `kv_cache_quant_algo`, both or neither.
         method: the `quant_method` whose conventions the last two follow.
+        hub_options: with which more of that repository can be fetched.
     """
 
     source: Path
@@ -60,6 +62,7 @@ class Carried:
     cache_scales: dict[str, Tensor]
     cache_scheme: dict[str, Any]
     method: str | None
+    hub_options: HubOptions = DEFAULTS
 
 
 def carried_by(model: Module) -> Carried | None:
@@ -84,6 +87,7 @@ def carry(
         cache_scales={each.name: each.read() for each in reader.cache_scales},
         cache_scheme=dict(reader.method.cache_scheme) if reader.method else {},
         method=reader.method.name if reader.method else None,
+        hub_options=replace(reader.hub_options, force_download=False),
     )
 
 

@@ -1,7 +1,8 @@
 """From config.json to one of transformers' own classes. No code that a checkpoint names is run."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import GENERATION_CONFIG, WEIGHTS_KEY
 from narrowgemm.checkpoint.methods import KEY
 from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.errors import unknown_keyword
 from narrowgemm.integrations.transformers.sizes import check_counts
 
 # The first two describe the folder, and not the model. The others name code: transformers fetches
@@ -46,7 +48,49 @@ def model_class_and_config(reader: Reader) -> tuple[type[PreTrainedModel], PreTr
         return model_class, config_class.from_dict(entries)
 
 
-def generation_config(reader: Reader) -> GenerationConfig:
+def config_from(section: Section, config_class: type[PreTrainedConfig] | None) -> PreTrainedConfig:
+    """Without a class, it is the one that transformers has for the model's type."""
+    if config_class is None:
+        config_class = transformers.CONFIG_MAPPING[
+            section.choice("model_type", list(transformers.CONFIG_MAPPING.keys()))
+        ]
+    with blaming(section.file):
+        return config_class.from_dict(_cleaned(section.entries))
+
+
+def overridden(
+    config: PreTrainedConfig, overrides: Mapping[str, Any], keywords: Collection[str] = ()
+) -> PreTrainedConfig:
+    """A copy with these values. A dict for a sub-config, such as `text_config`, updates that.
+
+    `keywords` are the caller's other ones, which a misspelt key may have meant.
+    """
+    config = copy.deepcopy(config)
+    vars(config).pop(KEY, None)  # it describes a folder, and not the model
+    for key in overrides:
+        if not hasattr(config, key) or callable(getattr(config, key)):
+            taker = f"from_pretrained or {type(config).__name__}"
+            raise unknown_keyword(key, taker, [*keywords, *config.to_dict(), "num_labels"])
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), PreTrainedConfig):
+            changes = overrides.get(name)
+            changes = changes if isinstance(changes, dict) else {}
+            setattr(config, name, overridden(part, changes))
+    # Setting `num_labels` renames the labels, so any names that are given must come after it.
+    for key, value in sorted(overrides.items(), key=lambda item: item[0] != "num_labels"):
+        if not (isinstance(value, dict) and isinstance(getattr(config, key), PreTrainedConfig)):
+            setattr(config, key, value)
+    return config
+
+
+def generation_config(reader: Reader, overrides: Mapping[str, Any]) -> GenerationConfig:
+    """An override of the config, such as `use_cache` or `pad_token_id`, holds in generation too."""
+    config = _stored_generation_config(reader)
+    config.update(**{key: value for key, value in overrides.items() if hasattr(config, key)})
+    return config
+
+
+def _stored_generation_config(reader: Reader) -> GenerationConfig:
     """As transformers does, takes the settings from config.json where they have no file."""
     file = reader.folder / GENERATION_CONFIG
     if file.exists():

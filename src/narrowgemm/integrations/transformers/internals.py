@@ -5,6 +5,7 @@ When a new release of transformers moves one of them, only this file changes.
 
 import re
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -14,17 +15,24 @@ from transformers.core_model_loading import (
     Transpose,
     WeightConverter,
     WeightRenaming,
+    build_glob_alternation,
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 __all__ = [
     "ConversionOps",
+    "HfQuantizer",
+    "QuantizationConfigMixin",
     "Transpose",
     "WeightConverter",
     "WeightRenaming",
     "get_model_conversion_mapping",
+    "register_quantization_config",
+    "register_quantizer",
     "rename_source_key",
     "revert_weight_conversion",
 ]
@@ -60,6 +68,43 @@ def _without(ties: dict[str, str], names: set[str]) -> dict[str, str]:
 def is_expected_leftover(model: PreTrainedModel, name: str) -> bool:
     """Whether the model's class says that its checkpoints may hold this tensor to no purpose."""
     return any(re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ())
+
+
+def loaded_dtype(model: PreTrainedModel, name: str, empty: torch.Tensor) -> torch.dtype:
+    """Some models keep a few modules in fp32, whatever dtype the rest is loaded in."""
+    plan = model._get_dtype_plan(empty.dtype)
+    if plan:
+        pattern, globs, _ = build_glob_alternation(list(plan))
+        if found := pattern.search(name):
+            return plan[globs[found.lastgroup]]  # type: ignore[index]
+    return empty.dtype
+
+
+def mark_initialized(*holders: torch.nn.Module | torch.Tensor) -> None:
+    """Loading then draws no random values for them."""
+    for each in holders:
+        vars(each)["_is_hf_initialized"] = True
+
+
+def ignore_keys(model: PreTrainedModel, missing: str, unexpected: Iterable[str]) -> Any:
+    """Loading then reports neither tensors whose last name is `missing`, nor the `unexpected`.
+
+    Returns:
+        The argument for `restore_ignored_keys`.
+    """
+    before = model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected
+    prefix = f"{model.base_model_prefix}."  # a checkpoint's names may have it or lack it
+    names = "|".join(re.escape(name.removeprefix(prefix)) for name in unexpected)
+    model._keys_to_ignore_on_load_missing = {*(before[0] or ()), rf"\.{missing}$"}
+    model._keys_to_ignore_on_load_unexpected = {
+        *(before[1] or ()),
+        f"^({re.escape(prefix)})?({names})$",
+    }
+    return before
+
+
+def restore_ignored_keys(model: PreTrainedModel, before: Any) -> None:
+    model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = before
 
 
 class NeverRead:

@@ -1,46 +1,44 @@
 """`from_pretrained`.
 
 transformers builds the model and loads its float tensors, so names, ties, buffers and dtypes are
-its own. For each packed weight it is given a placeholder that takes no memory, and that layer is
-then replaced by a packed one.
+its own. The packed weights are withheld from it, and their layers are then replaced by packed ones.
 """
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel, logging
+from transformers import PreTrainedConfig, PreTrainedModel, logging
 
-from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
+from narrowgemm.checkpoint import hub
+from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import Location
-from narrowgemm.checkpoint.reader import Entry, Reader
+from narrowgemm.checkpoint.hub import HubOptions
+from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.errors import wrong_dtype, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.integrations.transformers.adapters import apply_adapter, has_adapter
 from narrowgemm.integrations.transformers.assembly import install_packed_layers
 from narrowgemm.integrations.transformers.carried import carry
-from narrowgemm.integrations.transformers.configs import generation_config
-from narrowgemm.integrations.transformers.internals import NeverRead
+from narrowgemm.integrations.transformers.devices import DeviceMap, Devices, without_offloading
+from narrowgemm.integrations.transformers.float_part import load_floats
 from narrowgemm.integrations.transformers.placement import Placement, place_entries
+from narrowgemm.integrations.transformers.requests import Request, requested
 from narrowgemm.integrations.transformers.skeleton import Skeleton
-from narrowgemm.operands.scaled_tensor import ScaledTensor
 
 _META = torch.device("meta")
-
-
-@dataclass(frozen=True)
-class _Unread:
-    """Reads its entry when it is indexed, as a slice of a safetensors file does."""
-
-    entry: Entry
-
-    def __getitem__(self, index: Any) -> Tensor:
-        tensor = self.entry.read()
-        return (tensor.dequantize() if isinstance(tensor, ScaledTensor) else tensor)[index]
+_FOR_TRANSFORMERS = ("experts_implementation", "generation_config", "offload_buffers")
+# Scripts pass these to transformers by habit. We never run a checkpoint's code or open a pickle.
+_WITHOUT_EFFECT = (
+    "low_cpu_mem_usage",
+    "quantization_config",
+    "trust_remote_code",
+    "use_safetensors",
+    "weights_only",
+)
 
 
 def from_pretrained(
@@ -49,8 +47,15 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     *,
     activations: bool = False,
+    device_map: DeviceMap | None = None,
+    max_memory: dict[int | str, int | str] | None = None,
+    offload_folder: Location | None = None,
+    model_class: type | None = None,
+    config: PreTrainedConfig | Location | None = None,
+    ignore_mismatched_sizes: bool = False,
     revision: str | None = None,
     attn_implementation: str | None = None,
+    **keywords: Any,
 ) -> PreTrainedModel:
     """Loads a checkpoint as a transformers model, whose quantised weights stay packed.
 
@@ -60,8 +65,15 @@ def from_pretrained(
             the config's, or else bf16.
         device: the CPU by default.
         activations: also quantises each layer's input, as the checkpoint's config declares.
+        device_map, max_memory, offload_folder: in place of `device`, spread the model over GPUs,
+            the CPU and the disk, as in transformers. Layers count at their packed size.
+        model_class: for another head, such as `AutoModelForSequenceClassification`.
+        config: in place of the checkpoint's: a config, or its file or folder.
+        ignore_mismatched_sizes: initialises tensors to which a changed config gives another shape.
         revision: of a hub name: a branch, tag or commit.
         attn_implementation: as in transformers.
+        keywords: the hub's usual arguments, such as `token`, `cache_dir` and `subfolder`, and
+            settings of the config to override, such as `num_labels`. Any other is an error.
 
     Raises:
         CheckpointError: naming the file and the tensor at fault.
@@ -76,38 +88,61 @@ def from_pretrained(
         >>> print(model.dtype, model.model.layers[0].mlp.up_proj.format)
         torch.bfloat16 nvfp4
     """
-    wanted = _as_dtype(dtype)
+    hub_options = HubOptions.take_from(keywords)
+    options = {name: keywords.pop(name) for name in _FOR_TRANSFORMERS if name in keywords}
+    torch_dtype = keywords.pop("torch_dtype", None)
+    wanted = _as_dtype(torch_dtype if dtype is None else dtype)
     if not isinstance(activations, bool):
         raise wrong_type("activations", activations, "a bool: the checkpoint names the format")
-    place = torch.device("cpu" if device is None else device)
-    reader = Reader(path, revision)
+    devices = Devices.of(device, device_map, max_memory, offload_folder)
+    overrides = _overrides_in(keywords)
+    reader = Reader(path, revision, hub_options)
     reader.check_scales()
-    skeleton = Skeleton.of(reader)
-    placement = place_entries(reader, skeleton)
+    request = requested(
+        reader, model_class, config, overrides, ignore_mismatched_sizes, _keywords()
+    )
+    placement = place_entries(request.reader, request.skeleton)
     if activations:
         _check_activations(reader, placement)
-    _warn_of_changes(placement)
+    _warn_of_changes(request, placement)
     is_adapted = has_adapter(reader.folder)
-    model = _float_model(reader, skeleton, placement, wanted, attn_implementation)
-    install_packed_layers(model, skeleton, placement.layers, place, activations)
+    options["attn_implementation"] = attn_implementation
+    model, destinations = load_floats(request, placement, devices, wanted, options)
+    install_packed_layers(model, request.skeleton, placement.layers, destinations, activations)
     carry(model, reader, placement.unused, placement.layers)
     model.name_or_path = model.config.name_or_path = str(path)
-    model.to(place)
+    if devices.device is not None:
+        model.to(devices.device)
     if is_adapted:
-        apply_adapter(model, reader.folder)
+        with without_offloading(model):
+            apply_adapter(model, reader.folder)
     reader.check_unchanged()
     return model
 
 
 def rehearse(reader: Reader) -> None:
     """Goes through `from_pretrained` with every weight on the meta device."""
-    skeleton = Skeleton.of(reader)
+    request = Request(skeleton := Skeleton.of(reader), reader)
     placement = place_entries(reader, skeleton)
     with _without_progress_bars():
-        model = _float_model(reader, skeleton, placement, is_read=False)
+        model, destinations = load_floats(request, placement, Devices(_META), is_read=False)
         if has_adapter(reader.folder):
-            install_packed_layers(model, skeleton, placement.layers, _META, activations=False)
+            install_packed_layers(model, skeleton, placement.layers, destinations, False)
             apply_adapter(model, reader.folder)
+
+
+def _keywords() -> list[str]:
+    named = inspect.signature(from_pretrained).parameters
+    return [*named, *hub.KEYWORDS, *_FOR_TRANSFORMERS, *_WITHOUT_EFFECT]
+
+
+def _overrides_in(keywords: dict[str, Any]) -> dict[str, Any]:
+    if keywords.get("quantization_config") is not None:
+        raise ValueError(
+            "quantization_config is given, and this function reads the checkpoint's own. To pack a "
+            "float model as it loads, give a NarrowConfig to transformers' from_pretrained"
+        )
+    return {name: value for name, value in keywords.items() if name not in _WITHOUT_EFFECT}
 
 
 @contextlib.contextmanager
@@ -140,7 +175,20 @@ def _check_activations(reader: Reader, placement: Placement) -> None:
         )
 
 
-def _warn_of_changes(placement: Placement) -> None:
+def _warn_of_changes(request: Request, placement: Placement) -> None:
+    kind = type(request.skeleton.model).__name__
+    if dropped := request.dropped:
+        warnings.warn(
+            f"this {kind} has no place for {len(dropped)} of the checkpoint's tensors, which are "
+            f"left out. One is {dropped[0]}",
+            stacklevel=3,
+        )
+    if request.new:
+        warnings.warn(
+            f"the checkpoint has no values for this {kind}'s {', '.join(sorted(request.new))}, "
+            "which are newly initialised and need training",
+            stacklevel=3,
+        )
     if reasons := placement.dequantized:
         warnings.warn(
             f"{len(reasons)} weights cannot stay packed, and are dequantised. One is {reasons[0]}",
@@ -152,62 +200,3 @@ def _warn_of_changes(placement: Placement) -> None:
             f"recipe holds them. One is {histories[0]}",
             stacklevel=3,
         )
-
-
-def _float_model(
-    reader: Reader,
-    skeleton: Skeleton,
-    placement: Placement,
-    dtype: torch.dtype | None = None,
-    attn_implementation: str | None = None,
-    is_read: bool = True,
-) -> PreTrainedModel:
-    """The model as transformers loads it, with a placeholder for each weight that stays packed."""
-    if dtype is None:
-        dtype = skeleton.config.dtype if skeleton.config.dtype in WIDE_DTYPES else torch.bfloat16
-    generation = generation_config(reader) if skeleton.model.can_generate() else None
-    state: dict[str, Any] = {
-        name: _Unread(entry) if is_read else NeverRead(entry.shape)
-        for name, entry in placement.floats.items()
-    }
-    # NaN equals nothing, so transformers never ties a weight to it for having the same values.
-    nan = torch.full((), torch.nan, dtype=dtype, device="cpu")
-    for name in placement.layers:
-        for matrix in skeleton.layers[name].matrices:
-            shape = tuple(matrix.weight.shape)
-            state[f"{name}.{matrix.name}"] = nan.expand(shape) if is_read else NeverRead(shape)
-    options = {"attn_implementation": attn_implementation} if attn_implementation else {}
-    model_class: Any = type(skeleton.model)
-    try:
-        model, outcome = model_class.from_pretrained(
-            None,
-            config=skeleton.config,
-            state_dict=state,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # they are reported below
-            use_kernels=False,  # the hub's kernels read float weights, on the device of loading
-            **options,
-        )
-    except RuntimeError as error:  # as when float experts of unequal shapes cannot be stacked
-        reader.check_unchanged()
-        raise CheckpointError(f"transformers cannot load {reader.folder}: {error}") from error
-    entries = {skeleton.own_name(name)[0]: entry for name, entry in placement.floats.items()}
-    raise_any(
-        [
-            f"nothing consumed {entries.get(name, brief(name))}: {type(model).__name__} lacks it"
-            for name in sorted(outcome["unexpected_keys"])
-        ]
-        + [
-            f"{reader.folder} has no tensor for the model's {brief(name)}"
-            for name in sorted(outcome["missing_keys"])
-        ]
-        + [
-            f"{entries.get(name, brief(name))} and the tensors joined to it have shape "
-            f"{tuple(found)}; the config's model needs {tuple(needed)}"
-            for name, found, needed in sorted(outcome["mismatched_keys"])
-        ]
-    )
-    if generation is not None:
-        model.generation_config = generation
-    return model

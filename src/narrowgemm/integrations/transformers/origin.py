@@ -43,7 +43,7 @@ def copy_side_weights(carried: Carried, stage: Path) -> None:
         return is_weights and not name.startswith("adapter_")
 
     if (carried.source / CONFIG).exists():
-        copy_side_files(carried.source, stage, carried.hub_name, is_wanted)
+        copy_side_files(carried.source, stage, carried.hub_name, is_wanted, carried.hub_options)
 
 
 def _source_folder(name: str) -> Path | None:

@@ -2,11 +2,14 @@
 
 import copy
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn import Module
 from transformers import PreTrainedModel
 
 from narrowgemm.checkpoint import experts
@@ -28,9 +31,10 @@ from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.integrations.transformers.skeleton_view import SkeletonView
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import GroupedLinear, Linear
-from narrowgemm.nn.offloading import onloaded
+from narrowgemm.nn.offloading import Offload, offloads, onloaded
 from narrowgemm.nn.packing import OWN_SCALE
 from narrowgemm.nn.recipes.history import is_history
+from narrowgemm.nn.weighted import packed_holder
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 
 Packed = Mapping[str, Linear | Experts]
@@ -42,6 +46,7 @@ class _Entry(NamedTuple):
     read: Callable[[], Operand]
     activations: Format | None = None
     input_scale: Tensor | None = None
+    layer: Module | None = None  # the packed one that holds it, whose codes may be offloaded
 
 
 def save_pretrained(
@@ -83,20 +88,27 @@ def save_pretrained(
         for name, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, Experts) or (isinstance(module, Linear) and module.format)
     }
-    with onloaded(model), writing(folder, _config_of(model), overwrite, shard_bytes) as writer:
+    offloaded = offloads(model)
+    with (
+        onloaded(offloaded, floats_only=True),
+        writing(folder, _config_of(model), overwrite, shard_bytes) as writer,
+    ):
         carried = carried_for(model, skeleton)
         entries, own_scales = _float_entries(model, skeleton, packed), set()
-        for module_name, module in _without_followers(packed, skeleton).items():
+        for module_name, module in _without_followers(packed, skeleton, offloaded).items():
             for place, entry in _packed_entries(module_name, module, carried):
-                entries[name := skeleton.stored_name(place)] = entry
+                entries[name := skeleton.stored_name(place)] = entry._replace(layer=module)
                 if OWN_SCALE in vars(module):
                     own_scales.add(name.removesuffix(".weight"))
         if carried is not None:
             entries = _unused_entries(carried) | entries
             copy_side_weights(carried, writer.stage)
-        for name in sorted(entries, key=layer_order):
-            entry = entries[name]
-            writer.add(name, entry.read(), entry.activations, entry.input_scale)
+        ordered = sorted(entries, key=layer_order)
+        for layer, names in itertools.groupby(ordered, lambda name: entries[name].layer):
+            with onloaded(_within(offloaded, layer)):
+                for name in names:
+                    entry = entries[name]
+                    writer.add(name, entry.read(), entry.activations, entry.input_scale)
         if carried is not None:
             writer.add_cache(
                 converted_cache(carried.method, carried.cache_scheme, carried.cache_scales, entries)
@@ -123,7 +135,7 @@ def _float_entries(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -
             if layer.bias is not None:
                 state[f"{name}.{matrix.bias_name}"] = layer.bias
     for follower, leader in internals.tied_weights(model).items():
-        if {follower, leader} <= state.keys() and state[follower].is_set_to(state[leader]):
+        if {follower, leader} <= state.keys() and _is_same(state[follower], state[leader]):
             del state[follower]
     for key, tensor in state.items():
         if key not in skeleton.state and not is_history(key):
@@ -137,7 +149,22 @@ def _float_entries(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -
     return {name: _Entry(tensor.detach) for name, tensor in stored.items()}
 
 
-def _without_followers(packed: Packed, skeleton: Skeleton) -> Packed:
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    """By value, since tied weights that are offloaded, or on two devices, share no memory."""
+    if first.is_meta or second.is_meta or first.dtype != second.dtype:
+        return False
+    is_shared = first.device == second.device and first.is_set_to(second)
+    return is_shared or torch.equal(first, second.to(first.device))
+
+
+def _within(offloaded: Mapping[Module, Offload], *layers: Module | None) -> dict[Module, Offload]:
+    modules = [each for layer in layers if layer is not None for each in layer.modules()]
+    return {each: offloaded[each] for each in modules if each in offloaded}
+
+
+def _without_followers(
+    packed: Packed, skeleton: Skeleton, offloaded: Mapping[Module, Offload]
+) -> Packed:
     """A tied weight is stored once, as in the blocks that Zamba shares among its layers."""
     ties = internals.tied_weights(skeleton.model)
 
@@ -146,7 +173,13 @@ def _without_followers(packed: Packed, skeleton: Skeleton) -> Packed:
         if not (isinstance(layer, Linear) and isinstance(leader, Linear)):
             return False
         has_same_inputs = layer.activations == leader.activations and layer.input_scale is None
-        return has_same_inputs and layer.packed.data.is_set_to(leader.packed.data)
+        with onloaded(_within(offloaded, layer, leader)):
+            ours, theirs = packed_holder(layer).parts(layer), packed_holder(leader).parts(leader)
+        is_alike = layer.format == leader.format and has_same_inputs
+        return is_alike and all(
+            a is b or (a is not None and b is not None and _is_same(a, b))
+            for a, b in zip(ours, theirs, strict=True)
+        )
 
     return {name: layer for name, layer in packed.items() if not follows(name, layer)}
 
