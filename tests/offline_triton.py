@@ -77,6 +77,7 @@ def products():
         "long blocks": gemm(BF16, "mxfp4", m=256, epilogue=long_blocks),
         "mixed": gemm("mxfp8_e5m2", "mxfp4"),
         "mxfp8": gemm("mxfp8", "mxfp8", m=256),
+        "invariant": gemm("mxfp8", "nvfp4", batch_invariant=True),
         "mxfp6": gemm("mxfp6_e2m3", "mxfp6_e3m2", m=256),
         "mixed long blocks": gemm("mxfp8", "mxfp6_e3m2", m=256, epilogue=long_blocks),
         "mxfp4": gemm("mxfp4", "mxfp4", k=141),

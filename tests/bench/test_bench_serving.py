@@ -8,6 +8,7 @@ import pytest
 import torch
 from bench_support import bench, brief, report, results  # noqa: F401
 
+import narrowgemm as ng
 from narrowgemm.bench import serving, serving_set
 from narrowgemm.bench.report import BenchReport, summarize
 from narrowgemm.bench.rows import ProductRow
@@ -108,6 +109,29 @@ def test_the_quantiser_is_inside_the_timed_call(monkeypatch):
     assert len(seen) > 3 and set(seen) == {("mxfp8", torch.float16)}
 
 
+def test_batch_invariant_layers_are_timed_beside_the_default(monkeypatch, tmp_path):
+    seen, forward = set(), Linear.forward
+    monkeypatch.setattr(
+        Linear,
+        "forward",
+        lambda layer, x: seen.add((layer.precision, layer.batch_invariant)) or forward(layer, x),
+    )
+    found = report(*SWEEP, "-m", 5, "-m", 40, "--batch-invariant", "--precision", "exact")
+    assert seen == {("exact", True), ("exact", False)}
+    ratios = [row["default_microseconds"] / row["microseconds"] for row in found["results"]]
+    (summary,) = [each for each in found["summary"] if each["against"] == "default"]
+    assert summary["worst"] == min(ratios)
+    assert summary["geometric_mean"] == pytest.approx(statistics.geometric_mean(ratios))
+    (saved := tmp_path / "saved.json").write_text(json.dumps(found))
+    assert "layers are batch-invariant" in bench("--report", saved, device=None).stdout
+
+
+def test_a_layer_that_is_not_invariant_is_never_timed_as_one(monkeypatch):
+    monkeypatch.setattr(Linear, "forward", lambda layer, x: ng.gemm(x, layer.packed))
+    done = bench(*SWEEP, "-m", 40, "--batch-invariant")
+    assert done.exit_code == 1 and "is not batch-invariant" in done.stderr and not done.stdout
+
+
 def test_the_summary_parts_large_layers_and_many_tokens():
     def row(m, n, speed):
         return ProductRow(
@@ -163,7 +187,8 @@ def test_a_sweep_passes_each_power_of_two_and_is_plotted(tmp_path):
         (["--backward"], "--backward is for"),
         ([*SERVING, "-m", 3], "give --suite sweep"),
         ([*SERVING, "--backend", "eager"], "takes no --backend"),
-        ([*SWEEP, "--precision", "fast"], "takes no --backend"),
+        (["--batch-invariant"], "--batch-invariant is for"),
+        ([*SWEEP, "--batch-invariant", "--activations", "nvfp4"], "cannot be batch-invariant"),
         ([*SWEEP, "--backward", "-m", 63], "starts at 64"),
     ],
 )
@@ -173,7 +198,9 @@ def test_options_that_do_not_fit(arguments, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("more", [[], ["--backward"], ["--activations", "nvfp4"]], ids=str)
+@pytest.mark.parametrize(
+    "more", [[], ["--backward"], ["--activations", "nvfp4"], ["--batch-invariant"]], ids=str
+)
 def test_a_sweep_is_timed_in_graphs(more):
     rows = results(*SWEEP, "-m", 70, "-m", 300, *more, device="cuda")
     assert [row["m"] for row in rows] == [70, 300] and all(row["speedup"] > 0 for row in rows)

@@ -177,7 +177,7 @@ def compiled_by_triton(arch, *names):
 
 
 def test_triton_on_hopper():
-    in_bf16 = ("bf16", "mixed", "m_grouped", "masked", "k_grouped", "lists")
+    in_bf16 = ("bf16", "mixed", "m_grouped", "masked", "k_grouped", "lists", "invariant")
     kernels = compiled_by_triton("sm_90", *in_bf16, "fp16", "tf32", "ieee", "fp8", *passes())
     for name in in_bf16:
         assert ".bf16" in kernels[name]

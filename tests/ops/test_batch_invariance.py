@@ -139,8 +139,28 @@ def test_a_scale_that_tokens_share_is_refused(format, cause):
     for function in (ng.gemm, ng.explain):
         with pytest.raises(ValueError, match=f"out_format{message}"):
             function(x, gate_up[0], epilogue=ng.Epilogue(out_format=format), batch_invariant=True)
+    a = ng.quantize(x, format)
+    for each in (a, a[:], a.to("cpu"), a.narrow(1, 0, 64)):
+        with pytest.raises(ValueError, match=f"a{message}"):
+            ng.gemm(each, gate_up[0], batch_invariant=True)
+    with pytest.raises(ValueError, match=f"a{message}"):
+        ng.grouped_gemm([a], [gate_up[0]], batch_invariant=True)
     with pytest.raises(ValueError, match=f"input_format{message}"):
         ng.moe(x, gate_up, down, ids, weights, input_format=format, batch_invariant=True)
+
+
+def test_tokens_under_a_calibrated_scale_are_taken():
+    x, weight, scale = tokens(M, 64), gaussian("nvfp4", 53, 64), torch.tensor(0.05)
+    quantizers = [
+        lambda x: ng.quantize(x, "nvfp4", global_scale=0.01),
+        lambda x: ng.ScaledTensor(ng.encode(x.float() / scale, "e4m3"), scale, "fp8_tensor"),
+    ]
+    for quantize in quantizers:
+        assert_invariant(
+            lambda at, f=quantize: ng.gemm(f(x[at]), weight, out_dtype=FP32, batch_invariant=True),
+            M,
+            SIZES,
+        )
 
 
 def test_a_sum_over_tokens_and_a_value_that_is_no_bool_are_refused():

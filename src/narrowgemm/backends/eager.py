@@ -20,9 +20,6 @@ from narrowgemm.passes.parts import (
 from narrowgemm.problem import Problem
 
 _TILE_VALUES = 1 << 20
-# BLAS picks its order of summation by shape, so a batch-invariant product always gives it this many
-# tokens. The common heights of its microkernels all divide it, so no token falls in a remainder.
-_INVARIANT_TOKENS = 48
 
 
 class EagerTiles(Kernel):
@@ -45,21 +42,18 @@ def _multiply(call: Call, k_span: KSpan) -> None:
     tokens, weights = _values(gathered_rows(call), k_span, dtype), with_row_scales(call.b)
     accumulator = tokens.new_empty((len(tokens), len(weights)), dtype=torch.float32)
     step = max(1, _TILE_VALUES // max(tokens.shape[1], 1))
-    blocks = _equal_blocks(tokens) if call.batch_invariant else [tokens]
+    multiply = _token_by_token if call.batch_invariant else torch.matmul
     for first in range(0, len(weights), step):
-        tile = _values(weights[first : first + step], k_span, dtype).T
-        for block, rows in zip(blocks, accumulator.split(len(blocks[0])), strict=True):
-            rows[:, first : first + step] = (block @ tile)[: len(rows)]
+        tile = _values(weights[first : first + step], k_span, dtype)
+        accumulator[:, first : first + step] = multiply(tokens, tile.T)
     apply_epilogue(accumulator, PendingScales(), call)
 
 
-def _equal_blocks(tokens: Tensor) -> list[Tensor]:
-    """The tokens and then zeros, in blocks of one shape, whose rows all have one alignment."""
-    m, k = tokens.shape
-    count = ceil_div(m, _INVARIANT_TOKENS)
-    padded = tokens.new_zeros(count * _INVARIANT_TOKENS, ceil_div(k, 64) * 64)[:, :k]
-    padded[:m] = tokens
-    return list(padded.split(_INVARIANT_TOKENS))
+def _token_by_token(tokens: Tensor, tile: Tensor) -> Tensor:
+    """BLAS orders a sum by the number of rows, a row's place among them, and its alignment."""
+    return torch.stack(
+        [token.clone(memory_format=torch.contiguous_format) @ tile for token in tokens]
+    )
 
 
 def _values(operand: Operand, k_span: KSpan, dtype: torch.dtype) -> Tensor:

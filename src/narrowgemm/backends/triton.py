@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch, largest
-from narrowgemm.enums import Precision, Scaling
+from narrowgemm.enums import Layout, Precision, Scaling
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import block_sides
 from narrowgemm.hardware.architectures import names_where
@@ -21,6 +21,9 @@ from narrowgemm.kernels.tiling import Dot, Tiling
 from narrowgemm.problem import OperandSpec, Problem
 
 _DOT_BYTES = {Dot.fp8: 1, Dot.bf16: 2, Dot.fp16: 2, Dot.tf32: 4, Dot.fma: 4}
+# Triton picks instructions, and an order along K, by the tile. So a batch-invariant product has one
+# tile for any M: the one for this many rows.
+_INVARIANT_ROWS = 64
 
 
 class Portable(Kernel):
@@ -31,11 +34,14 @@ class Portable(Kernel):
     def refusal(self, problem: Problem, target: Target) -> str | None:
         return triton_refusal(target)
 
+    def invariance_refusal(self, problem: Problem, target: Target) -> str | None:
+        return None
+
     def drawback(self, problem: Problem, target: Target) -> str | None:
         return None if is_gpu(target) else "would run in Triton's interpreter"
 
     def tile(self, problem: Problem, target: Target) -> Tiling:
-        return choose_tiling(problem, target)
+        return choose_tiling(_as_tiled(problem), target)
 
     def takes_addresses(self, problem: Problem) -> bool:
         return True
@@ -76,7 +82,7 @@ class BlockScaled(Portable):
         bits = [spec.element.bits for spec in (problem.a, problem.b) if spec.element]
         keeps_fp4 = bits == [4, 4] or architecture_of(target).mixes_fp4_with_fp8
         block_n = max(128, problem.min_block_n)
-        block_m = min(max(problem.expected_m, 32), 128 * 128 // block_n)
+        block_m = min(max(_as_tiled(problem).expected_m, 32), 128 * 128 // block_n)
         # Either way, a row of a pipeline stage is at most 128 bytes. One stage's worth of shared
         # memory is kept free, for the scales and for codes that are converted to E4M3.
         block_k = 256 if bits == [4, 4] and problem.k % 256 == 0 else 128
@@ -92,13 +98,22 @@ class BlockScaled(Portable):
         )
 
 
+def _as_tiled(problem: Problem) -> Problem:
+    """The problem that the tile is chosen for."""
+    if not problem.batch_invariant:
+        return problem
+    matrices = 1 if problem.layout == Layout.dense else problem.matrices  # it may count the batch
+    return problem._replace(layout=Layout.dense, matrices=matrices, m=_INVARIANT_ROWS)
+
+
 def choose_tiling(problem: Problem, target: Target) -> Tiling:
     """The largest tile that the registers hold and that still gives most SMs a tile."""
     max_block_k = min(_max_block_k(problem.a), _max_block_k(problem.b))
     if not is_gpu(target):
-        # The interpreter's time goes by the number of tiles, and its 16-bit `tl.dot` is wrong.
+        # The interpreter's time goes by the number of tiles, and its 16-bit `tl.dot` is wrong. It
+        # calls NumPy's BLAS, which beyond 16 columns sums some of them in another order.
         return Tiling(
-            block_m=64,
+            block_m=16 if problem.batch_invariant else 64,
             block_n=max(64, problem.min_block_n),
             block_k=min(128, max_block_k),
             warps=4,

@@ -21,6 +21,7 @@ class Times(NamedTuple):
     ours: float
     plain: float
     peers: dict[str, PeerResult]
+    default: float | None = None
 
 
 class _Attempt(NamedTuple):
@@ -83,11 +84,16 @@ class Contest:
         a: Operand,
         truth: Tensor,
         sizes: Tensor | None = None,
+        default: timing.Contender | None = None,
     ) -> Times:
-        """`truth` is the product of `a` and the first copy; `sizes` counts each expert's rows."""
+        """`truth` is the product of `a` and the first copy; `sizes` counts each expert's rows.
+
+        `default` is our own product without the option that `ours` has.
+        """
         device = self._setup.device
         attempts = {rival.peer.name: rival.attempts(a, sizes, truth) for rival in self._rivals}
-        samplers = [timing.device_sampler(each, device) for each in (ours, plain)] + [
+        own = [ours, plain] if default is None else [ours, plain, default]
+        samplers = [timing.device_sampler(each, device) for each in own] + [
             attempt.sampler
             for modes in attempts.values()
             for attempt in modes.values()
@@ -96,7 +102,9 @@ class Contest:
         medians = timing.medians(samplers, device, self._setup.seconds, self._setup.settle_seconds)
         times = dict(zip(samplers, medians, strict=True))
         peers = {name: _result(modes, times) for name, modes in attempts.items()}
-        return Times(times[samplers[0]], times[samplers[1]], peers)
+        return Times(
+            times[samplers[0]], times[samplers[1]], peers, None if default is None else medians[2]
+        )
 
 
 def _result(attempts: dict[str, _Attempt], times: dict[timing.Sampler, float]) -> PeerResult:

@@ -16,7 +16,7 @@ from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRo
 from narrowgemm.bench.suites import Suite
 from narrowgemm.bench.training import TrainingRow
 
-PLAIN = "torch"
+PLAIN, DEFAULT = "torch", "default"
 _ROW_TYPES = {
     "quantize": QuantizeRow,
     "host": HostRow,
@@ -58,7 +58,7 @@ class BenchReport:
 
 
 class Summary(NamedTuple):
-    """Our speed relative to torch's or a peer's.
+    """Our speed relative to torch's, a peer's, or our own without `batch_invariant`.
 
     `case` names the routing, the MoE layer, or a part of the serving suite.
     """
@@ -77,6 +77,8 @@ def summarize(report: BenchReport) -> list[Summary]:
     ratios: dict[tuple[str, str, str], list[tuple[float | None, str]]] = {}
     for row in report.products:
         rivals = {PLAIN: row.speedup, **{peer: row.speedup_over(peer) for peer in row.peers}}
+        if row.default_microseconds:
+            rivals[DEFAULT] = row.speedup_over_default
         for case in _cases_of(row, report.suite):
             for rival, ratio in rivals.items():
                 ratios.setdefault((row.format, case, rival), []).append((ratio, row.shape))
@@ -109,6 +111,7 @@ def _with_ratios(row: Row) -> dict[str, Any]:
     if isinstance(row, ProductRow | QuantizeRow):
         entry["share_of_limit"] = row.share_of_limit
     if isinstance(row, ProductRow):
+        entry["speedup_over_default"] = row.speedup_over_default
         for peer in row.peers:
             entry["peers"][peer]["speedup"] = row.speedup_over(peer)
     return entry

@@ -31,7 +31,8 @@ class Measurement:
 @dataclass(frozen=True, kw_only=True)
 class ProductRow(Measurement):
     """Errors are norm-wise: of the packed weights against the originals, and of the product against
-    float64 on the packed ones. `experts` is None for a dense product."""
+    float64 on the packed ones. `experts` is None for a dense product. Where the product is
+    batch-invariant, `default_microseconds` is the time of the one that is not."""
 
     name: str
     activations: str
@@ -42,6 +43,7 @@ class ProductRow(Measurement):
     quantization_error: float
     product_error: float
     limit_microseconds: float | None = None
+    default_microseconds: float | None = None
     peers: dict[str, PeerResult] = field(default_factory=dict)
 
     @property
@@ -51,6 +53,10 @@ class ProductRow(Measurement):
     @property
     def share_of_limit(self) -> float | None:
         return self.limit_microseconds and self.limit_microseconds / self.microseconds
+
+    @property
+    def speedup_over_default(self) -> float | None:
+        return self.default_microseconds and self.default_microseconds / self.microseconds
 
     def speedup_over(self, peer: str) -> float | None:
         theirs = self.peers[peer].microseconds

@@ -21,6 +21,7 @@ from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.inputs import linear_product
 from narrowgemm.nn.linear import Linear
+from narrowgemm.nn.settings import Settings
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.products import explain
 from narrowgemm.ops.quantization import quantize
@@ -34,6 +35,7 @@ _SWEPT_SHAPES = {"cuda": [(6144, 4096), (4096, 14336)], "cpu": [(2048, 2048)]}
 _SWEPT_OCTAVES = {"cuda": 12, "cpu": 8}
 _STEPS_PER_OCTAVE, _QUICK_STEPS_PER_OCTAVE = 8, 2
 _ROWS_AT_ONCE = 2048
+_CHECKED_TOKENS = 3
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -95,6 +97,9 @@ class LayerTrial:
         self.format, self.tokens = format, tokens
         # Of the tokens and, for a backward pass, of the result's gradient.
         self._widths = (projection.k, projection.n) if backward else (projection.k,)
+        # Those under test and, if they are batch-invariant, the default to compare them with.
+        self._settings = [Settings(setup.precision, setup.batch_invariant)]
+        self._settings += [Settings(setup.precision)] * setup.batch_invariant
         self.label = f"{format} {projection.name or f'{projection.n}x{projection.k}'}"
 
     def matrix(self) -> Tensor:
@@ -110,7 +115,8 @@ class LayerTrial:
         )
         # Otherwise all backward passes on a GPU would take turns in one thread of autograd's.
         with torch.autograd.set_multithreading_enabled(False):
-            run_layer(layer, *inputs)
+            for settings in self._settings:
+                run_layer(functools.partial(layer, settings=settings), *inputs)
 
     def measure(self) -> Iterator[ProductRow]:
         setup, (name, n, k) = self._setup, self._projection
@@ -118,22 +124,33 @@ class LayerTrial:
         packed, plain = rotation([quantize(matrix, self.format)]), rotation([matrix])
         weights, quantization_error = packed[0], RelativeError()
         quantization_error.add_quantized(weights, matrix)
-        layers = [Linear.from_weight(each, activations=setup.activations) for each in packed]
-        plain_layers = [functools.partial(F.linear, weight=each) for each in plain]
+        copies: list[list[Forward]] = [
+            [
+                Linear.from_weight(each, activations=setup.activations, **settings._asdict())
+                for each in packed
+            ]
+            for settings in self._settings
+        ]
+        layers, *defaults = copies
+        plain_layers: list[Forward] = [functools.partial(F.linear, weight=each) for each in plain]
         contest = Contest(setup, packed)
         for m in self.tokens:
             inputs, error = [setup.randn(m, each) for each in self._widths], RelativeError()
             a = setup.tokens_from(inputs[0])
-            kernel = explain(a, weights, out_dtype=setup.dtype).kernel
+            kernel = explain(
+                a, weights, out_dtype=setup.dtype, **self._settings[0]._asdict()
+            ).kernel
             results = run_layer(layers[0], *inputs)
-            truth = check_product(error, results[0], a, weights, kernel)
+            truth = check_product(error, results[0], a, weights, kernel, setup.precision)
+            if setup.batch_invariant:
+                _check_invariance(layers[0], inputs[0], results[0], kernel)
             if self._backward:
                 _check_gradient(results[1], inputs[1], weights)
-            ours, theirs = (
+            ours, theirs, *default = [
                 [functools.partial(run_layer, layer, *inputs) for layer in each]
-                for each in (layers, plain_layers)
-            )
-            times = contest.run(ours, theirs, a, truth)
+                for each in (layers, plain_layers, *defaults)
+            ]
+            times = contest.run(ours, theirs, a, truth, default=default[0] if default else None)
             moved = weights.nbytes + m * n * setup.dtype.itemsize
             limit = setup.limit(a, weights, moved, 2 * m * n * k)
             if self._backward:
@@ -154,6 +171,7 @@ class LayerTrial:
                 microseconds=times.ours,
                 plain_microseconds=times.plain,
                 limit_microseconds=limit,
+                default_microseconds=times.default,
                 peers=times.peers,
             )
 
@@ -167,6 +185,14 @@ def run_layer(layer: Forward, x: Tensor, dy: Tensor | None = None) -> list[Tenso
     with torch.enable_grad():
         y = layer(leaf)
     return [y.detach(), *torch.autograd.grad(y, leaf, dy)]
+
+
+def _check_invariance(layer: Forward, x: Tensor, y: Tensor, kernel: str) -> None:
+    """The last tokens of the batch must get the same bits by themselves."""
+    if not torch.equal(layer(x[-_CHECKED_TOKENS:]), y[-_CHECKED_TOKENS:]):
+        raise WrongResultError(
+            f"{kernel} is not batch-invariant: tokens get other bits among {len(x)} than alone"
+        )
 
 
 def _check_gradient(dx: Tensor, dy: Tensor, weights: ScaledTensor) -> None:

@@ -32,6 +32,7 @@ class Setup:
     precision: str = "high"
     peers: Sequence[Peer] = ()
     settle_seconds: float = SETTLE_SECONDS  # for which a GPU rests before each row
+    batch_invariant: bool = False  # if so, the default is timed beside it
 
     @property
     def options(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from narrowgemm.bench.grouped import RoutingPattern
 from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.weights import model_jobs
 from narrowgemm.formats.format import NAMED_FORMATS
+from narrowgemm.operands.invariance import require_own_scales
 
 
 class Suite(StrEnum):
@@ -174,10 +175,14 @@ def _check_layer_options(setup: Setup, selection: SuiteOptions) -> None:
             "--suite serving draws its cells from --seed; "
             "to choose --tokens or --shape, give --suite sweep"
         )
-    if suite.times_layers and (setup.backend or setup.precision != "high"):
+    if suite.times_layers and setup.backend:
+        raise ValueError(f"--suite {suite} calls ng.nn.Linear, so it takes no --backend")
+    if setup.batch_invariant and not suite.times_layers:
         raise ValueError(
-            f"--suite {suite} calls ng.nn.Linear, so it takes no --backend or --precision"
+            "--batch-invariant is for --suite serving and sweep; give one of those too"
         )
+    if setup.batch_invariant and setup.activations is not None:
+        require_own_scales("--activations", setup.activations)
     if selection.backward and not suite.times_layers:
         raise ValueError("--backward is for --suite serving and sweep; give one of those too")
     if selection.backward and setup.peers:

@@ -81,6 +81,13 @@ def bench(
             help="For serving and sweep: time the input's gradient too, from 64 tokens.",
         ),
     ] = False,
+    batch_invariant: Annotated[
+        bool,
+        typer.Option(
+            "--batch-invariant",
+            help="For serving and sweep: time batch-invariant layers, beside the default ones.",
+        ),
+    ] = False,
     weights: Annotated[
         Path | None,
         typer.Option(
@@ -185,6 +192,7 @@ def bench(
             seconds=seconds,
             precision=precision,
             peers=rivals,
+            batch_invariant=batch_invariant,
         )
         if suite.times_layers:
             setup = dataclasses.replace(setup, **_MANY_ROWS[place.type])

@@ -52,12 +52,17 @@ def _product_parts(report: BenchReport) -> Iterator[Table | str]:
         "speed": lambda row: f"{row.speedup:.2f}x",
         "share of\nlimit": _share,
     }
+    is_invariant = all(row.default_microseconds for row in rows)
+    if is_invariant:
+        numbers["speed over\ndefault"] = lambda row: f"{row.speedup_over_default:.2f}x"
     for peer in dict.fromkeys(peer for row in rows for peer in row.peers):
         numbers |= _peer_columns(peer)
     yield from (_table(rows, words, numbers), "", _summary(report), "")
     yield f"Every product was checked against float64. Speed is over torch in {report.plain_dtype}."
     if report.seed is not None:
         yield f"Seed {report.seed} drew the layers and the token counts."
+    if is_invariant:
+        yield "The layers are batch-invariant, which was checked. The default ones are not."
     if report.backward:
         yield "Times are of forward plus backward through a frozen layer."
     yield from _ceilings(report)

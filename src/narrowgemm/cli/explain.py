@@ -55,6 +55,9 @@ def explain(
     out: Annotated[str | None, typer.Option(help=f"The result's format. {_KINDS_HELP}")] = None,
     precision: options.PrecisionName = "high",
     backend: options.Backend = None,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="Ask for the same bits at every M.")
+    ] = False,
     as_json: options.Json = False,
     device: options.Device = None,
     arch: options.Arch = None,
@@ -84,6 +87,7 @@ def explain(
                 out_dtype=DTYPES.get(result),
                 precision=precision,
                 backend=backend,
+                batch_invariant=batch_invariant,
             )
         except UnsupportedError as error:
             raise options.failure(error, status=1) from None

@@ -11,7 +11,7 @@ from narrowgemm.nn.settings import DEFAULT_SETTINGS, Settings
 from narrowgemm.operands.call import Call, check_groups, check_wide
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, check_scale_number
 from narrowgemm.operands.groups import INDEX_DTYPES, Groups, check_indices
-from narrowgemm.operands.invariance import require_own_scales, shared_scale_message
+from narrowgemm.operands.invariance import require_own_scales, shared_scale_error
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
 from narrowgemm.ops.products import gemm, grouped_gemm, straight_through
 from narrowgemm.ops.quantization import quantize
@@ -78,8 +78,7 @@ def require_invariant_input(format: Format | None, has_input_scale: bool) -> Non
     if not _has_one_scale(format):
         require_own_scales("activations", format, remedy, has_input_scale)
     elif not has_input_scale:
-        cause = "its one scale is taken over the whole batch"
-        raise ValueError(shared_scale_message("activations", format, cause, remedy))
+        raise shared_scale_error("activations", format, remedy)
 
 
 def quantize_input(

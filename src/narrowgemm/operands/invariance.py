@@ -2,6 +2,23 @@
 
 from narrowgemm.enums import ScaleType
 from narrowgemm.formats.format import Format, block_sides
+from narrowgemm.operands.scaled_tensor import ScaledTensor
+
+
+def shared_scale(format: Format, has_global_scale: bool = False) -> str | None:
+    """Which scale `quantize` takes from several rows at once, as a clause for a message.
+
+    Args:
+        has_global_scale: whether `quantize` is given one.
+    """
+    rows = block_sides(format)[0]
+    if rows > 1:
+        return f"each of its blocks spans {rows} tokens"
+    if rows == 0:
+        return "its one scale is taken over the whole batch"
+    if format.scale == ScaleType.e4m3 and not has_global_scale:
+        return "its global scale is taken over the whole batch"
+    return None
 
 
 def require_own_scales(
@@ -14,22 +31,22 @@ def require_own_scales(
         static_scale: how the caller can give a calibrated global scale, if there is a way.
         has_static_scale: whether it has.
     """
-    rows = block_sides(format)[0]
-    if rows > 1:
-        cause, remedy = f"each of its blocks spans {rows} tokens", None
-    elif rows == 0:
-        cause, remedy = "its one scale is taken over the whole batch", None
-    elif format.scale == ScaleType.e4m3 and not has_static_scale:
-        cause, remedy = "its global scale is taken over the whole batch", static_scale
-    else:
-        return
-    raise ValueError(shared_scale_message(argument, format, cause, remedy))
+    if shared_scale(format, has_static_scale):
+        would_help = shared_scale(format, has_global_scale=True) is None
+        raise shared_scale_error(argument, format, static_scale if would_help else None)
 
 
-def shared_scale_message(argument: str, format: Format, cause: str, static: str | None) -> str:
-    calibrated = "" if static is None else f"{static}, or "
-    return (
-        f"{argument} is {format}, which cannot be batch-invariant, since {cause}; expected "
-        f"{calibrated}a format whose scales stay within a token, such as 'mxfp8', 'fp8_1x128' or "
-        "'fp8_row'"
+def require_tokens_quantized_apart(a: object) -> None:
+    """For a product's `a`, or a list of them. Only `quantize` knows where a scale came from."""
+    for each in a if isinstance(a, (list, tuple)) else [a]:
+        if isinstance(each, ScaledTensor) and each._rows_decided_scale:
+            require_own_scales("a", each.format, "a calibrated global_scale in quantize")
+
+
+def shared_scale_error(argument: str, format: Format, static_scale: str | None) -> ValueError:
+    calibrated = "" if static_scale is None else f"{static_scale}, or "
+    return ValueError(
+        f"{argument} is {format}, which cannot be batch-invariant, since {shared_scale(format)}; "
+        f"expected {calibrated}a format whose scales stay within a token, such as 'mxfp8', "
+        "'fp8_1x128' or 'fp8_row'"
     )

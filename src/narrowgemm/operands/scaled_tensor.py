@@ -53,6 +53,9 @@ class ScaledTensor:
     global_scale: Tensor | None
     scale_layout: str
     _padding: int  # codes at the end of each row that only fill its last bytes
+    # Whether `quantize` took a scale from several rows, which `batch_invariant` then refuses. It is
+    # no field, since the values do not depend on it.
+    _rows_decided_scale = False
 
     def __init__(
         self,
@@ -131,7 +134,7 @@ class ScaledTensor:
         require_parts("ScaledTensor", self)
         place = torch.device(device)
         moved = [part.to(place, non_blocking=non_blocking) for part in tensors_of(self)]
-        return from_tensors(moved, context_of(self))
+        return _derived(self, from_tensors(moved, context_of(self)))
 
     def with_scale_layout(self, scale_layout: str) -> "ScaledTensor":
         """The same codes, with the scales laid out as "linear" or "swizzled"."""
@@ -145,9 +148,8 @@ class ScaledTensor:
         else:
             scale = (scale[0] if self.ndim == 1 else scale).contiguous()
         scale = scale.view(self.scale.dtype)
-        return assemble(
-            self.data, scale, self.format, self.global_scale, scale_layout, self._padding
-        )
+        parts = self.data, scale, self.format, self.global_scale
+        return _derived(self, assemble(*parts, scale_layout, self._padding))
 
     def narrow(self, dim: int, start: int, length: int) -> "ScaledTensor":
         """A view of part of one axis, which must not cut a block. Swizzled scales are copied."""
@@ -185,7 +187,8 @@ class ScaledTensor:
             size = math.prod(layouts.padded_grid(*linear_scale_shape(self.format, self.shape)[-2:]))
             matrices = self.scale.view(torch.uint8).reshape(*self.shape[:-2], size)
             flat = matrices[indices[:-1]].flatten().view(self.scale.dtype)
-            return assemble(data, flat, self.format, global_scale, self.scale_layout, self._padding)
+            parts = data, flat, self.format, global_scale
+            return _derived(self, assemble(*parts, self.scale_layout, self._padding))
         scale = linear_scale(self)
         bits = scale if self.format.scale == "fp32" else scale.view(torch.uint8)
         picked = bits[
@@ -209,6 +212,11 @@ def assemble(
     """Builds an operand from parts that are known to fit, without checks."""
     operand = object.__new__(ScaledTensor)
     _fill(operand, data, scale, format, global_scale, scale_layout, padding)
+    return operand
+
+
+def mark_rows_decided_scale(operand: ScaledTensor) -> ScaledTensor:
+    object.__setattr__(operand, "_rows_decided_scale", True)
     return operand
 
 
@@ -315,7 +323,11 @@ def _like(
     if data.ndim == 1:
         scale = scale.flatten()
     linear = assemble(data, scale, source.format, global_scale, ScaleLayout.linear.value, padding)
-    return linear.with_scale_layout(source.scale_layout)
+    return _derived(source, linear.with_scale_layout(source.scale_layout))
+
+
+def _derived(source: ScaledTensor, result: ScaledTensor) -> ScaledTensor:
+    return mark_rows_decided_scale(result) if source._rows_decided_scale else result
 
 
 def _padding_for(shape: Sequence[int], data: Tensor, format: Format) -> int:

@@ -385,9 +385,14 @@ def _output(call: Call, result: Result, forms: Forms, kernel: Kernel) -> Output:
 
 
 def _kind(value: object) -> Hashable:
-    """A problem's types and formats, without its sizes, strides and alignments."""
+    """A problem's types and formats, without its sizes, strides and alignments.
+
+    A launch has one tile, so batch-invariant products share one only if their N and K agree too.
+    """
     if isinstance(value, View):
         return value.dtype
     if isinstance(value, Problem):
-        value = value._replace(m=0, n=0, k=0, a_rows=0)
+        value = value._replace(m=0, a_rows=0)
+        if not value.batch_invariant:
+            value = value._replace(n=0, k=0)
     return tuple(map(_kind, value)) if isinstance(value, Problem | OperandSpec) else value

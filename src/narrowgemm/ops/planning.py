@@ -65,6 +65,8 @@ def explain_calls(calls: Sequence[Call], results: Sequence[Result], target: Targ
     kernel, rejected = choose(forms, target, calls[0].backend)
     problem = largest([each.for_kernel(kernel) for each in forms])
     details = [kernel.details(problem, target)]
+    if problem.batch_invariant:
+        details.append("batch-invariant")
     if out_format_of(calls[0]) is not None and problem.out.format is None:
         details.append("then a pass that quantises the result")
     return Plan(kernel.backend, kernel.name, rejected, "; ".join(filter(None, details)))

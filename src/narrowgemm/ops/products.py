@@ -19,6 +19,7 @@ from narrowgemm.operands.call import (
 )
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
 from narrowgemm.operands.groups import Groups
+from narrowgemm.operands.invariance import require_tokens_quantized_apart
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.ops import execution, planning
 from narrowgemm.ops.operator import has_tangent, wants_gradient
@@ -106,6 +107,8 @@ def gemm(
         >>> y.shape, y.dtype, y[0, 0].item()
         (torch.Size([2, 8]), torch.bfloat16, 64.0)
     """
+    if batch_invariant:
+        require_tokens_quantized_apart(a)
     traced = is_traced()
     call = (Call if traced else new_call)(
         a=a,
@@ -230,6 +233,8 @@ def grouped_gemm(
         >>> ng.grouped_gemm(torch.ones(4, 32), experts, groups)[:, 0]
         tensor([ 32.,  32., -32.,   0.])
     """
+    if batch_invariant:
+        require_tokens_quantized_apart(a)
     traced = is_traced()
     make_call: Callable[..., Call] = Call if traced else new_call
     call = make_call(
@@ -281,6 +286,8 @@ def explain(
         >>> ng.explain(x, weight, target=ng.Target("sm_90")).backend
         'cuda'
     """
+    if batch_invariant:
+        require_tokens_quantized_apart(a)
     call = new_call(
         a=a,
         b=b,

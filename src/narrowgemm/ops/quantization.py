@@ -11,7 +11,8 @@ from narrowgemm.formats.rules import as_rule
 from narrowgemm.operands.call import LONGEST_AXIS, check_groups, check_wide, is_too_long
 from narrowgemm.operands.epilogue import check_scale_number
 from narrowgemm.operands.groups import Groups
-from narrowgemm.operands.scaled_tensor import ScaledTensor, from_tensors
+from narrowgemm.operands.invariance import shared_scale
+from narrowgemm.operands.scaled_tensor import ScaledTensor, from_tensors, mark_rows_decided_scale
 from narrowgemm.ops.operator import Operator, are_plain
 from narrowgemm.passes import quantize as quantize_pass
 from narrowgemm.torch_internals import is_traced
@@ -65,10 +66,11 @@ def quantize(
     seed = draw_seed(generator, x.device) if rounding == "stochastic" else None
     arguments = (x.detach(), format, scale_rule, given, scale_layout, seed, groups)
     if not is_traced() and are_plain([x] if given is None else [x, given]):
-        return _run(*arguments)[0]
-    padding = -x.shape[-1] % element_of(format).pack_codes
-    tensors = _QUANTIZE.dispatch(*arguments)
-    return from_tensors(tensors, (format, scale_layout, padding))
+        result = _run(*arguments)[0]
+    else:
+        padding = -x.shape[-1] % element_of(format).pack_codes
+        result = from_tensors(_QUANTIZE.dispatch(*arguments), (format, scale_layout, padding))
+    return mark_rows_decided_scale(result) if shared_scale(format, given is not None) else result
 
 
 def _check_values(x: Tensor, groups: Groups | None) -> None:

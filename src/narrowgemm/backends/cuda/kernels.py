@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from narrowgemm.backends.base import Compilation, Kernel, Launch, ListLaunch, largest
-from narrowgemm.backends.cuda import mma_tiles, wgmma_tiles
+from narrowgemm.backends.cuda import mma_tiles, wgmma_invariance, wgmma_tiles
 from narrowgemm.backends.cuda.preparation import pass_variants, prepare_tokens, with_padded_scales
 from narrowgemm.enums import GateLayout, Layout, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
@@ -67,6 +67,9 @@ class Family(Kernel):
             return "needs rows of b's scales that are contiguous"
         if b.swizzled and b.scale is not None and b.scale.alignment < 4:
             return "needs swizzled scales that are aligned to 4 bytes"
+        return None
+
+    def invariance_refusal(self, problem: Problem, target: Target) -> str | None:
         return None
 
     def details(self, problem: Problem, target: Target) -> str:
@@ -167,6 +170,8 @@ class Wgmma(Family):
         return None if has_wide_scales(problem) else super()._scale_refusal(problem)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
+        if problem.batch_invariant and problem.layout == Layout.dense:
+            return wgmma_invariance.choose_dense(problem, target)
         return wgmma_tiles.choose_cooperative(problem, target)
 
     def _overreads_scales(self, problem: Problem) -> bool:

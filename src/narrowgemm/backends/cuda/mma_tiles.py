@@ -11,9 +11,13 @@ from narrowgemm.problem import Problem
 
 # A block's prologue and epilogue take as long as multiplying this many weights.
 _OVERHEAD_WEIGHTS = 65536
+# The warps split K, so a batch-invariant product always has as many. Every tile can have eight.
+_INVARIANT_WARPS = 8
 
 
 def drawback(problem: Problem, target: Target) -> str | None:
+    if problem.batch_invariant:
+        return "is for few rows, and a batch-invariant product takes one kernel for any number"
     has_wgmma = architecture_of(target).has_wgmma
     if problem.layout == Layout.k_grouped:
         return None if expected_rows(problem) <= 64 else "rereads the weights for every 16 rows"
@@ -35,7 +39,10 @@ def choose(problem: Problem, target: Target) -> MmaTile:
         waves = ceil_div(blocks, tile.blocks_per_sm * sms)
         return waves * (tile.blocks_per_sm * tile.block_n * problem.k + _OVERHEAD_WEIGHTS)
 
-    return min(_candidates(problem, target), key=cost)
+    tiles = _candidates(problem, target)
+    if problem.batch_invariant:
+        tiles = [tile for tile in tiles if tile.warps == _INVARIANT_WARPS]
+    return min(tiles, key=cost)
 
 
 def _candidates(problem: Problem, target: Target) -> list[MmaTile]:

@@ -39,11 +39,14 @@ class Workload(NamedTuple):
     is_gated: bool
     can_prepermute: bool
     sms: int
+    batch_invariant: bool
 
     @staticmethod
     def of(problem: Problem, target: Target) -> "Workload":
         main_loop = wgmma.main_loop_of(problem)
-        reads_a_directly = token_pass(problem, main_loop) is None and problem.gather is None
+        # A second pass over the tokens seldom pays, unless the permuted order is a given.
+        allows_pass = problem.batch_invariant or token_pass(problem, main_loop) is None
+        may_prepermute = allows_pass and problem.gather is None
         # The stored main loop has so few BLOCK_Ms that the next power of two chooses as well.
         sees_true_m = problem.layout == Layout.dense and main_loop is not MainLoop.stored
         true_rows = ceil_div(max(problem.m, 1) * rows_per_token(problem), _M_STEP) * _M_STEP
@@ -58,8 +61,9 @@ class Workload(NamedTuple):
             has_running_scales=wgmma.has_running_scales(problem),
             min_block_n=problem.min_block_n,
             is_gated=problem.gate is not None,
-            can_prepermute=reads_a_directly and problem.matrices <= prepermute.MAX_MATRICES,
+            can_prepermute=may_prepermute and problem.matrices <= prepermute.MAX_MATRICES,
             sms=multiprocessors(target),
+            batch_invariant=problem.batch_invariant,
         )
 
     def blocks(self, tile: WgmmaTile) -> int:

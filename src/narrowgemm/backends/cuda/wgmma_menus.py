@@ -86,6 +86,23 @@ NATURAL = (
     TileSeries(256, (16, 64), split_k=2),
 )
 
+# A batch-invariant product keeps one split of K, and one order of the tokens, at every M. These two
+# fill the gaps that it would then meet in the menus above. They come from the cost model alone.
+FP4_INVARIANT = (
+    TileSeries(64, (64,), token_order=TokenOrder.permuted_in_place),
+    *_in_order(
+        TokenOrder.prepermuted,
+        TileSeries(64, (64, 96, 128)),
+        TileSeries(64, (96, 128), split_k=2),
+        *(TileSeries(64, (64, 96, 128), split_k) for split_k in (3, 4)),
+        *(TileSeries(128, _every(32, 160, 256), split_k) for split_k in (2, 3, 4)),
+    ),
+)
+NATURAL_INVARIANT = (
+    TileSeries(64, (16, 32, 64, 128), split_k=3),
+    *(TileSeries(128, (96, 128, 192, 256), split_k) for split_k in (3, 4)),
+)
+
 # For the stored main loop, whose tensor cores take 64 tokens at a time. Of two tiles with equal
 # estimates, the earlier wins.
 STORED = (

@@ -103,11 +103,13 @@ def menu(work: Workload) -> list[list[WgmmaTile]]:
 
 @functools.cache
 def _menu_for_any_size(work: Workload) -> list[list[WgmmaTile]]:
-    offered: Sequence[wgmma_menus.TileSeries] = wgmma_menus.NATURAL
+    offered: Sequence[wgmma_menus.TileSeries]
     if work.main_loop is MainLoop.stored:
         offered = wgmma_menus.STORED
     elif _can_permute(work):
-        offered = wgmma_menus.FP4
+        offered = wgmma_menus.FP4 + wgmma_menus.FP4_INVARIANT * work.batch_invariant
+    else:
+        offered = wgmma_menus.NATURAL + wgmma_menus.NATURAL_INVARIANT * work.batch_invariant
     fitting = [
         [
             WgmmaTile(
@@ -137,8 +139,11 @@ def _can_permute(work: Workload) -> bool:
 
 
 def _tile(work: Workload, block_m: int, block_n: int, **options: Any) -> WgmmaTile:
-    """Two warps can keep up with permuting at most 64 tokens in place."""
-    permutes = _can_permute(work) and block_m <= 64
+    """Two warps can keep up with permuting at most 64 tokens in place.
+
+    Permuting changes the order of a sum, so batch-invariant groups of any size go without it.
+    """
+    permutes = _can_permute(work) and block_m <= 64 and not work.batch_invariant
     order = TokenOrder.permuted_in_place if permutes else TokenOrder.natural
     return WgmmaTile(block_m, block_n, sms=work.sms, token_order=order, **options)
 

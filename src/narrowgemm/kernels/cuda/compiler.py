@@ -15,6 +15,9 @@ class Variant(NamedTuple):
     kernel: str
     arch: str  # sm_90 for machine code, compute_90 for PTX
     generated: tuple[tuple[str, str], ...] = ()  # the name and text of each generated header
+    # Whether the compiler may fuse a multiplication and an addition, which it does for some tiles
+    # and not for others.
+    contracts: bool = True
 
 
 class Build(NamedTuple):
@@ -51,6 +54,8 @@ def build(variant: Variant) -> Build:
 
 def _options(variant: Variant) -> list[str]:
     options = ["-std=c++20", "--ptxas-options=-v", f"--gpu-architecture={_arch(variant)}"]
+    if not variant.contracts:
+        options.append("--fmad=false")
     if _version() >= (12, 9):
         options.append("--no-cache")  # we have our own, and a hit in NVRTC's comes without a log
     return options

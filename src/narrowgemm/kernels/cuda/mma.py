@@ -41,7 +41,7 @@ class MmaTile(Tile):
             Constant("MmaConfig", "MMA", mma),
             is_list=is_list,
         )
-        return Variant("mma", arch, (instance,))
+        return Variant("mma", arch, (instance,), contracts=not problems[0].batch_invariant)
 
     def geometry(self, problem: Problem) -> Geometry:
         return Geometry(

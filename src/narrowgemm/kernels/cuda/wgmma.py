@@ -170,7 +170,8 @@ class WgmmaTile(Tile):
             Constant("SharedLayout", "SHARED", vars(self.shared_layout(problems))),
             is_list=is_list,
         )
-        return Variant("wgmma", "sm_90a", (instance, ("wgmma_asm.cuh", self._assembly(problem))))
+        generated = instance, ("wgmma_asm.cuh", self._assembly(problem))
+        return Variant("wgmma", "sm_90a", generated, contracts=not problem.batch_invariant)
 
     def geometry(self, problem: Problem) -> Geometry:
         clusters = tile_count(problem, self.block_m, self.block_n * self.multicast)

@@ -128,8 +128,11 @@ def _config(
     out_rule = as_rule(output_rule(out_format), out_format)
     scales_each_k_block = Scaling.per_k_block in (problem.a.scaling, problem.b.scaling)
     has_segments = problem.layout in (Layout.m_grouped, Layout.k_grouped)
+    a = _least_aligned([each.a for each in problems])
+    if problem.batch_invariant:  # Triton orders K by the width of the loads, so keep to one width
+        a = a._replace(data=a.data._replace(alignment=1))
     return ProductConfig(
-        a=Encoding.of(_least_aligned([each.a for each in problems]), tiling.native_fp8),
+        a=Encoding.of(a, tiling.native_fp8),
         b=Encoding.of(_least_aligned([each.b for each in problems]), tiling.native_fp8),
         out=Encoding.of(problem.out),
         out_rule=RuleConfig.of(out_rule, out_format, torch.float32),
@@ -147,6 +150,7 @@ def _config(
         promotes=scales_each_k_block or tiling.dot in (Dot.fp8, Dot.tf32),
         scales_each_k_block=scales_each_k_block,
         lifts=tiling.dot in (Dot.bf16, Dot.tf32, Dot.fma),  # those with fp32's range
+        batch_invariant=problem.batch_invariant,
         list_alignments=list_alignments,
     )
 

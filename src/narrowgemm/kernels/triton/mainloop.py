@@ -116,18 +116,20 @@ def _accumulate(
 
 
 @triton.jit
-def _has_tiny_scales(operand: OperandRows, work: WorkTile, ENCODING: tl.constexpr) -> tl.tensor:
-    """Whether any of the tile's E8M0 scales is so small that bf16 could lose bits under it."""
+def _has_tiny_scales(
+    operand: OperandRows, work: WorkTile, ENCODING: tl.constexpr, BY_ROW: tl.constexpr = False
+) -> tl.tensor:
+    """Whether the tile, or each row, has an E8M0 scale under which bf16 could lose bits."""
     width: tl.constexpr = (
         SCAN_BLOCKS * ENCODING.block_columns if ENCODING.block_columns else 1 << 30
     )
-    least = 255
+    least = tl.full((operand.rows.shape[0],), 255, tl.int32) if BY_ROW else 255
     for scan in range(work.k_begin // width, tl.cdiv(work.k_end, width)):
         tile = TileCoords(work.group, operand.rows, scan * width, 0)
         stored = load_scales(
             operand.views.scale, tile, work.k_begin, work.k_end, ENCODING, width, EVEN=False
         )
-        least = tl.minimum(least, tl.min(stored.to(tl.int32)))
+        least = tl.minimum(least, tl.min(stored.to(tl.int32), 1 if BY_ROW else None))
     return least < ENCODING.least_exact_scale
 
 
@@ -146,7 +148,11 @@ def multiply(
     # RESIDUE_FACTOR. The other operand, its partner, is divided by as much.
     if CONFIG.dot == "bf16" and CONFIG.a.least_exact_scale > 0:  # noqa: SIM102, known at compile time
         if _has_tiny_scales(a, work, CONFIG.a):
-            accumulator = _accumulate(accumulator, a, b, work, k, CONFIG, "residue", "partner")
+            mended = _accumulate(accumulator, a, b, work, k, CONFIG, "residue", "partner")
+            if CONFIG.batch_invariant:  # a neighbour's scales must not change a token's result
+                is_tiny = _has_tiny_scales(a, work, CONFIG.a, BY_ROW=True)
+                mended = tl.where(is_tiny[None, :], mended, accumulator)
+            accumulator = mended
     if CONFIG.dot == "bf16" and CONFIG.b.least_exact_scale > 0:  # noqa: SIM102
         if _has_tiny_scales(b, work, CONFIG.b):
             accumulator = _accumulate(accumulator, a, b, work, k, CONFIG, "partner", "residue")

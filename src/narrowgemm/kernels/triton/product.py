@@ -57,6 +57,7 @@ class ProductConfig(Constants):
     promotes: bool  # whether each K block is accumulated apart, and then added in fp32
     scales_each_k_block: bool  # whether its scales are applied then too
     lifts: bool  # whether the elements take the powers of two of the accumulator's scales
+    batch_invariant: bool
     # For each of LIST_SLOTS, the alignment in bytes that every product of the list has there, or 0
     # if some have strided columns.
     list_alignments: tuple[int, ...]

@@ -89,7 +89,8 @@ DEVICE void multiply_subtile(float* acc, float (&partial)[SUBTILE_N / 2], bool a
   FOR_UNROLLED (float& value : partial) fence_register(value);
   after_wgmma();
   FOR_UNROLLED (int i = 0; i < SUBTILE_N / 2; ++i)
-    fence_register(acc[i] += partial[i] * factors[(n + 2 * i) / SCALE_BLOCK_N][i / 2 % 2]);
+    fence_register(acc[i] =
+                       fmaf(partial[i], factors[(n + 2 * i) / SCALE_BLOCK_N][i / 2 % 2], acc[i]));
 }
 
 // The loop for a warpgroup that has tokens in SUBTILES of its subtiles. With none, it only releases
