@@ -64,7 +64,8 @@ def sharded(tmp_path, tensors):
         ("z.weight_scale", torch.ones(()), "nothing consumed"),
         ("gone.input_scale", torch.ones(()), "nothing consumed"),
         ("attention.k_scale", torch.ones(()), "nothing consumed"),
-        ("experts.gate_up_proj", torch.ones(2, 4, 4).to(E4M3), "nothing consumed"),
+        ("experts.gate_up_proj", torch.ones(2, 4, 4).to(E4M3), "as the config says nvfp4"),
+        ("experts.matrices", torch.ones(2, 4, 4).to(E4M3), "nothing consumed"),
     ],
 )
 def test_a_bad_tensor_is_named_with_its_file(tmp_path, tensors, name, value, words):
@@ -110,7 +111,7 @@ def test_the_one_scale_of_an_fp8_tensor_is_global_too(tmp_path):
         ({}, "quant_method' is missing"),
         ("nvfp4", "expected an object"),
         (MODELOPT | {"quant_algo": "W4A8_AWQ"}, "'W4A8_AWQ'"),
-        (MODELOPT | {"group_size": 32}, "group_size' is 32"),
+        (MODELOPT | {"group_size": 24}, "group_size' is 24"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128, 100]}, "[128, 100]"),
         (compressed("pack-quantized", type="int", num_bits=4), "'int'"),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from narrowgemm.checkpoint.kv_cache import KVCache
+from narrowgemm.checkpoint.parts import activations_refusal
 from narrowgemm.formats.format import NVFP4, Format
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 
@@ -26,5 +27,13 @@ COMPANIONS = weakref.WeakKeyDictionary[ScaledTensor, Companions]()
 def inputs_to_save(
     activations: Format | None, scale: Tensor | None
 ) -> tuple[Format | None, Tensor | None]:
-    """Of what a checkpoint declared. NVFP4 inputs without their scale run in no server."""
-    return (None, None) if activations == NVFP4 and scale is None else (activations, scale)
+    """Of what a checkpoint declared. NVFP4 inputs without their scale run in no server.
+
+    Inputs that our layout cannot describe are dropped too, which leaves the weights right.
+    """
+    is_lost = activations is not None and activations_refusal(activations)
+    return (
+        (None, None)
+        if is_lost or (activations == NVFP4 and scale is None)
+        else (activations, scale)
+    )

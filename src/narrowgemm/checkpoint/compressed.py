@@ -48,7 +48,7 @@ def scheme_for(format: Format, activations: Format | None, calibrated: bool) -> 
 def read_method(section: Section) -> Method:
     for key in ("transform_config", "moe_sparsity_config"):
         if section.entries.get(key):
-            raise section.fault(key, "none, since we cannot apply it")
+            raise section.unknown(key, "none, since we cannot apply it")
     if section.entries.get("sparsity_config"):
         section.section("sparsity_config").choice("format", ["dense"])
     groups = section.section("config_groups")
@@ -59,7 +59,7 @@ def read_method(section: Section) -> Method:
         if group.has("weights"):
             scheme = _read_scheme(group, section)
             targets |= dict.fromkeys(group.list_of("targets", str), scheme)
-            patterns |= _patterns(group)
+            patterns |= target_patterns(group, "targets", group.list_of("targets", str))
     schemes = list(dict.fromkeys(targets.values()))
 
     def choose(layer: str) -> Scheme | None:
@@ -74,14 +74,15 @@ def read_method(section: Section) -> Method:
     return Method(NAME, schemes, choose, declared_cache(section))
 
 
-def _patterns(group: Section) -> dict[str, re.Pattern[str]]:
-    targets = [target for target in group.list_of("targets", str) if target.startswith("re:")]
+def target_patterns(group: Section, key: str, names: Iterable[str]) -> dict[str, re.Pattern[str]]:
+    """Those of the names under `key` that are regular expressions, as "re:" marks them."""
+    targets = [target for target in names if target.startswith("re:")]
     if any(_REPEATED_GROUP.search(target) for target in targets):
-        raise group.fault("targets", "patterns that repeat no group")
+        raise group.fault(key, "patterns that repeat no group")
     try:
         return {target: re.compile(target.removeprefix("re:")) for target in targets}
     except (re.error, RecursionError, OverflowError) as error:
-        raise group.fault("targets", f"regular expressions ({error})") from None
+        raise group.fault(key, f"regular expressions ({error})") from None
 
 
 def _read_scheme(group: Section, whole: Section) -> Scheme:
@@ -103,7 +104,7 @@ def _read_scheme(group: Section, whole: Section) -> Scheme:
 def _read_format(arguments: Section) -> Format:
     arguments.choice("type", ["float"])
     if not arguments.get("symmetric", bool, True):
-        raise arguments.fault("symmetric", "true")
+        raise arguments.unknown("symmetric", "true")
     strategies = ("tensor", "channel", "token", "block", "group", "tensor_group")
     strategy, bits = arguments.choice("strategy", strategies), arguments.get("num_bits", int)
     if bits == 8 and arguments.entries.get("scale_dtype") != _SCALE_DTYPES["e8m0"]:
@@ -115,7 +116,7 @@ def _read_format(arguments: Section) -> Format:
         if (element_of(format).bits, format.block) == (bits, arguments.entries.get("group_size")):
             return format
     key = "group_size" if bits in (4, 6, 8) else "num_bits"
-    raise arguments.fault(key, "4 bits in groups of 16 or 32, 6 bits in groups of 32, or 8 bits")
+    raise arguments.unknown(key, "4 bits in groups of 16 or 32, 6 bits in groups of 32, or 8 bits")
 
 
 def describe(

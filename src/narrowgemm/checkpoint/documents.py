@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from narrowgemm.checkpoint.faults import CheckpointError, brief
+from narrowgemm.checkpoint.faults import UNKNOWN_LAYOUT, CheckpointError, brief
 
 _LARGEST_JSON = 100_000_000
 _DEEPEST = 64
@@ -29,6 +29,10 @@ class Section:
             f"{self.file}: {brief(self.prefix + key)} is {found}; expected {expected}"
         )
 
+    def unknown(self, key: str, expected: str) -> CheckpointError:
+        """For a value that some exporter may well write."""
+        return self.fault(key, f"{expected}. {UNKNOWN_LAYOUT}")
+
     def has(self, key: str) -> bool:
         return self.entries.get(key) is not None
 
@@ -50,7 +54,7 @@ class Section:
         for choice in choices:
             if isinstance(value, str) and value.lower() == choice.lower():
                 return choice
-        raise self.fault(key, " or ".join(map(repr, choices)))
+        raise self.unknown(key, " or ".join(map(repr, choices)))
 
     def section(self, key: str) -> "Section":
         return Section(self.get(key, dict), self.file, f"{self.prefix}{key}.")

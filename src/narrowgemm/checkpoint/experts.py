@@ -12,7 +12,7 @@ from torch import Tensor
 
 from narrowgemm.conventions import DOWN, EXPERT_PROJECTIONS, GATE, UP
 from narrowgemm.formats.format import Format, block_sides
-from narrowgemm.operands.epilogue import Gated
+from narrowgemm.nn.own_steps import ExpertActivation, is_gated
 from narrowgemm.operands.joining import cat
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale
 
@@ -53,8 +53,8 @@ def as_member(name: str) -> Member | None:
     return Member(parts[1], int(parts[2]), EXPERT_PROJECTIONS[parts[3]]) if parts else None
 
 
-def stacks_for(activation: Gated | str | None) -> tuple[Stack, Stack]:
-    if isinstance(activation, Gated):
+def stacks_for(activation: ExpertActivation | None) -> tuple[Stack, Stack]:
+    if is_gated(activation):
         return Stack((GATE, UP), activation.layout == "interleaved"), Stack((DOWN,))
     return Stack((UP,)), Stack((DOWN,))
 
@@ -75,6 +75,25 @@ def join(parts: Sequence[ScaledTensor], stack: Stack, by_rows: bool) -> ScaledTe
         return joined
     rows = torch.arange(len(joined), device=joined.device)
     return joined[rows.view(len(parts), -1).T.flatten()]
+
+
+def picked(parts: Sequence[ScaledTensor], rows: Tensor, by_rows: bool) -> ScaledTensor:
+    """A matrix of these rows of the parts, which are counted on from one part to the next.
+
+    Unless `by_rows`, the rows must come in whole tiles.
+    """
+    format = parts[0].format
+    if format.block == "tensor" and len(parts) > 1:
+        scales = [linear_scale(part).expand(len(part), 1) for part in parts]
+        format = Format(format.element, "row", format.scale)
+        parts = [_rescaled(*pair, format) for pair in zip(parts, scales, strict=True)]
+    matrix = cat([_by_rows(part) for part in parts])[rows]
+    scale, whole = linear_scale(matrix), matrix.global_scale
+    if whole is not None and (whole == whole.flatten()[0]).all():
+        whole = whole.flatten()[0].clone()
+    if by_rows or (height := block_sides(format)[0]) <= 1:
+        return ScaledTensor(matrix.data, scale, matrix.format, global_scale=whole)
+    return ScaledTensor(matrix.data, scale[::height].contiguous(), format, global_scale=whole)
 
 
 def cuts_tiles(stack: Stack, formats: set[Format], rows: int) -> bool:

@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Sequence
 
 _MOST_LISTED = 20
+# Ends the message for a checkpoint that may be sound, and that we cannot read.
+UNKNOWN_LAYOUT = "This layout is unknown to narrowgemm"
 
 
 class CheckpointError(ValueError):

@@ -58,7 +58,9 @@ def _new_names(name: str, attentions: Collection[str]) -> list[str]:
     """compressed-tensors keeps a scale for K and one for V, on the attention module.
 
     ModelOpt keeps each on its projection, vLLM on an inner `attn`, and AutoFP8 has one for both.
+    Quark calls it the scale of the projection's output.
     """
+    name = re.sub(r"(_proj\.|_)output_scale$", "_scale", name)
     module, _, last = name.rpartition(".")
     parent, _, child = module.rpartition(".")
     if last.endswith("_scale") and (

@@ -1,18 +1,18 @@
-"""One quantised weight in a checkpoint: its parts gathered, checked and read."""
+"""One quantised weight in a checkpoint: how its parts are read, and what is wrong with them."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrowgemm.checkpoint.faults import CheckpointError, brief
 from narrowgemm.checkpoint.schemes import Scheme
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.formats.codec import scale_values
-from narrowgemm.formats.elements import WIDE_DTYPES
-from narrowgemm.formats.format import NVFP4, SCALE_DTYPES, block_sides, element_of
+from narrowgemm.formats.elements import ELEMENTS
+from narrowgemm.formats.format import NVFP4, block_sides, element_of
+from narrowgemm.formats.layouts import unswizzle
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale_shape
 
 
@@ -34,33 +34,55 @@ class PackedWeight:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self.data, self.scale, self.global_scale) if part)
 
+    def member(self, index: int) -> "PackedWeight":
+        """One matrix of a stack. A part without the stack's first axis serves every matrix."""
+
+        def own(part: Stored | None) -> Any:
+            return part.member(index) if part and part.shape[:1] == self.shape[:1] else part
+
+        parts = (self.data, self.scale, self.global_scale, self.input_scale)
+        return PackedWeight(self.scheme, self.shape[1:], *map(own, parts))
+
     def read(self) -> ScaledTensor:
-        data, (scale, global_scale) = self.data.read(), self.read_scales()
-        data = data.flatten(-2) if self.scheme.data_in_blocks else data
-        return ScaledTensor(data, scale, self.scheme.format, global_scale=global_scale)
+        codes, (scale, global_scale) = self._codes(), self.read_scales()
+        return ScaledTensor(codes, scale, self.scheme.format, global_scale=global_scale)
 
     def read_scales(self) -> tuple[Tensor, Tensor | None]:
         """The block scales in the linear layout, and the global scale as a multiplier."""
-        format, scale = self.scheme.format, self.scale.read()
-        if format.scale == "fp32" and scale.dtype == torch.float8_e8m0fnu:
+        scheme, scale = self.scheme, self.scale.read()
+        if scheme.format.scale == "fp32" and scale.itemsize == 1:
             scale = scale_values(scale, "e8m0")
-        global_scale = self._multiplier(self.global_scale) if self.global_scale else None
-        return scale.reshape(linear_scale_shape(format, self.shape)), global_scale
+        *stack, rows, columns = grid = linear_scale_shape(scheme.stored_format, self.shape)
+        if scheme.swizzled:
+            scale = unswizzle(scale.view(torch.uint8), grid).contiguous()
+        elif scale.numel() == 1:
+            scale = scale.reshape(()).expand(grid).contiguous()
+        elif scheme.transposed:
+            scale = scale.reshape(*stack, columns, rows).mT.contiguous()
+        return self._on_each_block(scale.reshape(grid)), self._global_multiplier()
 
     def read_input_scale(self) -> Tensor | None:
-        return self._multiplier(self.input_scale) if self.input_scale else None
+        """Gate and up share one input. If their scales differ, the larger one clips neither."""
+        if self.input_scale is None:
+            return None
+        scale = self._multiplier(self.input_scale)
+        return scale.amax(-1) if scale.ndim > len(self.shape[:-2]) else scale
+
+    def scale_faults(self) -> list[str]:
+        return self.global_scale_faults() + self.block_scale_faults()
 
     def global_scale_faults(self) -> list[str]:
         """What is wrong with the scale that a whole matrix shares, if it has one."""
-        whole = self.scale if self.scheme.format.block == "tensor" else self.global_scale
+        whole = self.scale if self.scheme.stored_format.block == "tensor" else self.global_scale
         return self._faults(whole) if whole else []
 
     def block_scale_faults(self) -> list[str]:
         """A block's scale may be zero, as for a block of zeros, but not negative, NaN or Inf."""
-        format = self.scheme.format
+        format = self.scheme.stored_format
         if format.block == "tensor":
             return []
-        scale = self.scale.read()
+        # The padding of swizzled scales may hold anything.
+        scale = self.read_scales()[0] if self.scheme.swizzled else self.scale.read()
         if scale.dtype.itemsize > 1:
             is_bad = ~(scale.isfinite() & (scale >= 0))
         else:  # on the codes, which saves decoding them to four times the memory
@@ -77,80 +99,79 @@ class PackedWeight:
     def input_scale_faults(self) -> list[str]:
         return self._faults(self.input_scale) if self.input_scale else []
 
+    def _codes(self) -> Tensor:
+        if self.scheme.transposed:  # a matrix at a time, so that a stack is never in memory twice
+            *stack, columns, rows = self.data.shape
+            codes = torch.empty(*stack, rows, columns, dtype=self.data.dtype, device="cpu")
+            for index, matrix in enumerate(codes.view(torch.uint8).view(-1, rows, columns)):
+                stored = self.data.member(index) if stack else self.data
+                matrix.copy_(stored.read().view(torch.uint8).T)
+        else:
+            codes = self.data.read()
+        codes = codes.view(torch.uint8) if codes.dtype == torch.int8 else codes
+        return codes.flatten(-2) if self.scheme.data_in_blocks else codes
+
+    def _on_each_block(self, scale: Tensor) -> Tensor:
+        """Repeats a stored scale for each of the format's blocks that it covers."""
+        scheme = self.scheme
+        if scheme.stored_block is None:
+            return scale
+        counts = linear_scale_shape(scheme.format, self.shape)[-2:]
+        sides = zip(block_sides(scheme.stored_format), block_sides(scheme.format), strict=True)
+        for axis, count, (stored, own) in zip((-2, -1), counts, sides, strict=True):
+            scale = scale.repeat_interleave(stored // own if stored else count, axis)
+            scale = scale.narrow(axis, 0, count)
+        return scale.contiguous()
+
+    def _global_multiplier(self) -> Tensor | None:
+        """Where gate and up each have one, it is repeated on their halves of the rows."""
+        if self.global_scale is None:
+            return None
+        scale = self._multiplier(self.global_scale)
+        is_in_halves = scale.ndim > len(self.shape[:-2])
+        return scale.repeat_interleave(self.shape[-2] // 2, -1) if is_in_halves else scale
+
     def _multiplier(self, part: Stored) -> Tensor:
-        stored = part.read().float()
-        stored = stored.reshape(() if stored.numel() == 1 else self.shape[:-2])
-        owner = self.scheme.activations if part is self.input_scale else self.scheme.format
-        return stored.reciprocal() if self.scheme.divides and owner == NVFP4 else stored
+        """A scalar, or one for each matrix, or for each half of each."""
+        scheme, stored, stack = self.scheme, part.read().float(), self.shape[:-2]
+        if stored.numel() in (1, math.prod(stack)):
+            stored = stored.reshape(() if stored.numel() == 1 else stack)
+        owner = scheme.activations if part is self.input_scale else scheme.format
+        if part is self.input_scale and scheme.input_amax and owner is not None:
+            return stored / (
+                element_of(owner).max * (ELEMENTS["e4m3"].max if owner == NVFP4 else 1)
+            )
+        return stored.reciprocal() if scheme.divides and owner == NVFP4 else stored
 
     def _faults(self, part: Stored) -> list[str]:
         values = self._multiplier(part).flatten().tolist()
         return [
             f"{part} is {part.read().flatten()[index].item()}"
-            + f" for expert {index}" * (len(values) > 1)
+            + f" for expert {index * self.shape[0] // len(values)}" * (len(values) > 1)
             + "; expected a finite scale above zero"
             for index, value in enumerate(values)
             if not 0 < value < math.inf
         ]
 
 
-def gather(layer: str, scheme: Scheme, tensors: dict[str, Stored]) -> PackedWeight:
-    """Takes the layer's codes and scales out of `tensors`, and checks that they fit together."""
-    data = tensors.pop(layer + scheme.data)
-    shape = _logical_shape(data, scheme)
-    for part in filter(None, (scheme.scale, scheme.global_scale)):
-        if layer + part not in tensors:
-            raise CheckpointError(
-                f"{data} holds {scheme.format} codes, whose {brief(layer + part)} is missing"
-            )
-    scale = tensors.pop(layer + scheme.scale)
-    _check_scale(scale, scheme, shape)
-    whole = [
-        tensors.pop(layer + part, None) if part else None
-        for part in (scheme.global_scale, scheme.input_scale)
-    ]
-    for each in filter(None, whole):
-        _check(each, WIDE_DTYPES, [shape[:-2], (), (1,), (*shape[:-2], 1)], scheme, shape)
-    return PackedWeight(scheme, shape, data, scale, *whole)
+@dataclass(frozen=True)
+class Prescaled(Stored):
+    """A weight whose input is first multiplied by a factor on each column, as AWQ leaves some.
 
+    No format has room for such factors. So it reads as a float weight, with them multiplied in.
+    """
 
-def _logical_shape(data: Stored, scheme: Scheme) -> tuple[int, ...]:
-    element, shape = element_of(scheme.format), data.shape
-    dtype = element.dtype if element.bits == 8 else torch.uint8
-    if data.dtype != dtype:
-        raise CheckpointError(
-            f"{data} has dtype {data.dtype}; expected {dtype}, as the config says {scheme.format}"
-        )
-    if scheme.data_in_blocks:
-        whole = len(shape) > 2 and shape[-1] == element.row_bytes(block_sides(scheme.format)[1])
-        shape = (*shape[:-2], shape[-2] * shape[-1]) if whole else ()
-    if len(shape) < 2 or not all(shape) or shape[-1] % element.pack_bytes:
-        raise CheckpointError(f"{data} has shape {data.shape}, which no {scheme.format} weight has")
-    return (*shape[:-1], shape[-1] * 8 // element.bits)
+    weight: PackedWeight
+    factors: Stored
 
+    @classmethod
+    def of(cls, weight: PackedWeight, factors: Stored) -> "Prescaled":
+        data = weight.data
+        return cls(data.name, data.version, torch.float32, weight.shape, 0, weight, factors)
 
-def _check_scale(scale: Stored, scheme: Scheme, shape: tuple[int, ...]) -> None:
-    format = scheme.format
-    grid = linear_scale_shape(format, shape)
-    shapes = [grid, grid[:-1]] if isinstance(format.block, str) else [grid]
-    dtypes = SCALE_DTYPES[format.scale]
-    if format.block == "tensor":
-        shapes.append(grid[:-2])
-    elif format.scale == "fp32":
-        dtypes = (*dtypes, torch.float8_e8m0fnu)  # DeepSeek's "ue8m0"
-    _check(scale, dtypes, shapes, scheme, shape)
+    def scale_faults(self) -> list[str]:
+        is_finite = bool(self.factors.read().isfinite().all())
+        return self.weight.scale_faults() + [f"{self.factors} holds NaN or Inf"] * (not is_finite)
 
-
-def _check(
-    part: Stored,
-    dtypes: Collection[torch.dtype],
-    shapes: list[tuple[int, ...]],
-    scheme: Scheme,
-    shape: tuple[int, ...],
-) -> None:
-    weight = f"for a weight of shape {shape} in {scheme.format}"
-    if part.shape not in shapes:
-        raise CheckpointError(f"{part} has shape {part.shape}; expected {shapes[0]} {weight}")
-    if part.dtype not in dtypes:
-        listed = " or ".join(map(str, dtypes))
-        raise CheckpointError(f"{part} has dtype {part.dtype}; expected {listed} {weight}")
+    def read(self) -> Tensor:
+        return self.weight.read().dequantize() * self.factors.read().float()

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from narrowgemm.checkpoint.companions import COMPANIONS, Companions, inputs_to_save
 from narrowgemm.checkpoint.documents import Section, read_json
-from narrowgemm.checkpoint.faults import raise_any
+from narrowgemm.checkpoint.faults import UNKNOWN_LAYOUT, raise_any
 from narrowgemm.checkpoint.folders import CONFIG, Location, hub_name, locate
+from narrowgemm.checkpoint.gathering import gather_weights
 from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.kv_cache import KVCache, converted_cache
 from narrowgemm.checkpoint.methods import read_method
-from narrowgemm.checkpoint.packed import PackedWeight, gather
-from narrowgemm.checkpoint.schemes import Method
+from narrowgemm.checkpoint.packed import PackedWeight, Prescaled
 from narrowgemm.checkpoint.shards import Stored, find_tensors
 from narrowgemm.checkpoint.versions import Version
 from narrowgemm.operands.scaled_tensor import ScaledTensor
@@ -26,9 +26,12 @@ Entry = Stored | PackedWeight
 # What exporters call the parts of quantised layers. None makes sense as a tensor by itself.
 _PART = re.compile(
     r"((^|\.|proj_)(weight|input|output)_(scale(_\w+)?|global_scale|zero_point|packed|shape|g_idx)"
-    r"|_scale_inv|pre_quant_scale|\.activation_scale|\.qweight|\.qzeros|proj_(blocks|scales))$"
+    r"|_scale_inv|pre_quant_scale|\.activation_scale|\.qweight|\.qzeros|proj_(blocks|scales)"
+    r"|\.qscale_(weight|act)|\._?(gate_up|down)_proj_\w*scale)$"
 )
-_CACHE_SCALE = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$")
+_CACHE_SCALE = re.compile(
+    r"\.(q|k|v|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$|\.([qkv]_proj\.|prob_)output_scale$"
+)
 
 
 class Reader:
@@ -53,7 +56,7 @@ class Reader:
         self._versions = {config_version, *(tensor.version for tensor in tensors.values())}
         self.check_unchanged()
         self.nbytes = sum(tensor.nbytes for tensor in tensors.values())
-        self.packed = _gather_weights(self.method, tensors) if self.method else {}
+        self.packed = gather_weights(self.method, tensors) if self.method else {}
         declared = self.method is not None and self.method.cache_scheme
         names = [name for name in tensors if declared and _CACHE_SCALE.search(name)]
         self.cache_scales = [tensors.pop(name) for name in names]
@@ -67,8 +70,8 @@ class Reader:
             [
                 fault
                 for entry in self.entries.values()
-                if isinstance(entry, PackedWeight)
-                for fault in entry.global_scale_faults() + entry.block_scale_faults()
+                if isinstance(entry, PackedWeight | Prescaled)
+                for fault in entry.scale_faults()
             ]
         )
 
@@ -85,7 +88,8 @@ class Reader:
             version.check()
 
     def _check_leftovers(self, tensors: dict[str, Stored]) -> None:
-        layers = {name.removesuffix(".weight") for name in self.packed if name.endswith(".weight")}
+        prescaled = {name for name, each in tensors.items() if isinstance(each, Prescaled)}
+        layers = {name.removesuffix(".weight") for name in (*self.packed, *prescaled)}
 
         def is_stray(tensor: Stored) -> bool:
             layer, _, last = tensor.name.rpartition(".")
@@ -95,13 +99,14 @@ class Reader:
             return bool(
                 codes
                 or tensor.name in self.packed
-                or (layer in layers and last != "bias")
+                or (layer in layers and last != "bias" and tensor.name not in prescaled)
                 or _PART.search(tensor.name)
                 or (self.method and _CACHE_SCALE.search(tensor.name))
             )
 
         why = (
-            f"it has no place in the {self.method.name} layout that {CONFIG} declares"
+            f"it has no place in the {self.method.name} layout that {CONFIG} declares. "
+            f"{UNKNOWN_LAYOUT}"
             if self.method
             else f"it belongs to a quantised layer, and {CONFIG} has no quantization_config"
         )
@@ -170,25 +175,6 @@ def stream(
         return weight
 
     return ((name, read(entry)) for name, entry in reader.entries.items())
-
-
-def _gather_weights(method: Method, tensors: dict[str, Stored]) -> dict[str, PackedWeight]:
-    """Takes every quantised weight's parts out of `tensors`."""
-    packed = {}
-    for name in list(tensors):
-        layer = _layer_of(tensors[name], method) if name in tensors else None
-        scheme = None if layer is None else method.choose(layer)
-        if layer is not None and scheme is not None and name == layer + scheme.data:
-            packed[layer + scheme.weight] = gather(layer, scheme, tensors)
-    return packed
-
-
-def _layer_of(tensor: Stored, method: Method) -> str | None:
-    """The layer whose codes this tensor may be. Codes take one byte; wider weights are floats."""
-    if tensor.dtype.itemsize > 1:
-        return None
-    endings = (scheme.data for scheme in method.schemes if tensor.name.endswith(scheme.data))
-    return next((tensor.name.removesuffix(ending) for ending in endings), None)
 
 
 def layer_order(name: str) -> str:

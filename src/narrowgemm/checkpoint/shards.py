@@ -23,7 +23,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from narrowgemm.checkpoint.documents import Section
-from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
+from narrowgemm.checkpoint.faults import UNKNOWN_LAYOUT, CheckpointError, brief, raise_any
 from narrowgemm.checkpoint.folders import is_index, shard_names, usual_names, weights_name
 from narrowgemm.checkpoint.versions import Version
 
@@ -119,6 +119,10 @@ def tensors_in(file: Path) -> dict[str, Stored]:
             headers = {name: opened.get_slice(name) for name in opened.offset_keys()}
             described = {name: (h.get_dtype(), tuple(h.get_shape())) for name, h in headers.items()}
     except SafetensorError as error:
+        if unknown := re.search(r"unknown variant `([^`]*)`", str(error)):
+            raise CheckpointError(
+                f"{file} holds the dtype {brief(unknown[1])}. {UNKNOWN_LAYOUT}"
+            ) from None
         raise CheckpointError(
             f"{file} is truncated, damaged or not safetensors: {brief(str(error))}"
         ) from None
@@ -128,9 +132,11 @@ def tensors_in(file: Path) -> dict[str, Stored]:
     # The library has checked that the tensors follow each other, and that the last ends the file.
     tensors, end = [], version.size
     for name, (dtype, shape) in reversed(described.items()):
+        if dtype == "F4" and shape and shape[-1] % 2 == 0:  # its shape counts codes, two to a byte
+            dtype, shape = "U8", (*shape[:-1], shape[-1] // 2)
         if dtype not in DTYPES or max(shape, default=0) >= 2**60:
             raise CheckpointError(
-                f"{brief(name)} in {file} is {dtype} of shape {brief(shape)}, which is not read"
+                f"{brief(name)} in {file} is {dtype} of shape {brief(shape)}. {UNKNOWN_LAYOUT}"
             )
         end -= math.prod(shape) * DTYPES[dtype].itemsize
         tensors.append(Stored(name, version, DTYPES[dtype], shape, end))

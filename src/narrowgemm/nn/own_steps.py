@@ -1,0 +1,72 @@
+"""Steps of a float module of experts that no kernel has, and that its own code therefore computes.
+
+transformers gives such a step a method with a private name. Those names are used only here.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from narrowgemm.enums import GateLayout
+from narrowgemm.operands.epilogue import Gated
+
+# The child that normalises each expert's result, before the results are summed.
+NORM = "post_expert_norm"
+# accelerate's, which would tie a copy to the module that it was made from.
+_HOOK_ATTRIBUTES = ("_hf_hook", "_old_forward", "forward")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class OwnGate:
+    """Takes the place of a `Gated`, and runs between two products. Pickled models hold this class.
+
+    Attributes:
+        twin: the float module, without its tensors and hooks.
+    """
+
+    twin: Any
+    layout: str
+
+    @classmethod
+    def of(cls, module: Module) -> "OwnGate | None":
+        if not hasattr(module, "_apply_gate"):
+            return None
+        twin = copy.copy(module)
+        vars(twin).update(vars(Module()))
+        for name in _HOOK_ATTRIBUTES:
+            vars(twin).pop(name, None)
+        for name, child in module.named_children():
+            if name != NORM:
+                twin.add_module(name, child)
+        in_halves = getattr(module, "is_concatenated", True)
+        return cls(twin, (GateLayout.halves if in_halves else GateLayout.interleaved).value)
+
+    def __call__(self, gate_up: Tensor, batch_invariant: bool = False) -> Tensor:
+        """On a CPU, how torch rounds a value depends on where in the tensor it lies."""
+        pieces = gate_up.split(1) if batch_invariant and gate_up.is_cpu else [gate_up]
+        results: list[Tensor] = [self.twin._apply_gate(piece) for piece in pieces]
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    def __repr__(self) -> str:
+        return f"the gate of {type(self.twin).__name__}"
+
+
+ExpertActivation = Gated | OwnGate | str
+
+
+def is_gated(activation: ExpertActivation | None) -> TypeGuard[Gated | OwnGate]:
+    return isinstance(activation, Gated | OwnGate)
+
+
+def has_norm(module: Module) -> bool:
+    return hasattr(module, "_apply_post_expert_norm") and NORM in dict(module.named_children())
+
+
+def normalized(kind: Any, module: Module, rows: Tensor, experts: Tensor) -> Tensor:
+    """By the `NORM` of `module`, as the float class `kind` calls it. Each row has its expert."""
+    result: Tensor = kind._apply_post_expert_norm(module, rows, experts)
+    return result
