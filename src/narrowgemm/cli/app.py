@@ -6,6 +6,7 @@ import typer
 
 from narrowgemm import __version__
 from narrowgemm.cli.bench import bench
+from narrowgemm.cli.chat import chat
 from narrowgemm.cli.check import check
 from narrowgemm.cli.doctor import doctor
 from narrowgemm.cli.evaluate import evaluate
@@ -14,7 +15,7 @@ from narrowgemm.cli.inspect import inspect
 from narrowgemm.cli.quantize import quantize
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (quantize, inspect, evaluate, doctor, explain, check, bench):
+for command in (quantize, chat, inspect, evaluate, doctor, explain, check, bench):
     app.command()(command)
 
 
