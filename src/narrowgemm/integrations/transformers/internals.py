@@ -3,11 +3,15 @@
 When a new release of transformers moves one of them, only this file changes.
 """
 
+import functools
 import re
-from collections.abc import Collection, Iterable
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
+import transformers.pipelines as pipelines
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -16,11 +20,15 @@ from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
     build_glob_alternation,
+    dot_natural_key,
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION, HfQuantizer
+from transformers.utils.hub import convert_file_size_to_int
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 __all__ = [
@@ -30,7 +38,11 @@ __all__ = [
     "Transpose",
     "WeightConverter",
     "WeightRenaming",
+    "convert_file_size_to_int",
+    "custom_object_save",
+    "dot_natural_key",
     "get_model_conversion_mapping",
+    "load_state_dict",
     "register_quantization_config",
     "register_quantizer",
     "rename_source_key",
@@ -105,6 +117,31 @@ def ignore_keys(model: PreTrainedModel, missing: str, unexpected: Iterable[str])
 
 def restore_ignored_keys(model: PreTrainedModel, before: Any) -> None:
     model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = before
+
+
+def class_of(module: torch.nn.Module) -> Any:
+    """Its class, without the subclass that FSDP gives a module that it shards."""
+    kind = type(module)
+    return kind.__bases__[-1] if kind.__name__ == f"FSDP{kind.__bases__[-1].__name__}" else kind
+
+
+def name_pipeline_models(name_of: Callable[[object], str | None]) -> None:
+    """Gives `pipeline` a name, under which to find the tokenizer, for a model that is an object."""
+    infer = getattr(pipelines, "_infer_pipeline_component", None)
+    if infer is None:  # a later release has moved it, and the caller must pass the tokenizer
+        return
+
+    @functools.wraps(infer)
+    def named(component: Any, model_name: Any, config: Any, *rest: Any, **options: Any) -> Any:
+        if component is None and model_name is None and not isinstance(config, str):
+            # The model itself is not passed down to here.
+            for frame, _ in traceback.walk_stack(sys._getframe()):
+                if frame.f_globals is vars(pipelines) and frame.f_code.co_name == "pipeline":
+                    model_name = name_of(frame.f_locals.get("model"))
+                    break
+        return infer(component, model_name, config, *rest, **options)
+
+    vars(pipelines)["_infer_pipeline_component"] = named
 
 
 class NeverRead:
