@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+from invariance_support import assert_invariant, bits
 from model_support import assert_near
 from support import BF16, FP32, assert_same, gaussian, ints
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -300,6 +301,25 @@ def tokens_travel_with_their_senders_scale(mesh, format):
 def experts_module(count, **options):
     layers = [ng.nn.GroupedLinear(count, inner, 64, **options) for inner in (64, 32)]
     return ng.nn.Experts(*layers)
+
+
+@case()
+def batch_invariant_tensor_parallel(mesh):
+    single, x = Mlp(96, batch_invariant=True), torch.randn(40, 64)
+    model = split(single, mesh)
+    compare(model, single, x)
+    hidden = model.up(x).detach()
+    for layer, inputs in ((model.up, x), (model.down, hidden)):
+        assert_invariant(lambda at, f=layer, inputs=inputs: f(inputs[at]), len(x), (1, 3, 13))
+
+
+@case()
+def batch_invariant_experts_give_the_bits_of_one_process(mesh):
+    single, rank = experts_module(4, batch_invariant=True), mesh.get_local_rank()
+    model = parallelize_module(copy.deepcopy(single), mesh, ExpertParallel())
+    inputs = torch.randn(40, 64), *routing(40)
+    for own in (slice(20 * rank, 20 * rank + 20), slice(rank, rank + 1)):
+        assert torch.equal(bits(model(*[each[own] for each in inputs])), bits(single(*inputs)[own]))
 
 
 @case({"activations": None}, {"activations": "mxfp8"})

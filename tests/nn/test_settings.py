@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from invariance_support import assert_invariant, bits, mixture, tokens
+from model_support import tiny_model
 from support import FP32, ints
 
 import narrowgemm as ng
@@ -100,6 +101,35 @@ def test_a_layer_that_cannot_be_invariant_is_refused_and_nothing_changes(options
     with pytest.raises(ValueError, match=message):
         model[1].batch_invariant = True
     assert not any(layer.batch_invariant for layer in model)
+
+
+def packed_layers(model):
+    return [each for each in model.modules() if isinstance(each, Linear | GroupedLinear)]
+
+
+def test_from_pretrained_sets_every_packed_layer(tmp_path):
+    model = tiny_model("qwen3_moe")
+    ng.quantize_model(model, "nvfp4", "nvfp4")
+    ng.save_pretrained(model, tmp_path, loader="narrowgemm")
+    layers = packed_layers(ng.from_pretrained(tmp_path, precision="fast", batch_invariant=True))
+    assert len(layers) == 6 and settings_of(layers) == {("fast", True)}
+    assert settings_of(packed_layers(ng.from_pretrained(tmp_path))) == {("high", False)}
+    with pytest.raises(
+        ValueError, match=r"in model\.layers\.0.*activations is nvfp4, which cannot"
+    ):
+        ng.from_pretrained(tmp_path, activations=True, batch_invariant=True)
+    with pytest.raises(ValueError, match="precision is 'low'"):
+        ng.from_pretrained(tmp_path / "not even read", precision="low")
+
+
+@pytest.mark.parametrize("options", INPUTS[1:3], ids=str)
+def test_layers_that_quantise_their_inputs_compile_whole(options):
+    x, (*_, ids, weights) = tokens(M, 128, FP32), mixture("nvfp4", 4, 128, 48, M)
+    experts = experts_of(batch_invariant=True, **options)
+    compiled = torch.compile(experts, backend="eager", fullgraph=True)
+    with torch.no_grad():
+        expected = bits(experts(x, ids, weights))
+        assert torch.equal(bits(compiled(x[:2], ids[:2], weights[:2])), expected[:2])
 
 
 def test_bad_settings_are_named():

@@ -28,6 +28,8 @@ from narrowgemm.integrations.transformers.float_part import load_floats
 from narrowgemm.integrations.transformers.placement import Placement, place_entries
 from narrowgemm.integrations.transformers.requests import Request, requested
 from narrowgemm.integrations.transformers.skeleton import Skeleton
+from narrowgemm.nn.configuring import configure
+from narrowgemm.nn.settings import DEFAULT_SETTINGS
 
 _META = torch.device("meta")
 _FOR_TRANSFORMERS = ("experts_implementation", "generation_config", "offload_buffers")
@@ -47,6 +49,8 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     *,
     activations: bool = False,
+    precision: str = "high",
+    batch_invariant: bool = False,
     device_map: DeviceMap | None = None,
     max_memory: dict[int | str, int | str] | None = None,
     offload_folder: Location | None = None,
@@ -65,6 +69,7 @@ def from_pretrained(
             the config's, or else bf16.
         device: the CPU by default.
         activations: also quantises each layer's input, as the checkpoint's config declares.
+        precision, batch_invariant: of every packed layer, as in `gemm`.
         device_map, max_memory, offload_folder: in place of `device`, spread the model over GPUs,
             the CPU and the disk, as in transformers. Layers count at their packed size.
         model_class: for another head, such as `AutoModelForSequenceClassification`.
@@ -94,6 +99,7 @@ def from_pretrained(
     wanted = _as_dtype(torch_dtype if dtype is None else dtype)
     if not isinstance(activations, bool):
         raise wrong_type("activations", activations, "a bool: the checkpoint names the format")
+    DEFAULT_SETTINGS.changed(precision, batch_invariant)  # to fail before anything is read
     devices = Devices.of(device, device_map, max_memory, offload_folder)
     overrides = _overrides_in(keywords)
     reader = Reader(path, revision, hub_options)
@@ -109,6 +115,7 @@ def from_pretrained(
     options["attn_implementation"] = attn_implementation
     model, destinations = load_floats(request, placement, devices, wanted, options)
     install_packed_layers(model, request.skeleton, placement.layers, destinations, activations)
+    configure(model, precision=precision, batch_invariant=batch_invariant)
     carry(model, reader, placement.unused, placement.layers)
     model.name_or_path = model.config.name_or_path = str(path)
     if devices.device is not None:
