@@ -163,5 +163,5 @@ def logits(model):
 
 
 def packed_formats(model):
-    kinds = (ng.nn.Linear, ng.nn.GroupedLinear)
+    kinds = (ng.nn.Linear, ng.nn.GroupedLinear, ng.nn.Embedding)
     return {name: str(m.format) for name, m in model.named_modules() if isinstance(m, kinds)}

@@ -5,13 +5,31 @@ from typing import NamedTuple
 # Published configs whose `model_type` transformers lacks, and the type whose model they describe.
 MODEL_TYPE_ALIASES = {"kimi_k2": "deepseek_v3"}
 
-# Heads. `quantize_model` leaves them in float: they are the most sensitive layers, servers build
+# Heads. They are left in float by default: they are the most sensitive layers, many loaders build
 # them unquantised, and PEFT trains a task's head in full.
 
 OUTPUT_HEADS = ("lm_head", "embed_out")
 # These count only as children of a transformers model. Elsewhere, as in VGG, a `classifier` may
 # hold most of the weights.
 TASK_HEADS = ("score", "classifier", "pre_classifier", "qa_outputs", "pooler")
+
+# Towers, which encode images or sound for a language model, and their projectors. They are left in
+# float by default: they are small beside the language model, and servers build many unquantised.
+
+LANGUAGE_MODELS = ("language_model", "llm")
+# A language model only if it keeps a cache. CLIP has one that does not.
+TEXT_MODEL = "text_model"
+# In a transformers model, all that is beside the language model counts too, whatever its name.
+TOWERS = (
+    *("vision_tower", "visual", "vision_model", "vision_encoder", "vision_backbone", "vit", "vpm"),
+    *("image_tower", "image_encoder", "video_tower", "protein_encoder"),
+    *("audio_tower", "audio_model", "audio_encoder", "speech_encoder", "apm"),
+    *("codec_model", "token2wav", "code2wav"),
+    # Projectors.
+    *("multi_modal_projector", "mm_projector", "visual_projection", "vision_projection", "mlp1"),
+    *("aligner", "connector", "resampler", "perceiver_resampler", "audio_projection_layer"),
+    *("vision_embed_tokens", "embed_tokens_extend", "embed_vision", "embed_audio"),
+)
 
 # Mixtures of experts.
 
@@ -41,8 +59,13 @@ HIDDEN_SIZE_NAMES = ("hidden_size", "hidden_dim")
 # does not allow. RWKV divides these by a power of two before inference.
 REWRITTEN_CHILDREN = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
-# Embeddings, for a checkpoint whose architecture is unknown and whose names must tell all.
+# Embeddings, which are left in float by default.
+
+TOKEN_TABLE = "embed_tokens"
+# For a checkpoint whose architecture is unknown, and whose names must tell all.
 EMBEDDING_PATTERN = r"(embed\w*|_emb|wte|wpe|\bshared|_bias)$"
+# Those of positions, of segments and of attention's biases, which are small.
+OTHER_TABLE_PATTERN = r"pos|wpe|type|segment|bias|rel_|distance"
 
 # What a checkpoint may hold although its model does not.
 

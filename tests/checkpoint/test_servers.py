@@ -65,6 +65,9 @@ BOTH = {"vllm", "sglang"}
         (dict.fromkeys(QKV, "nvfp4"), "llama4_text", {"sglang"}),
         (dict.fromkeys(QKV, "fp8_128x128"), "llama4_text", BOTH),
         (dict.fromkeys(QKV, "fp8_tensor"), "llama4_text", set()),
+        (dict.fromkeys([*QKV, "model.embed_tokens"], "fp8_row"), "a_new_model", BOTH),
+        ({f"{BLOCK}.attn.wq": "fp8_row", f"{BLOCK}.attn.wk": "mxfp4"}, "a_new_model", BOTH),
+        (dict.fromkeys(QKV, "nvfp4") | {f"{BLOCK}.mixer": "fp8_row"}, "a_new_model", {"sglang"}),
         ({"h.0.attn.c_proj": "fp8_row"}, "gpt2", BOTH),
         ({f"{BLOCK}.self_attn.indexer.wk": "fp8_row"}, "a_new_model", BOTH),
     ],
@@ -100,7 +103,26 @@ def test_a_second_format_names_the_fused_layers(tmp_path):
     others = [f"{BLOCK}.mlp.{name}" for name in ("gate_proj", "up_proj", "down_proj", "extra")]
     config = saved(tmp_path, dict.fromkeys(others, "nvfp4") | dict.fromkeys(QKV, "fp8_row"))
     targets = [group["targets"] for group in config["config_groups"].values()]
-    assert targets == [["Linear"], sorted([*QKV, f"{BLOCK}.self_attn.qkv_proj"])]
+    names = sorted([*QKV, f"{BLOCK}.self_attn.qkv_proj"])
+    assert [targets[0], targets[1][:4]] == [["Linear"], names]
+    patterns = [re.compile(each.removeprefix("re:")) for each in targets[1][4:]]
+    for name in names + others:  # under the prefix that a server gives a multimodal model's layers
+        assert any(each.match(f"language_model.{name}") for each in patterns) == (name in names)
+
+
+def test_a_packed_head_is_named_for_vllm(tmp_path):
+    """It matches the target Linear against a layer's class, which for a head is another."""
+    layers = dict.fromkeys([*QKV, "lm_head"], "fp8_row")
+    config = saved(tmp_path / "llama", layers, loader="narrowgemm")
+    assert config["config_groups"]["group_0"]["targets"] == ["Linear", "lm_head"]
+    with pytest.raises(CheckpointError, match="it may build lm_head in float"):
+        saved(tmp_path / "unknown", layers, loader="vllm")
+
+
+def test_servers_need_one_format_for_a_blocks_experts(tmp_path):
+    layers = dict.fromkeys(EXPERT, "nvfp4") | {EXPERT[2]: "mxfp8"}
+    with pytest.raises(CheckpointError, match="one format for all projections"):
+        saved(tmp_path, layers, loader="vllm")
 
 
 def test_float_layers_are_ignored_under_the_servers_names_too(tmp_path):

@@ -25,6 +25,7 @@ import narrowgemm as ng
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.integrations.transformers.carried import carried_by
+from narrowgemm.nn.unpacking import unpack
 
 CheckpointError = ng.checkpoint.CheckpointError
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot stay packed")
@@ -119,12 +120,14 @@ def test_a_tied_table_has_the_stored_values(tmp_path, kind, stored, device):
     model = ng.from_pretrained(folder, FP32, device)
     assert_same_model(model, twin)
     output, is_tied = model.get_output_embeddings(), not stored.startswith("both")
-    assert (output.weight is model.get_input_embeddings().weight) == is_tied
-    assert isinstance(output, ng.nn.Linear) != is_tied
+    codes = getattr(model.get_input_embeddings(), "weight_e2m1", None)
+    assert (codes is None) == (stored == "both") and (output.weight_e2m1 is codes) == is_tied
     if kind == "BertForMaskedLM":
         assert output.bias is model.cls.predictions.bias
     model.tie_weights()
     assert_same_model(model, twin)
+    if codes is not None:
+        unpack(model, requires_grad=False)
     model.resize_token_embeddings(64, mean_resizing=False)
     torch.testing.assert_close(logits(model)[..., :48], logits(twin), rtol=2e-4, atol=2e-4)
 

@@ -254,11 +254,12 @@ def test_torchs_default_dtype_changes_nothing(mixture, tmp_path, default):
     assert_same_values(model.state_dict(), expected.state_dict())
 
 
-def test_a_packed_head_stays_packed_and_a_packed_embedding_is_dequantized_aloud(mixture, tmp_path):
-    folder = as_modelopt(mixture, tmp_path / "a", quantize=("lm_head.weight", "tokens.weight"))
-    with pytest.warns(UserWarning, match=r"cannot stay packed.*embed_tokens"):
+def test_a_head_and_a_table_stay_packed_and_a_router_is_dequantized_aloud(mixture, tmp_path):
+    endings = ("lm_head.weight", "tokens.weight", "mlp.gate.weight")
+    folder = as_modelopt(mixture, tmp_path / "a", quantize=endings)
+    with pytest.warns(UserWarning, match=r"cannot stay packed.*mlp\.gate"):
         model = ng.from_pretrained(folder)
-    assert packed_formats(model) == {"lm_head": "nvfp4"}
+    assert packed_formats(model) == {"lm_head": "nvfp4", "model.embed_tokens": "nvfp4"}
     assert_close_logits(model, dequantised_twin(folder, tmp_path / "twin"))
 
 

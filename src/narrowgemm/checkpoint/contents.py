@@ -1,5 +1,6 @@
 """What a checkpoint that we write will hold, and what a loader makes of that."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -79,6 +80,21 @@ class Contents:
     @property
     def experts(self) -> list[PackedLayer]:
         return [layer for layer in self.packed.values() if layer.member]
+
+    @property
+    def groups(self) -> list[list[PackedLayer]]:
+        """The layers of each scheme.
+
+        The first is the scheme of every layer that the config does not name. transformers and vLLM
+        take it for the experts', so theirs comes first, or else the commonest.
+        """
+        alike = defaultdict(list)
+        for layer in self.packed.values():
+            alike[layer.format, layer.activations, layer.input_scale is None].append(layer)
+        return sorted(
+            alike.values(),
+            key=lambda group: (-sum(bool(each.member) for each in group), -len(group)),
+        )
 
     @property
     def model_types(self) -> set[str]:

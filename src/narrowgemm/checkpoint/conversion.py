@@ -65,7 +65,7 @@ class Conversion:
     ) -> None:
         self._device, self.errors = device, dict[str, float]()
         self.rounding: Rounding = to_nearest
-        saved = view.saved_names(tensors)
+        saved = view.saved_names(tensors, roles)
         roles = {n: role for n, role in roles.items() if n in saved and role.packing}
         self._copies = {saved[name]: tensors[name] for name in saved if name not in roles}
         outputs = _outputs(tensors, roles, view)

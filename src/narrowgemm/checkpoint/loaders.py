@@ -56,7 +56,7 @@ def judge(
             "name a loader that finds those scales as it runs, with --for narrowgemm or "
             "loader='narrowgemm'"
         )
-    hazards = Hazards(unshared, view.split_layers(contents))
+    hazards = Hazards(unshared, view.split_layers(contents), view.packed_tables(contents))
     verdicts = {
         Loader.narrowgemm: OPENS,
         Loader.transformers: view.transformers_verdict(contents),

@@ -9,6 +9,7 @@ from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.formats.format import NVFP4
+from narrowgemm.nn.optional_parts import TABLES, parts_by_name
 from narrowgemm.nn.options import Options
 from narrowgemm.nn.siblings import sibling_groups
 
@@ -31,7 +32,13 @@ class ModelView:
         """The name under which this architecture's checkpoints hold an expert's projection."""
         return member.name
 
-    def saved_names(self, tensors: Mapping[str, Stored]) -> dict[str, str]:
+    def with_ties(self, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+        """Adds the tied weights that are not stored, since a mix of formats may untie them."""
+        return dict(tensors)
+
+    def saved_names(
+        self, tensors: Mapping[str, Stored], roles: Mapping[str, Role]
+    ) -> dict[str, str]:
         """The name to write each tensor under. A second copy of a tied weight gets none."""
         return {name: name for name in tensors}
 
@@ -46,13 +53,21 @@ class ModelView:
         """The packed layers that the architecture's checkpoints hold as part of a larger tensor."""
         return []
 
+    def packed_tables(self, contents: Contents) -> list[str]:
+        """The packed layers that are embeddings."""
+        parts = parts_by_name(contents.packed)
+        return [name for name in contents.packed if not TABLES.isdisjoint(parts[name])]
+
     def transformers_verdict(self, contents: Contents) -> Verdict:
         # A checkpoint's own code names its modules as they are stored, and fuses no experts. But
         # transformers may gain the architecture later, and then drop NVFP4 experts' global scales.
         has_own_code = "auto_map" in contents.config
         is_untied = contents.config.get("tie_word_embeddings") is False
+        tables = self.packed_tables(contents)
 
         def is_known_to_load(layer: PackedLayer) -> bool:
+            if layer.name in tables:
+                return False
             if layer.member:
                 return has_own_code and layer.format != NVFP4
             return (has_own_code and is_untied) or bool(_LLAMA_LAYER.fullmatch(layer.name))

@@ -1,10 +1,8 @@
 """Which tensors of a float checkpoint are to be quantised, and why each other matrix is not."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from narrowgemm import conventions
 from narrowgemm.checkpoint.experts import Member, Stack, as_member
 from narrowgemm.checkpoint.parts import shape_refusal
 from narrowgemm.checkpoint.shards import Stored
@@ -12,16 +10,11 @@ from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.mixing import Candidate, covering_names, require_effect
 from narrowgemm.nn.names import matches
+from narrowgemm.nn.optional_parts import parts_by_name
 from narrowgemm.nn.options import Options, Packing
 from narrowgemm.nn.walking import check_skip
 
 _BIAS = "it is a bias"
-_LEFT_BY_NAME = {
-    "it is the output head": rf"(^|\.)({'|'.join(conventions.OUTPUT_HEADS)})$",
-    "its name is that of an embedding": conventions.EMBEDDING_PATTERN,
-    "its name is that of a router": rf"\b({'|'.join(conventions.ROUTERS)})(\.layer)?$",
-    "its name is that of a head": rf"(^|\.)({'|'.join(conventions.TASK_HEADS)})(\.[^\d.]+)?$",
-}
 
 
 @dataclass(frozen=True)
@@ -72,17 +65,22 @@ def _roles_by_name(tensors: Mapping[str, Stored], options: Options) -> dict[str,
         name: _unpackable(each) or skipped.get(modules[name]) for name, each in tensors.items()
     }
     left = {name: reason for name, reason in reasons.items() if reason}
-    candidates = {name: Candidate([[name]], _reasons(name)) for name in tensors if name not in left}
+    by_layer = parts_by_name([name.removesuffix(".weight") for name in tensors])
+    parts = {name: by_layer[name.removesuffix(".weight")] for name in tensors if name not in left}
+    candidates = {
+        name: Candidate([[name]], options.reasons_to_leave(parts[name])) for name in parts
+    }
     named, formats = covering_names(candidates, options), dict(options.named)
+    packings = {}
     for name, candidate in candidates.items():
         if candidate.reasons and name not in named:
-            left[name] = candidate.reasons[0]
-    require_effect(options, {name: named.get(name) for name in tensors if name not in left}, left)
+            left[name] = f"by its name, {candidate.reasons[0]}"
+        else:
+            format = formats[named[name]] if name in named else options.format
+            packings[name] = options.packing(format, parts[name])
+    require_effect(options, {name: named.get(name) for name in packings}, left)
     return {
-        name: Role(module, left[name])
-        if name in left
-        else Role(module, packing=options.packing(formats.get(named.get(name, ""), options.format)))
-        for name, module in modules.items()
+        name: Role(modules[name], left.get(name), packing=packings.get(name)) for name in tensors
     }
 
 
@@ -97,11 +95,6 @@ def _unpackable(tensor: Stored) -> str | None:
     if len(tensor.shape) > 2:
         return "it has over two axes, and is no stack of experts that transformers knows"
     return None if tensor.name.endswith(".weight") else "it is not a layer's weight"
-
-
-def _reasons(name: str) -> list[str]:
-    layer = name.removesuffix(".weight")
-    return [reason for reason, pattern in _LEFT_BY_NAME.items() if re.search(pattern, layer)]
 
 
 def _refusal(tensor: Stored, role: Role, format: Format) -> str | None:

@@ -53,6 +53,15 @@ _SGLANG_FINDS_MXFP4_EXPERTS = {"deepseek_v2", "deepseek_v3", "deepseek_v32", "qw
 # Both build these in float: the indexer and the compressors of DeepSeek's sparse attention.
 _BUILT_IN_FLOAT = re.compile(r"\bindexer\.(wk|weights_proj)$|\bcompressor\.")
 _LLAMA4_PERMUTED = re.compile(r"\blayers\.\d+\.self_attn\.[qk]_proj$")
+# vLLM quantises the head of these, if a target names it. Some other models' heads stay in float.
+_VLLM_PACKS_HEAD = {
+    *("llama", "mistral", "mixtral", "qwen3", "qwen3_moe", "granite", "granitemoe"),
+    *("deepseek_v2", "deepseek_v3", "glm4", "glm4_moe", "minimax_m2"),
+}
+# The layers that SGLang's models call what their checkpoints do.
+_SGLANG_KEEPS_NAME = re.compile(
+    r"\.\d+\.(self_attn|mlp(\.shared_experts?)?)\.([qkvo]|qkv|gate|up|gate_up|down|(q|kv)_[ab])_proj"
+)
 
 
 class Hazards(NamedTuple):
@@ -60,6 +69,7 @@ class Hazards(NamedTuple):
 
     unshared: Sequence[Sequence[str]]  # groups of siblings whose global scales differ
     split: Sequence[str]  # see `ModelView.split_layers`
+    tables: Sequence[str]  # the packed embeddings
 
 
 def vllm_verdict(contents: Contents, hazards: Hazards) -> Verdict:
@@ -72,7 +82,8 @@ def vllm_verdict(contents: Contents, hazards: Hazards) -> Verdict:
     def failures() -> Iterator[str]:
         yield from _failures_of_both(contents, _VLLM)
         for name in filter(_is_head, contents.packed):
-            yield f"it builds {name} in float"
+            if not _vllm_packs_head(contents, contents.packed[name]):
+                yield f"it may build {name} in float"
 
     return verdict_from(misreadings(), failures())
 
@@ -86,6 +97,9 @@ def sglang_verdict(contents: Contents, hazards: Hazards) -> Verdict:
         for layer in _llama4_permuted(contents):
             if layer.format.block != "tensor":
                 yield f"it reorders the rows of {layer.name} without their scales"
+        for layer in (layer for group in contents.groups[1:] for layer in group):
+            if not (layer.member or _SGLANG_KEEPS_NAME.search(layer.name)):
+                yield f"it may call {layer.name} by another name, and so miss its format"
         formats = {str(layer.format) for layer in contents.experts}
         if "mxfp4" in formats and contents.model_types.isdisjoint(_SGLANG_FINDS_MXFP4_EXPERTS):
             yield "it skips this model's experts in mxfp4"
@@ -112,10 +126,17 @@ def _misreadings_of_both(contents: Contents, hazards: Hazards) -> Iterator[str]:
         yield "it would run the model without the adapter beside its weights"
     for name in hazards.split:
         yield f"it expects {name} inside a larger tensor"
+    for name in hazards.tables:
+        yield f"it has no packed form of the embedding {name}"
+    if contents.config.get("tie_word_embeddings"):
+        for name in filter(packed.__contains__, conventions.OUTPUT_HEADS):
+            yield f"it ties {name} to the embedding, and skips the packed one"
     for group in hazards.unshared:
         yield f"it gives {group[0]} and the layers fused with it one global scale"
     for _, row, names in named_siblings([*packed, *sorted(contents.floats)]):
-        if row.fused and len({_scheme_of(packed.get(name)) for name in names}) > 1:
+        # A row without a name is fused in only some models, which keep its float members apart.
+        names = names if row.fused else [name for name in names if name in packed]
+        if len({_scheme_of(packed.get(name)) for name in names}) > 1:
             yield f"it fuses {' and '.join(names)}, which are not quantised alike"
     if contents.experts and "gpt_oss" in model_types:
         yield "it reads gpt-oss's experts only from OpenAI's own layout, and skips these"
@@ -152,6 +173,11 @@ def _failures_of_both(contents: Contents, accepted: _Accepted) -> Iterator[str]:
             is_last = layer.name == names[-1] and not layer.member
             if layer.format == _FP8_TILES and layer.shape[0] % _TILE and not is_last:
                 yield f"it fuses {layer.name}, whose rows end inside a tile"
+    schemes: dict[str, tuple[object, ...]] = {}
+    for layer in contents.experts:
+        scheme = layer.format, _inputs_of(layer)
+        if layer.member and schemes.setdefault(layer.member.module, scheme) != scheme:
+            yield f"it needs one format for all projections of {layer.member.module}"
     if contents.cache_scheme and contents.cache_scheme.get("num_bits") != 8:
         yield "it takes only an FP8 KV cache from this layout"
 
@@ -188,6 +214,12 @@ def _is_router(name: str, mixtures: set[str]) -> bool:
 
 def _is_head(name: str) -> bool:
     return not {*conventions.OUTPUT_HEADS, *conventions.TASK_HEADS}.isdisjoint(name.split("."))
+
+
+def _vllm_packs_head(contents: Contents, head: PackedLayer) -> bool:
+    """It cuts a head's tensors by the rows of the vocabulary, which a tile's scales do not have."""
+    is_known = contents.config.get("model_type") in list(_VLLM_PACKS_HEAD)
+    return is_known and head.name == conventions.OUTPUT_HEADS[0] and head.format != _FP8_TILES
 
 
 def _llama4_permuted(contents: Contents) -> list[PackedLayer]:

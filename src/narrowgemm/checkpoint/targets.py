@@ -9,10 +9,42 @@ import re
 from collections.abc import Collection, Iterable
 
 from narrowgemm import conventions
-from narrowgemm.checkpoint.contents import Contents
+from narrowgemm.checkpoint.contents import Contents, PackedLayer
 from narrowgemm.checkpoint.experts import as_member
 from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.nn.siblings import named_siblings
+
+# A name from its list of blocks on, as in "layers.3.mlp.gate".
+_IN_BLOCK = re.compile(r"[^.]+\.\d+(\..*|$)")
+
+
+def targeted_groups(
+    contents: Contents, view: ModelView
+) -> list[tuple[list[PackedLayer], list[str]]]:
+    """The layers of each scheme, and the config's `targets` for them."""
+    groups = []
+    for index, layers in enumerate(contents.groups):
+        names = {layer.name for layer in layers}
+        others = contents.packed.keys() - names
+        if index:
+            own = every_name(names, view) - others
+            groups.append((layers, sorted(own) + _endings(own, every_name(others, view))))
+        else:  # to a server, a head is no Linear
+            groups.append((layers, ["Linear", *sorted(names & {*conventions.OUTPUT_HEADS})]))
+    return groups
+
+
+def _endings(names: Iterable[str], others: Iterable[str]) -> list[str]:
+    """Covers layers under any prefix, since servers move a multimodal model's language model."""
+    members = {name: as_member(f"{name}.weight") for name in names}
+    firsts = [
+        name
+        for name, each in members.items()
+        if not (_is_in_experts(name) and each and each.expert)
+    ]
+    tails = {found[0] for name in firsts if (found := _IN_BLOCK.search(name))}
+    taken = {name[dot.end() :] for name in others for dot in re.finditer(r"^|\.", name)}
+    return [rf"re:(.*\.)?{re.escape(tail)}$" for tail in sorted(tails - taken)]
 
 
 def ignored_names(contents: Contents, view: ModelView) -> list[str]:
@@ -47,10 +79,9 @@ def _patterns(floats: Iterable[str], packed: Collection[str]) -> list[str]:
         root = next((prefix for prefix in _prefixes(name) if prefix not in holders), None)
         if root is None:
             continue
-        # From the list of blocks on, as in "layers.3.mlp.gate", or else a part such as "visual".
-        if in_block := re.search(r"[^.]+\.\d+(\..*|$)", root):
+        if in_block := _IN_BLOCK.search(root):
             tails.add(in_block[0])
-        elif root != name:
+        elif root != name:  # a part such as "visual"
             tails.add(root.rpartition(".")[2])
     packed_text = "".join(f".{name}.\n" for name in packed)
     return [

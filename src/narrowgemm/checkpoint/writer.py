@@ -1,7 +1,6 @@
 """Writes the compressed-tensors layout, tensor by tensor."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from narrowgemm.checkpoint.parts import input_parts, weight_parts
 from narrowgemm.checkpoint.shard_writer import ShardWriter, write_json
 from narrowgemm.checkpoint.shards import tensors_in
 from narrowgemm.checkpoint.staging import staged
-from narrowgemm.checkpoint.targets import every_name, ignored_names
+from narrowgemm.checkpoint.targets import ignored_names, targeted_groups
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.scaled_tensor import Operand
@@ -96,29 +95,11 @@ class Writer:
         contents, config = self.contents, dict(self.contents.config)
         if contents.packed or contents.cache_scheme:
             ignored = ignored_names(contents, view)
-            config[KEY] = compressed.describe(self._groups(view), ignored, contents.cache_scheme)
+            config[KEY] = compressed.describe(
+                targeted_groups(contents, view), ignored, contents.cache_scheme
+            )
             shut_out(config[KEY], verdicts)
         write_json(self.stage / CONFIG, config)
-
-    def _groups(self, view: ModelView) -> list[tuple[list[PackedLayer], list[str]]]:
-        """The layers of each scheme, and the targets for them.
-
-        The first scheme targets the class Linear. transformers and vLLM take it for the experts',
-        so theirs comes first, or else the commonest.
-        """
-        alike = defaultdict(list)
-        for layer in self.contents.packed.values():
-            alike[layer.format, layer.activations, layer.input_scale is None].append(layer)
-        ranked = sorted(
-            alike.values(),
-            key=lambda group: (-sum(bool(each.member) for each in group), -len(group)),
-        )
-        groups = [(layers, ["Linear"]) for layers in ranked[:1]]
-        for layers in ranked[1:]:
-            names = {layer.name for layer in layers}
-            others = self.contents.packed.keys() - names
-            groups.append((layers, sorted(every_name(names, view) - others)))
-        return groups
 
 
 @contextlib.contextmanager

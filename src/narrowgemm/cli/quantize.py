@@ -17,9 +17,9 @@ from narrowgemm.cli.quantize_report import report_parts
 from narrowgemm.cli.quantize_run import Job, run
 from narrowgemm.cli.report import print_parts
 from narrowgemm.formats.format import NAMED_FORMATS
-from narrowgemm.nn.options import OTHER_LAYERS, Options, Spelling
+from narrowgemm.nn.options import INCLUDABLE, OTHER_LAYERS, Options, Spelling
 
-_FLAGS = Spelling("--format", "--activations", "--skip")
+_FLAGS = Spelling("--format", "--activations", "--skip", "--include")
 _INPUT_FORMATS = [name for name, each in NAMED_FORMATS.items() if not activations_refusal(each)]
 
 
@@ -50,6 +50,10 @@ def quantize(
         list[str] | None,
         typer.Option(help="Leave these layers, as in down_proj or 'layers.0'; may repeat."),
     ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Also pack these. One of {', '.join(INCLUDABLE)}; may repeat."),
+    ] = None,
     share_scales: Annotated[
         bool,
         typer.Option(
@@ -79,6 +83,7 @@ def quantize(
             _mix(format or []),
             activations,
             skip=skip or [],
+            include=include or [],
             scale_rule=scale_rule,
             share_scales=share_scales,
             spelling=_FLAGS,

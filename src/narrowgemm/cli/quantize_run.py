@@ -56,6 +56,7 @@ def run(job: Job) -> dict[str, Any]:
         reader = Reader(job.model, job.revision, job.hub)
         tensors = _float_tensors(reader)
         view, note = _ask_transformers(reader)
+        tensors = view.with_ties(tensors)
     with parsing():
         roles = plan(tensors, view.roles(tensors, options), options)
     left = {name: role.left_because for name, role in roles.items() if role.left_because}

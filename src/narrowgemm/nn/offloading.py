@@ -59,9 +59,9 @@ def hand_over(modules: Iterable[Module], offloads: Mapping[Module, Offload]) -> 
     held: dict[tuple[Any, Module], dict[str, Tensor]] = defaultdict(dict)
     for module in filter(offloads.__contains__, modules):
         hook, hooked, prefix = offloads[module]
-        held[hook, hooked] |= {
-            prefix + name: each.detach().cpu() for name, each in _tensors(module)
-        }
+        # What is still on the meta device, such as an embedding's own norm, the hook already has.
+        fresh = {name: each for name, each in _tensors(module) if not each.is_meta}
+        held[hook, hooked] |= {prefix + name: each.detach().cpu() for name, each in fresh.items()}
         hook.place_submodules |= any(True for _ in module.children())
     for (hook, hooked), tensors in held.items():
         hook.weights_map = ChainMap(tensors, hook.weights_map)

@@ -4,13 +4,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from narrowgemm.errors import wrong_type
+from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, Format, as_format
 from narrowgemm.formats.rules import as_rule, rules_for
 from narrowgemm.nn.names import as_patterns
+from narrowgemm.nn.optional_parts import Part
 
 # In a mix, the name that stands for every layer that no other name covers.
 OTHER_LAYERS = "*"
+INCLUDABLE = tuple(dict.fromkeys(part.word for part in Part if part.word))
 Weights = Format | str | Mapping[str, Format | str]
 
 # The inputs that servers have a kernel for, with weights of each format. NVFP4's would need
@@ -40,6 +42,7 @@ class Spelling(NamedTuple):
     weights: str = "weights"
     activations: str = "activations"
     skip: str = "skip"
+    include: str = "include"
 
 
 KEYWORDS = Spelling()
@@ -52,6 +55,7 @@ class Options:
     Attributes:
         format: that of the layers that `named` does not cover.
         named: patterns, as in `skip`, each with its format. Of two, the later wins.
+        include: words of `INCLUDABLE`, for parts to pack that are left by default.
     """
 
     format: Format = NVFP4
@@ -60,6 +64,7 @@ class Options:
     skip: tuple[str, ...] = ()
     scale_rule: str | None = None
     share_scales: bool = True
+    include: tuple[str, ...] = ()
     spelling: Spelling = KEYWORDS
 
     @classmethod
@@ -69,6 +74,7 @@ class Options:
         activations: Format | str | None = None,
         *,
         skip: str | Iterable[str] = (),
+        include: str | Iterable[str] = (),
         scale_rule: str | None = None,
         share_scales: bool = True,
         spelling: Spelling = KEYWORDS,
@@ -80,6 +86,8 @@ class Options:
         named = {name: as_format(format, spelling.weights) for name, format in given.items()}
         if not isinstance(share_scales, bool):
             raise wrong_type("share_scales", share_scales, "a bool")
+        for word in (include := as_patterns(spelling.include, include)):
+            require_one_of(spelling.include, word, INCLUDABLE)
         options = cls(
             named.pop(OTHER_LAYERS, NVFP4),
             tuple(named.items()),
@@ -87,6 +95,7 @@ class Options:
             as_patterns(spelling.skip, skip),
             scale_rule,
             share_scales,
+            include,
             spelling,
         )
         if not any(options.packing(format).scale_rule == scale_rule for format in options.formats):
@@ -98,10 +107,18 @@ class Options:
         """Every format of weights that is asked for."""
         return list(dict.fromkeys([self.format, *(format for _, format in self.named)]))
 
-    def packing(self, format: Format) -> Packing:
-        """For a layer in `format`. In a mix, a scale rule serves the formats that have it."""
-        has_rule = self.scale_rule in list(rules_for(format))
-        return Packing(format, self._activations_for(format), self.scale_rule if has_rule else None)
+    def packing(self, format: Format, parts: Iterable[Part] = ()) -> Packing:
+        """For a layer in `format`, which is or is inside `parts`.
+
+        In a mix, a scale rule serves the formats that have it. Heads, routers and embeddings are
+        packed to save memory, and keep their inputs as they are.
+        """
+        rule = self.scale_rule if self.scale_rule in list(rules_for(format)) else None
+        is_weight_only = any(part != Part.tower for part in parts)
+        return Packing(format, None if is_weight_only else self._activations_for(format), rule)
+
+    def reasons_to_leave(self, parts: Iterable[Part]) -> list[str]:
+        return [part.reason for part in parts if part.word not in self.include]
 
     def _activations_for(self, format: Format) -> Format | None:
         """No server pairs NVFP4 with another format, so the other formats of a mix avoid that."""

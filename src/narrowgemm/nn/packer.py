@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from narrowgemm.nn.embedding import Embedding, standing_in
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.fused import Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
@@ -14,7 +17,28 @@ from narrowgemm.nn.options import Packing
 from narrowgemm.nn.rounding import Rounding, Site, to_nearest
 from narrowgemm.nn.siblings import amax_of, merged, shared_global_scale, sibling_groups
 from narrowgemm.nn.walking import Layer
-from narrowgemm.nn.weighted import Weighted, tied_layer
+from narrowgemm.nn.weighted import Weighted, packed_holder
+from narrowgemm.operands.scaled_tensor import ScaledTensor
+
+
+def packed_layer(
+    module: Module, weight: ScaledTensor, bias: Tensor | None, **options: Any
+) -> Weighted:
+    """The layer for one of a float module's matrices. It takes the keywords of `from_weight`."""
+    if isinstance(module, torch.nn.Embedding):
+        return standing_in(Embedding.from_weight(weight, bias, **options), module)
+    return (Linear if weight.ndim == 2 else GroupedLinear).from_weight(weight, bias, **options)
+
+
+def tie_where_shared(layers: Sequence[Weighted]) -> None:
+    """Of layers that were made on one weight, ties those that still have the first one's memory.
+
+    Otherwise each would get its own copy when the model moves.
+    """
+    first, *rest = [packed_holder(layer).parts(layer)[0] for layer in layers]
+    for layer, codes in zip(layers[1:], rest, strict=True):
+        if codes.device == first.device and not codes.is_meta and codes.is_set_to(first):
+            packed_holder(layer).tie(layer, layers[0])
 
 
 @dataclass
@@ -63,18 +87,16 @@ class Packer:
         matrix, packing = layer.matrices[index], self.packings[layer][index]
         key, values = (id(matrix.weight), matrix.transposed, packing), self._read(layer, matrix)
         weight, bias = values.k_last()
-        if key in self._packed:
-            return tied_layer(self._packed[key], bias)
+        options = {"activations": packing.activations, "dtype": weight.dtype}
+        if (first := self._packed.get(key)) is not None:
+            tied = packed_layer(layer.module, first.packed, bias, **options)
+            packed_holder(tied).tie(tied, first)
+            return tied
         self._amax(layer, values)
         site = Site(layer.names[0], index)
         packed, input_scale = self.rounding(site, weight, packing, self._global_scales.get(layer))
-        kind = Linear if weight.ndim == 2 else GroupedLinear
-        self._packed[key] = kind.from_weight(
-            packed,
-            bias,
-            activations=packing.activations,
-            input_scale=input_scale,
-            dtype=weight.dtype,
+        self._packed[key] = packed_layer(
+            layer.module, packed, bias, input_scale=input_scale, **options
         )
         return self._packed[key]
 

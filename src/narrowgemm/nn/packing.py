@@ -1,5 +1,6 @@
 """`quantize_model`."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from torch.nn import Module
 
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.offloading import hand_over, offloads
+from narrowgemm.nn.optional_parts import is_pretrained
 from narrowgemm.nn.options import Options, Packing
 from narrowgemm.nn.packer import Packer
 from narrowgemm.nn.rounding import Rounding, to_nearest
@@ -25,19 +27,22 @@ def quantize_model(
     activations: Format | str | None = None,
     *,
     skip: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
     scale_rule: str | None = None,
     share_scales: bool = True,
 ) -> Report:
     """Packs a model's Linear layers and fused experts, in place. An error leaves it unchanged.
 
-    Heads and routers are left in float. Layers that train under a recipe are packed from their
-    master weights.
+    Heads, embeddings, routers, and the towers beside a language model are left in float, unless
+    they are asked for. Layers that train under a recipe are packed from their master weights.
 
     Args:
         weights: their format. For a mix, a mapping from names, as in `skip`, to formats. Its "*"
             is the format of all other layers, "nvfp4" by default. Of two names, the later wins.
         activations: a format that each layer quantises its input to.
         skip: more modules to leave: "down_proj", "layers.0", "layers.*.mlp".
+        include: more parts to pack: "head", "embeddings" or "towers". Naming one in `weights`, as
+            in `{"lm_head": "fp8"}`, does so too.
         scale_rule: as in `quantize`, for the weights.
         share_scales: gives one NVFP4 global scale to the layers that servers fuse, such as q, k
             and v. Without it, vLLM and SGLang cannot open the saved model.
@@ -57,7 +62,12 @@ def quantize_model(
           1: skip names '1'
     """
     options = Options.of(
-        weights, activations, skip=skip, scale_rule=scale_rule, share_scales=share_scales
+        weights,
+        activations,
+        skip=skip,
+        include=include,
+        scale_rule=scale_rule,
+        share_scales=share_scales,
     )
     selection = select_layers(model, options)
     require_layers(selection.layers, selection.left, "pack")
@@ -77,10 +87,15 @@ def pack_selected(
 
 def finish_packing(model: Module, selection: Selection, options: Options) -> Report:
     """Follows the replacement of the selected layers by packed ones."""
+    if any(map(is_pretrained, model.modules())) and (tied := _tied_weights(selection)):
+        # Otherwise the model's `tie_weights` would look for float weights, and raise.
+        from narrowgemm.integrations.transformers.internals import untie
+
+        untie(model, tied)  # type: ignore[arg-type]
     if not options.share_scales:
         for layer in selection.layers:
             vars(layer.module)[OWN_SCALE] = True
-    for layer in selection.optional:
+    for layer in (each for each in selection.optional if not each.is_table):
         parent, _, child = layer.names[0].rpartition(".")
         hook = PackIfStoredPacked(child, options.format, options.activations)
         model.get_submodule(parent).register_load_state_dict_pre_hook(hook)
@@ -90,6 +105,14 @@ def finish_packing(model: Module, selection: Selection, options: Options) -> Rep
         for name in layer.names
     }
     return Report(converted, selection.left)
+
+
+def _tied_weights(selection: Selection) -> list[str]:
+    names: dict[int, list[str]] = defaultdict(list)
+    for layer in selection.layers:
+        for matrix in layer.matrices:
+            names[id(matrix.weight)] += [f"{name}.{matrix.name}" for name in layer.names]
+    return [name for group in names.values() if len(group) > 1 for name in group]
 
 
 def _description(layer: Layer, packings: tuple[Packing, ...]) -> str:

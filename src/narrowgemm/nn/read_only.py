@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from narrowgemm.torch_internals import (
@@ -26,6 +27,9 @@ class ReadOnlyWeight(Tensor):
     """Has a weight's shape, dtype and device, and no memory. A read dequantises; a write raises."""
 
     _dequantize: Callable[[], Tensor]
+    # For an embedding, this dequantises some rows alone. Models read rows from `.weight` at each
+    # step, as Gemma 4 does its padding token's.
+    rows: Callable[[Tensor], Tensor] | None = None
 
     def __new__(cls, like: Tensor, device: torch.device, dequantize: Callable[[], Tensor]) -> Any:
         # A view may be an inference tensor only if its base is one. This may be a view of another
@@ -54,6 +58,13 @@ class ReadOnlyWeight(Tensor):
             raise RuntimeError(READ_ONLY)
         if func is Tensor.data_ptr:
             raise RuntimeError("a packed weight has no float memory; take the address of a clone()")
+        if func is F.embedding and getattr(args[1], "rows", None) and kwargs["max_norm"] is None:
+            return args[1].rows(args[0])
+        if func is Tensor.__getitem__ and getattr(table := args[0], "rows", None):
+            first, *rest = args[1] if isinstance(args[1], tuple) and args[1] else [args[1]]
+            if type(first) is int:
+                row = table.rows(torch.tensor(range(len(table))[first], device=table.device))
+                return cls(row, row.device, lambda: row)[tuple(rest)]
         if func in _DIRECT_READS:
             args = _dequantized(args)
         with without_subclass_torch_function():

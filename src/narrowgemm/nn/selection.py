@@ -1,7 +1,7 @@
 """Which of a model's layers are packed. `quantize_model` and the command both ask here."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -12,7 +12,7 @@ from narrowgemm.nn.fused import FusedExperts, Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.mixing import Candidate, covering_names, require_effect
 from narrowgemm.nn.names import matches
-from narrowgemm.nn.optional_parts import is_pretrained, optional_parts, reasons_for
+from narrowgemm.nn.optional_parts import Part, is_pretrained, optional_parts, parts_around
 from narrowgemm.nn.options import Options, Packing
 from narrowgemm.nn.training import TrainingConv1D, TrainingExperts
 from narrowgemm.nn.walking import ADAPTERS, Layer, check_skip, modules_of, walk
@@ -45,54 +45,90 @@ def select_layers(
     is_for_saving, options, stored = options is not None, options or Options(), stored_names or {}
     skipped = {each: f"{options.spelling.skip} names {each!r}" for each in options.skip}
     found, left = walk(model, skipped | ADAPTERS, _trained_layer)
-    candidates = _candidates(model, found, stored)
-    known = [*modules_of(model), *stored.values(), *_names(candidates)]
+    all_parts = optional_parts(model)
+    parts = {layer: parts_around(layer.names, all_parts) for layer in found}
+    candidates = _candidates(parts, options, stored)
+    known = [*modules_of(model), *stored.values(), *_names(candidates.values())]
     check_skip(options.spelling.skip, options.skip, known)
-    for (layer, _), candidate in candidates.items():
-        names = [name for part in candidate.parts for name in part]
-        if why := next((skipped[each] for each in skipped if _skips(each, layer, names)), None):
-            left |= dict.fromkeys(layer.names, why)
-        elif is_rewritten(model, layer.names[0]):
-            left |= dict.fromkeys(layer.names, "the model rewrites its weight in place")
+    _leave(left, _excluded(model, candidates, skipped))
     candidates = {key: each for key, each in candidates.items() if key[0].names[0] not in left}
-    named, formats = covering_names(candidates, options), dict(options.named)
-    packings, optional = {}, {}
-    for layer in dict.fromkeys(layer for layer, _ in candidates):
-        patterns = [named.get((layer, index)) for index in range(len(layer.matrices))]
-        if (reasons := candidates[layer, 0].reasons) and not any(patterns):
-            optional[layer] = reasons[0]
-        else:
-            chosen = [formats[each] if each else options.format for each in patterns]
-            packings[layer] = tuple(map(options.packing, chosen))
+    named = covering_names(candidates, options)
+    packings, optional = _choose(candidates, named, parts, options)
     if is_for_saving and any(map(is_pretrained, model.modules())):
         optional |= _unsaveable(packings)
-    tied = _tied_to_others(model, [layer for layer in packings if layer not in optional])
-    left |= {name: why for layer, why in (optional | tied).items() for name in layer.names}
+    _leave(left, optional)
+    _leave(left, _tied_to_others(model, [layer for layer in packings if layer not in optional]))
     packings = {layer: each for layer, each in packings.items() if layer.names[0] not in left}
     if options.named:
-        winners = {
-            name: named.get(key)
-            for key, candidate in candidates.items()
-            if key[0] in packings
-            for name in _names({key: candidate})
-        }
+        packed = {key: each for key, each in candidates.items() if key[0] in packings}
+        winners = {name: named.get(key) for key in packed for name in _names([packed[key]])}
         require_effect(options, winners, left)
     return Selection(packings, left, list(optional))
 
 
+def _leave(left: dict[str, str], reasons: Mapping[Layer, str]) -> None:
+    left |= {name: reason for layer, reason in reasons.items() for name in layer.names}
+
+
+def _excluded(
+    model: Module, candidates: Mapping[_Key, Candidate], skipped: Mapping[str, str]
+) -> dict[Layer, str]:
+    """Skipping any part of a block's experts leaves them all, since they run together."""
+    reasons = {}
+    for (layer, _), candidate in candidates.items():
+        if is_rewritten(model, layer.names[0]):
+            reasons[layer] = "the model rewrites its weight in place"
+        for pattern, reason in skipped.items():
+            # A bare number means a module, as in a `Sequential`, and not one expert of each block.
+            if matches(pattern, layer.names if pattern.isdigit() else _names([candidate])):
+                reasons[layer] = reason
+    return reasons
+
+
+def _choose(
+    candidates: Mapping[_Key, Candidate],
+    named: Mapping[_Key, str],
+    parts: Mapping[Layer, list[Part]],
+    options: Options,
+) -> tuple[dict[Layer, tuple[Packing, ...]], dict[Layer, str]]:
+    """The layers to pack, and the reasons for those that nothing asks for.
+
+    Tied layers stay tied: asking for one asks for all, in its format, unless they have their own.
+    """
+    formats, tied = dict(options.named), defaultdict(list)
+    for layer, index in candidates:
+        tied[id(layer.matrices[index].weight)].append((layer, index))
+    packings: dict[Layer, tuple[Packing, ...]] = {}
+    optional = {}
+    for (layer, index), candidate in candidates.items():
+        group = tied[id(layer.matrices[index].weight)]
+        names = [named[key] for key in [(layer, index), *group] if key in named]
+        is_included = any(parts[key[0]] and not candidates[key].reasons for key in group)
+        if candidate.reasons and not (names or is_included or _has_name(layer, named)):
+            optional[layer] = candidate.reasons[0]
+            continue
+        around = [part for other, _ in group for part in parts[other]]
+        packing = options.packing(formats[names[0]] if names else options.format, around)
+        packings[layer] = (*packings.get(layer, ()), packing)
+    return packings, optional
+
+
+def _has_name(layer: Layer, named: Mapping[_Key, str]) -> bool:
+    return any((layer, index) in named for index in range(len(layer.matrices)))
+
+
 def _candidates(
-    model: Module, layers: list[Layer], stored: Mapping[str, str]
+    parts: Mapping[Layer, list[Part]], options: Options, stored: Mapping[str, str]
 ) -> dict[_Key, Candidate]:
-    parts = optional_parts(model)
     return {
         (layer, index): Candidate(
             [
                 [*names, *(stored[name] for name in names if name in stored)]
                 for names in _part_names(layer, index)
             ],
-            reasons_for(layer.names, parts),
+            options.reasons_to_leave(parts[layer]),
         )
-        for layer in layers
+        for layer in parts
         for index in range(len(layer.matrices))
     }
 
@@ -112,13 +148,8 @@ def _part_names(layer: Layer, index: int) -> Iterator[list[str]]:
             yield own + whole
 
 
-def _names(candidates: Mapping[_Key, Candidate]) -> Iterator[str]:
-    return (name for each in candidates.values() for part in each.parts for name in part)
-
-
-def _skips(pattern: str, layer: Layer, names: list[str]) -> bool:
-    """A bare number means a module, as in a `Sequential`, and not one expert of every block."""
-    return matches(pattern, layer.names if pattern.isdigit() else names)
+def _names(candidates: Iterable[Candidate]) -> Iterator[str]:
+    return (name for each in candidates for part in each.parts for name in part)
 
 
 def _unsaveable(packings: Mapping[Layer, tuple[Packing, ...]]) -> dict[Layer, str]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from narrowgemm.nn.embedding import Embedding
 from narrowgemm.nn.linear import Linear
 from narrowgemm.nn.offloading import follow_class, offloads
 from narrowgemm.nn.originals import (
@@ -24,7 +25,7 @@ from narrowgemm.operands.stored_bits import PLAIN_TYPES
 # What a packed module has beyond a plain Module. The float module's own then come back.
 _PACKED_ATTRIBUTES = (
     *("_holder", "format", "activations", "recipe", "in_features", "out_features"),
-    *("activation", "num_experts", ORIGINAL, OWN_SCALE),
+    *("activation", "num_experts", "_row_format", ORIGINAL, OWN_SCALE),
 )
 
 
@@ -41,7 +42,7 @@ def unpack(
     for name, module in modules.items():
         label = name or "the model"
         known = original_of(module) or (fallbacks or {}).get(module)
-        original = originals[module] = known or _plain_linear(label, module)
+        original = originals[module] = known or _plain_layer(label, module)
         for layer in packed_matrices(module).values():
             _check_at_hand(label, layer, layer in offloaded)
             # Before any codes are freed, since their address could then be used again.
@@ -57,7 +58,11 @@ def unpack(
     follow_conversions(model)
 
 
-def _plain_linear(name: str, module: Module) -> Original:
+def _plain_layer(name: str, module: Module) -> Original:
+    if isinstance(module, Embedding):
+        settings = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+        attributes = {each: getattr(module, each) for each in settings}
+        return Original(torch.nn.Embedding, ("weight",), False, {}, attributes)
     if not isinstance(module, Linear):
         raise ValueError(
             f"{name} was built as a packed {type(module).__name__}, and has no float class to go "
@@ -103,11 +108,12 @@ def _values(layer: Weighted, transposed: bool) -> Tensor:
 
 def _restore(module: Module, original: Original, tensors: Mapping[str, Tensor]) -> None:
     state = vars(module)
+    parameters, buffers = module._beside_table() if isinstance(module, Embedding) else ({}, {})
     for name in _PACKED_ATTRIBUTES:
         state.pop(name, None)
     state.update(original.attributes | state)
-    state["_parameters"] = dict.fromkeys(original.parameters) | dict(tensors)
-    state["_buffers"], state["_modules"] = {}, dict(original.children)
+    state["_parameters"] = dict.fromkeys(original.parameters) | parameters | dict(tensors)
+    state["_buffers"], state["_modules"] = buffers, dict(original.children)
     module.__class__ = original.kind
     module.train(module.training)
     follow_class(module)

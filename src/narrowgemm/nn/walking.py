@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
@@ -43,7 +44,7 @@ class Report:
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(8, 32), torch.nn.Linear(32, 32))
         >>> ng.quantize_model(model).left
-        {'0': 'Embedding is neither a Linear nor fused experts'}
+        {'0': 'it is an embedding'}
     """
 
     converted: dict[str, str]
@@ -60,7 +61,7 @@ class Report:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A Linear, GPT-2's Conv1D, or fused experts. One that is used twice has two names."""
+    """A Linear, GPT-2's Conv1D, an Embedding or fused experts. If used twice, it has two names."""
 
     names: tuple[str, ...]
     module: Module
@@ -70,6 +71,10 @@ class Layer:
     @property
     def is_dense(self) -> bool:
         return self.matrices[0].weight.ndim == 2
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.module, torch.nn.Embedding)
 
     @property
     def in_features(self) -> int:
@@ -103,7 +108,7 @@ def walk(
 ) -> tuple[list[Layer], dict[str, str]]:
     """As `find_layers`. `reasons` has the patterns of the modules to leave, each with its reason.
 
-    Modules that train under a recipe are left, unless `trained` is there to describe them.
+    `trained` is given for packing. Without it, embeddings and modules under a recipe are left.
     """
     modules = modules_of(model)
     names_of = defaultdict(list)
@@ -143,6 +148,8 @@ def replace(model: Module, replacements: Sequence[tuple[Module, Module]]) -> Non
         remember(module)
     for module, replacement in replacements:
         replacement.train(module.training)
+        if isinstance(module, torch.nn.Embedding):  # whose own forward may call its children
+            replacement._modules = module._modules
         module.__class__ = type(replacement)
         vars(module).update({k: v for k, v in vars(replacement).items() if k not in own_state})
         follow_class(module)
@@ -182,9 +189,9 @@ def _examine(
     if has_recipe and trained is None:
         return "it already trains under a recipe"
     transposed = is_conv1d(module)
-    if not (
-        isinstance(module, torch.nn.Linear) or has_recipe or transposed or holds_experts(module)
-    ):
+    is_table = isinstance(module, torch.nn.Embedding) and trained is not None
+    is_linear = isinstance(module, torch.nn.Linear) or has_recipe or transposed
+    if not (is_linear or is_table or holds_experts(module)):
         return f"{kind.__name__} is neither a Linear nor fused experts"
     if not runs_its_own_forward(module):
         return "its forward has been replaced"
@@ -199,6 +206,8 @@ def _examine(
         if derived := [name for name in module._parameters if name.endswith(("_orig", "_g", "_v"))]:
             return f"its weight is computed from {', '.join(derived)}"
         return trained(names, module)
+    if is_table:
+        return _table(names, module)
     if holds_experts(module):
         try:
             experts = describe_experts(module)
@@ -212,6 +221,15 @@ def _examine(
         return f"{kind.__name__} has its own {', '.join(methods)}"
     matrix = Matrix("weight", module.weight, module.bias, transposed)  # type: ignore[arg-type]
     return Layer(names, module, (matrix,), None)
+
+
+def _table(names: tuple[str, ...], module: Any) -> Layer | str:
+    """A subclass may have any methods and tensors of its own, since it keeps them."""
+    if module.max_norm is not None:
+        return "its max_norm rewrites its rows"
+    if module._parameters.get("weight") is None or hasattr(module, "bias"):
+        return "its weight is computed, or it has a bias"
+    return Layer(names, module, (Matrix("weight", module.weight, None, False),), None)
 
 
 def _own_methods(kind: type) -> list[str]:

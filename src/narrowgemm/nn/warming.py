@@ -13,6 +13,7 @@ from narrowgemm import conventions
 from narrowgemm.errors import UnsupportedError, require_memory, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.embedding import Embedding
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.inputs import grouped_product, linear_product
 from narrowgemm.nn.linear import Operands
@@ -157,6 +158,8 @@ def _packed_layers(
     in_experts = {layer for each in mixtures for layer in each.modules()}
     for name, module in modules.items():
         label = name or f"this {type(module).__name__}"
+        if isinstance(module, Embedding):  # a lookup needs no kernel of ours
+            continue
         if isinstance(module, Experts):
             first, second = module.gate_up, module.down
             both = _operands_of(label, first), _operands_of(label, second)

@@ -1,9 +1,9 @@
-"""What `Linear` and `GroupedLinear` share: construction, and a `Holder` of their weight."""
+"""What every layer with a weight shares: construction, and a `Holder` of their weight."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -289,18 +289,6 @@ class Weighted(Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state if "_holder" in state else _from_version_1(state))
         self._holder.after_unpickling(self)
-
-
-Kind = TypeVar("Kind", bound=Weighted)
-
-
-def tied_layer(first: Kind, bias: Tensor | None) -> Kind:
-    """Another packed layer on the weight of `first`, which follows its moves, loads and resets."""
-    layer = first.from_weight(
-        first.packed, bias, activations=first.activations, dtype=first.weight.dtype
-    )
-    packed_holder(layer).tie(layer, first)
-    return layer
 
 
 def packed_holder(layer: Weighted) -> PackedHolder:

@@ -1,6 +1,6 @@
 """Makes packed modules from a checkpoint's weights."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,8 +16,9 @@ from narrowgemm.checkpoint.reader import Entry
 from narrowgemm.integrations.transformers.devices import Destination
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.nn.experts import Experts
-from narrowgemm.nn.linear import GroupedLinear, Linear
+from narrowgemm.nn.packer import packed_layer, tie_where_shared
 from narrowgemm.nn.walking import Layer, replace
+from narrowgemm.nn.weighted import Weighted
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.quantization import quantize
 
@@ -125,11 +126,12 @@ def install_packed_layers(
     """Replaces each of these modules, whose weights are placeholders, by a packed one."""
     placeholders, replacements = {}, []
     tied: dict[PackedWeight, ScaledTensor] = {}  # so that tied layers read their weight once
+    sharers: dict[PackedWeight, list[Weighted]] = defaultdict(list)
     uses = Counter(source.weights[0] for sources in layers.values() for source in sources)
     for name, sources in layers.items():
         module, layer, built = model.get_submodule(name), skeleton.layers[name], []
-        kind = Linear if layer.experts is None else GroupedLinear
         device = destinations[name].device
+        has_inputs = activations and not layer.is_table  # which may be tied to a head that has
         for matrix, source in zip(layer.matrices, sources, strict=True):
             placeholders[f"{name}.{matrix.name}"] = placeholder = getattr(module, matrix.name)
             if (first := source.weights[0]) not in tied:
@@ -138,21 +140,26 @@ def install_packed_layers(
                     if device.type == "meta"
                     else source.read(device)
                 )
-            packed = kind.from_weight(
+            packed = packed_layer(
+                module,
                 tied[first] if uses[first] > 1 else tied.pop(first),
-                activations=first.scheme.activations if activations else None,
-                input_scale=source.read_input_scale() if activations else None,
+                None,
+                activations=first.scheme.activations if has_inputs else None,
+                input_scale=source.read_input_scale() if has_inputs else None,
                 dtype=placeholder.dtype,
             )
             # The very Parameter, which may be tied to another. It moves with the model.
             bias = getattr(module, f"{matrix.name}_bias" if layer.experts else "bias", None)
             packed.register_parameter("bias", bias)
             built.append(packed)
+            sharers[first].append(packed)
         if layer.experts is None:
             replacements.append((module, built[0]))
         else:
             replacements.append((module, Experts(built[0], built[1], layer.experts.activation)))  # type: ignore[arg-type]
         destinations[name].receive(replacements[-1][1])
+    for group in sharers.values():
+        tie_where_shared(group)
     replace(model, replacements)
     for destination in set(destinations.values()):
         destination.resume()

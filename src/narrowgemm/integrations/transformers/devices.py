@@ -144,11 +144,15 @@ class Destination:
             return
         if self._kept is None:
             self._offload(self._module)
-        hook.weights_map, hook.offload, hook.place_submodules = self._kept, True, True
+        # The children of an embedding are float modules, with hooks of their own.
+        recurse = not isinstance(self._module, torch.nn.Embedding)
+        hook.weights_map, hook.offload, hook.place_submodules = self._kept, True, recurse
         hook.init_hook(self._module)
         # Removing the hook restores tensors to these devices, except those that are on disk.
         home = torch.device("meta" if self._disk else "cpu")
-        hook.original_devices = dict.fromkeys(dict(self._module.named_parameters()), home)
+        hook.original_devices = dict.fromkeys(
+            dict(self._module.named_parameters(recurse=recurse)), home
+        )
 
     def _offload(self, module: Module) -> None:
         """Buffers, which are a few scalars, stay where the layer runs."""

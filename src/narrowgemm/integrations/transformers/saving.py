@@ -29,6 +29,7 @@ from narrowgemm.integrations.transformers.carried import Carried, Inputs
 from narrowgemm.integrations.transformers.origin import carried_for, copy_side_weights
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.integrations.transformers.skeleton_view import SkeletonView
+from narrowgemm.nn.embedding import Embedding
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.offloading import Offload, offloads, onloaded
@@ -37,7 +38,8 @@ from narrowgemm.nn.recipes.history import is_history
 from narrowgemm.nn.weighted import packed_holder
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 
-Packed = Mapping[str, Linear | Experts]
+Dense = Linear | Embedding
+Packed = Mapping[str, Dense | Experts]
 
 
 class _Entry(NamedTuple):
@@ -86,7 +88,7 @@ def save_pretrained(
     packed = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, Experts) or (isinstance(module, Linear) and module.format)
+        if isinstance(module, Experts) or (isinstance(module, Dense) and module.format)
     }
     offloaded = offloads(model)
     with (
@@ -129,8 +131,10 @@ def _float_entries(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -
                 f"{name!r} cannot be saved: a {type(model).__name__} has no such layer. "
                 "Adapters are saved by PEFT, apart from the model"
             )
+        # A subclass of torch's Embedding may hold more than its table, such as a norm.
         for key in module.state_dict():
-            del state[f"{name}.{key}"]
+            if not (isinstance(module, Embedding) and f"{name}.{key}" in skeleton.state):
+                del state[f"{name}.{key}"]
         for matrix, layer in zip(skeleton.layers[name].matrices, _layers_of(module), strict=True):
             if layer.bias is not None:
                 state[f"{name}.{matrix.bias_name}"] = layer.bias
@@ -168,9 +172,9 @@ def _without_followers(
     """A tied weight is stored once, as in the blocks that Zamba shares among its layers."""
     ties = internals.tied_weights(skeleton.model)
 
-    def follows(name: str, layer: Linear | Experts) -> bool:
+    def follows(name: str, layer: Dense | Experts) -> bool:
         leader = packed.get(ties.get(f"{name}.weight", "").removesuffix(".weight"))
-        if not (isinstance(layer, Linear) and isinstance(leader, Linear)):
+        if not (isinstance(layer, Dense) and isinstance(leader, Dense)):
             return False
         has_same_inputs = layer.activations == leader.activations and layer.input_scale is None
         with onloaded(_within(offloaded, layer, leader)):
@@ -184,16 +188,17 @@ def _without_followers(
     return {name: layer for name, layer in packed.items() if not follows(name, layer)}
 
 
-def _layers_of(module: Linear | Experts) -> tuple[Linear | GroupedLinear, ...]:
-    return (module,) if isinstance(module, Linear) else (module.gate_up, module.down)
+def _layers_of(module: Dense | Experts) -> tuple[Dense | GroupedLinear, ...]:
+    return (module,) if isinstance(module, Dense) else (module.gate_up, module.down)
 
 
 def _packed_entries(
-    name: str, module: Linear | Experts, carried: Carried | None
+    name: str, module: Dense | Experts, carried: Carried | None
 ) -> Iterator[tuple[Place, _Entry]]:
     declared = carried.inputs if carried else {}
-    if isinstance(module, Linear):
-        inputs = _inputs(module.activations, module.input_scale, declared.get(f"{name}.weight"))
+    if isinstance(module, Dense):
+        own = declared.get(f"{name}.weight") if isinstance(module, Linear) else None
+        inputs = _inputs(module.activations, module.input_scale, own)
         yield Place(name, 0), _Entry(lambda: module.packed, *inputs)
         return
     for index, stack in enumerate(experts.stacks_for(module.activation)):
@@ -208,9 +213,7 @@ def _packed_entries(
                 yield Place(name, index, member), _Entry(read, *inputs)
 
 
-def _projection(
-    layer: Linear | GroupedLinear, stack: experts.Stack, member: Member
-) -> ScaledTensor:
+def _projection(layer: Dense | GroupedLinear, stack: experts.Stack, member: Member) -> ScaledTensor:
     return experts.split(layer.packed[member.expert], stack)[member.projection]
 
 

@@ -6,6 +6,7 @@ counts as right there only if each packed layer takes a path that is known to be
 
 import copy
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 
@@ -22,6 +23,20 @@ from narrowgemm.integrations.transformers import internals
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.nn.options import Options
 from narrowgemm.nn.siblings import merged, sibling_groups
+
+
+@dataclass(frozen=True)
+class _Tied(Stored):
+    """A weight that is not stored, and has the values of one that is."""
+
+    source: Stored
+
+    @classmethod
+    def of(cls, name: str, source: Stored) -> "_Tied":
+        return cls(name, source.version, source.dtype, source.shape, source.start, source)
+
+    def read(self) -> torch.Tensor:
+        return self.source.read()
 
 
 class SkeletonView(ModelView):
@@ -50,9 +65,21 @@ class SkeletonView(ModelView):
             Place(member.module, int(member.projection == DOWN), member)
         )
 
-    def saved_names(self, tensors: Mapping[str, Stored]) -> dict[str, str]:
+    def with_ties(self, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+        skeleton, added = self.skeleton, {}
+        stored = {skeleton.own_name(name)[0]: tensor for name, tensor in tensors.items()}
+        for pair in internals.tied_weights(skeleton.model).items():
+            for own, other in (pair, pair[::-1]):
+                is_layer = own.removesuffix(".weight") in skeleton.layers
+                if is_layer and own not in stored and other in stored:
+                    added[own] = stored[own] = _Tied.of(own, stored[other])
+        return {**tensors, **added}
+
+    def saved_names(
+        self, tensors: Mapping[str, Stored], roles: Mapping[str, Role]
+    ) -> dict[str, str]:
         """As in `save_pretrained`. A source may use other spellings, which servers do not know."""
-        skeleton, names = self.skeleton, super().saved_names(tensors)
+        skeleton, names = self.skeleton, super().saved_names(tensors, roles)
         sources = {}
         for name in tensors:
             own, operations = skeleton.own_name(name)
@@ -63,10 +90,11 @@ class SkeletonView(ModelView):
         for follower, leader in internals.tied_weights(skeleton.model).items():
             if follower in sources and leader not in sources:
                 sources[leader] = sources.pop(follower)
-            elif follower in sources and _are_equal(
-                tensors[sources[follower]], tensors[sources[leader]]
-            ):
-                del names[sources.pop(follower)]
+            elif follower in sources:
+                pair = sources[follower], sources[leader]
+                packings = {roles[name].packing for name in pair if name in roles}
+                if len(packings) < 2 and _are_equal(*(tensors[name] for name in pair)):
+                    del names[sources.pop(follower)]
         state = {own: skeleton.state[own] for own in sources}
         for saved in internals.revert_weight_conversion(skeleton.model, state):
             own, operations = skeleton.own_name(saved)
@@ -91,6 +119,10 @@ class SkeletonView(ModelView):
         customary = self.skeleton.customary_names
         dense = self._dense(contents).items()
         return [layer.name for own, layer in dense if Place(own, 0) not in customary]
+
+    def packed_tables(self, contents: Contents) -> list[str]:
+        layers, dense = self.skeleton.layers, self._dense(contents)
+        return [each.name for own, each in dense.items() if layers[own].is_table]
 
     def transformers_verdict(self, contents: Contents) -> Verdict:
         return verdict_from(self._misreadings(contents), self._failures(contents))
@@ -189,4 +221,6 @@ class SkeletonView(ModelView):
 
 
 def _are_equal(first: Stored, second: Stored) -> bool:
+    if isinstance(first, _Tied) or isinstance(second, _Tied):
+        return True
     return first.dtype == second.dtype and torch.equal(first.read(), second.read())

@@ -52,7 +52,10 @@ class WithholdingQuantizer(internals.HfQuantizer):
             module._parameters[matrix] = None  # which keeps its place in the `state_dict`'s order
             vars(module)[matrix] = weight
             module._parameters[_STAND_IN] = Parameter(weight.new_empty(1, 1))
-            internals.mark_initialized(module, weight)
+            internals.mark_initialized(weight)
+            # Initialisation is also what fills an unstored buffer, such as Gemma's embed_scale.
+            if not any(True for _ in module.buffers(recurse=False)):
+                internals.mark_initialized(module)
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self._ignored = internals.ignore_keys(model, _STAND_IN, self._weights)
 
