@@ -38,8 +38,10 @@ def note_kernels():
     return asked
 
 
-def linear(weights, activations=None, dtype=BF16):
-    layer = ng.nn.Linear(512, 2048, dtype=dtype, weights=weights, activations=activations)
+def linear(weights, activations=None, dtype=BF16, **options):
+    layer = ng.nn.Linear(
+        512, 2048, dtype=dtype, weights=weights, activations=activations, **options
+    )
     return layer, {}, lambda m: layer(torch.empty(1, m, 512, dtype=dtype))
 
 
@@ -72,6 +74,7 @@ CASES = {
     "nvfp4 by nvfp4": lambda: linear("nvfp4", "nvfp4"),
     "fp8 blocks": lambda: linear("fp8_128x128", "fp8_1x128"),
     "fp8 tiles": lambda: linear("fp8_128x128", "fp8_128x128"),
+    "invariant": lambda: linear("mxfp4", "mxfp8", batch_invariant=True),
     "grouped": grouped,
     "experts": lambda: experts("mxfp4"),
     "quantising experts": lambda: experts("mxfp4", "mxfp8", top_k=1),

@@ -27,13 +27,14 @@ from support import (
 )
 
 import narrowgemm as ng
-from narrowgemm.backends import cuda
+from narrowgemm.backends import cuda, triton
 from narrowgemm.backends.cuda import wgmma_tiles
 from narrowgemm.backends.cuda.wgmma_cost import Workload, nanoseconds
 from narrowgemm.backends.cuda.wgmma_invariance import MMA_SHARE, SumOrder
 from narrowgemm.bench import serving_set
 from narrowgemm.dispatch import choose
 from narrowgemm.kernels.cuda import compiler
+from narrowgemm.kernels.tiling import Dot
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops import execution
 from narrowgemm.ops.planning import forms_of
@@ -176,17 +177,36 @@ def test_experts_agree_whatever_the_sizes_of_their_groups(site):
 
 @on([EMULATED_WGMMA, WGMMA])
 def test_a_list_does_not_give_one_product_the_tile_of_another(site):
-    x, weights = tokens(9, 8192), [gaussian("nvfp4", 40, 8192), gaussian("nvfp4", 256, 256)]
+    x, weights = tokens(20, 8192), [gaussian("nvfp4", 40, 8192), gaussian("nvfp4", 256, 256)]
     results = [
         site.grouped_gemm([x[:m], tokens(64, 256)], weights, out_dtype=FP32, **INVARIANT)[0][:1]
-        for m in (1, 9)  # the second product is the larger, and then the first
+        for m in (1, 20)  # the second product is the larger, and then the first
     ]
     assert torch.equal(*map(bits, results))
 
 
+def interpret_in_bf16(monkeypatch):
+    """The interpreter gets fp32 tiles, since it would multiply bf16's bits as integers."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def widened(handle):
+        return (handle.data.astype("uint32") << 16).view("float32")
+
+    def dot(builder, a, b, addend, *precision):
+        return TensorHandle(widened(a) @ widened(b) + addend.data, addend.dtype.scalar)
+
+    tile = triton.Portable.tile
+    monkeypatch.setattr(triton.Portable, "tile", lambda *given: tile(*given)._replace(dot=Dot.bf16))
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    monkeypatch.setattr(execution, "_plans", {})
+
+
 @on(TRITON)
-def test_tiny_scales_in_one_token_leave_its_neighbours_alone(site):
-    """Such a tile takes a second pass, which would make NaN of another token's Inf."""
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_tiny_scales_in_one_token_leave_its_neighbours_alone(site, monkeypatch):
+    """In bf16 such a tile takes a second pass, which would make NaN of another token's Inf."""
+    if site.device == "cpu":
+        interpret_in_bf16(monkeypatch)
     values = torch.ones(2, 32)
     values[0, 0] = torch.inf
     a = from_values(values, torch.tensor([[1.0], [2.0**-127]]), "mxfp8_e5m2")

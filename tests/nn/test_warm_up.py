@@ -227,7 +227,7 @@ def test_on_hopper_no_call_asks_for_another_cuda_or_triton_kernel():
     pytest.importorskip("triton")
     printed = run_python("import offline_hopper; offline_hopper.main(300)")
     rows = [line.split(",") for line in printed.splitlines()]
-    assert len(rows) == 11 and all(int(needed) > 2 for _, needed, _ in rows)
+    assert len(rows) == 12 and all(int(needed) > 2 for _, needed, _ in rows)
     assert [name for name, _, missed in rows if int(missed)] == []
 
 
