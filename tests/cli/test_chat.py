@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import transformers
+from adapter_support import adapted
 from checkpoint_support import tiny_model
 from tokenizers import Tokenizer, decoders, models
 from typer.testing import CliRunner
@@ -188,3 +189,14 @@ def test_a_model_that_cannot_chat_is_refused(tmp_path):
 
 def test_the_end_of_input_ends_it(folder):
     assert run(folder, lines="").stdout == ""
+
+
+def test_an_adapter_is_applied_with_its_own_tokenizer(folder, prompts, tmp_path):
+    base = ng.from_pretrained(folder)
+    model = adapted(base, ["q_proj"], modules_to_save=["lm_head"])
+    model.model.lm_head.weight.data = reciting("Yes").lm_head.weight.data
+    model.save_pretrained(tmp_path)
+    assert run(tmp_path).stdout == "Yes\n"
+    byte_tokenizer(f"Tuned {TEMPLATE}").save_pretrained(tmp_path)
+    assert run(folder, "--adapter", tmp_path).stdout == "Yes\n"
+    assert prompts == ["u:Hello;<turn>", "Tuned u:Hello;<turn>"]

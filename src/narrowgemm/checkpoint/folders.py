@@ -34,8 +34,39 @@ def hub_name(path: Location) -> str | None:
     return str(path) if is_remote else None
 
 
+class OnlyAnAdapter(CheckpointError):
+    """A folder holds an adapter, and no model. `open_model` goes on to the adapter's base."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.folder = folder
+
+    def __str__(self) -> str:
+        return (
+            f"{self.folder} holds an adapter, and no model. from_pretrained and chat load it with "
+            "its base, and `narrowgemm quantize BASE --adapter DIR` merges it"
+        )
+
+
 def locate(path: Location, revision: str | None = None, options: HubOptions = DEFAULTS) -> Path:
-    """The folder, fetched first if `path` is a name on the Hugging Face hub."""
+    """A model's folder, fetched first if `path` is a name on the Hugging Face hub."""
+    folder = find_folder(path, revision, options)
+    if _holds_only_an_adapter(folder, options.variant):
+        raise OnlyAnAdapter(folder)
+    return folder
+
+
+def _holds_only_an_adapter(folder: Path, variant: str | None) -> bool:
+    """Some trainers save the base model's config beside an adapter, without its weights."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        return False
+    if not (folder / CONFIG).exists():
+        return True
+    return not (folder / weights_name(read_json(folder / CONFIG), variant)).exists()
+
+
+def find_folder(path: Location, revision: str | None, options: HubOptions) -> Path:
+    """As `locate`, whatever the folder holds."""
     if not isinstance(path, str | os.PathLike):
         raise wrong_type("path", path, "a folder, or a hub name such as 'owner/model'")
     if name := hub_name(path):
@@ -130,6 +161,8 @@ def _download(name: str, revision: str | None, options: HubOptions) -> Path:
     """Repositories often hold the weights in several formats, so only those read are fetched."""
     usual = usual_names(options.variant)
     folder = hub.fetch(name, revision, [*_SMALL_FILES, usual[0], ADAPTER_WEIGHTS], ["*/*"], options)
+    if not (folder / CONFIG).exists():  # as for an adapter
+        return folder
     commit = hub.commit_of(folder, options)
     weights = weights_name(read_json(folder / CONFIG), options.variant)
     if weights not in usual:

@@ -37,14 +37,16 @@ from narrowgemm.checkpoint.side_files import MODULES, module_folders
 
 _UNFINISHED = ".unfinished-"
 _WEIGHTS = (INDEX, SINGLE, "model-*-of-*.safetensors")
-_ADAPTER = (ADAPTER_CONFIG, "adapter_model.*")
-# What loaders pick up from beside the weights, and would apply to whichever model is there.
-_COMPANIONS = (
-    GENERATION_CONFIG,
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.*")
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "tekken.json", "*.tiktoken"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
     *("spiece.model", "spm.model", "sentencepiece*.model", "*.spm", "normalizer.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja", "custom_generate/generate.py"),
+)
+TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*.jinja")
+# What loaders pick up from beside the weights, and would apply to whichever model is there.
+_COMPANIONS = (
+    *(GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES, "custom_generate/generate.py"),
     *("*processor_config.json", "quantize_config.json", "quantization_config.json"),
     *(MODULES, "sentence_*_config.json", "config_sentence_transformers.json"),
     *("*mtp*.safetensors", "model.fp16.safetensors", "consolidated*.safetensors*"),
@@ -85,7 +87,7 @@ def staged(folder: Location, overwrite: bool, source: Path | None = None) -> Ite
     """
     folder = resolve_output(folder)
     if source is not None:
-        _check_apart(folder, source)
+        check_apart(folder, source)
     _check_room(_checkpoint_files(folder) + [folder] * is_half_replaced(folder), overwrite)
     # An existing folder may be a file system of its own, into which nothing can be renamed.
     stage = _hidden_name(folder if folder.is_dir() else folder.parent)
@@ -99,7 +101,8 @@ def staged(folder: Location, overwrite: bool, source: Path | None = None) -> Ite
         _remove_empty(new_parents)
 
 
-def _check_apart(folder: Path, source: Path) -> None:
+def check_apart(folder: Path, source: Path, kind: str = "model") -> None:
+    """Raises if writing to `folder` could harm `source`, which holds a model or an adapter."""
     if not folder.exists():
         return
     source = Path(os.path.realpath(source))
@@ -108,18 +111,18 @@ def _check_apart(folder: Path, source: Path) -> None:
         return CheckpointError(f"the output, {folder}, {relation}; expected another")
 
     if folder.samefile(source) or (source.name == REPLACEMENT and folder.samefile(source.parent)):
-        raise refusal("is the model's own folder")
+        raise refusal(f"is the {kind}'s own folder")
     if _lies_in(source, folder):
-        raise refusal(f"contains the model's own folder, {source}")
+        raise refusal(f"contains the {kind}'s own folder, {source}")
     is_inside = _lies_in(folder, source)
     if is_inside and is_occupied(folder) and not _is_earlier_output(folder):
-        raise refusal(f"holds files of the model in {source}")
+        raise refusal(f"holds files of the {kind} in {source}")
     own = own_files(source)
     for file in {*own, *source.rglob("*")}:
         if is_inside and file not in own and file.is_relative_to(folder):
             continue
         if any(_lies_in(step, folder) for step in _link_chain(file)):
-            raise refusal(f"holds what the model's {file} leads to")
+            raise refusal(f"holds what the {kind}'s {file} leads to")
 
 
 def _lies_in(path: Path, folder: Path) -> bool:
@@ -219,7 +222,7 @@ def _checkpoint_files(folder: Path) -> list[Path]:
 
 def _stale_files(stage: Path, folder: Path, with_companions: bool) -> list[Path]:
     """The old model's other files, which would change what loads beside the new one."""
-    stale = _matching(folder, _ADAPTER)
+    stale = _matching(folder, ADAPTER_FILES)
     if with_companions and _checkpoint_files(folder):
         stale += _matching(folder, _COMPANIONS)
         if any(folder.glob("consolidated*.safetensors")):

@@ -1,6 +1,7 @@
 """`narrowgemm chat`."""
 
 import contextlib
+import dataclasses
 import importlib
 import math
 import re
@@ -12,9 +13,10 @@ import torch
 import typer
 
 import narrowgemm
-from narrowgemm.checkpoint.folders import locate
+from narrowgemm.checkpoint.adapters import open_adapter, open_model, tokenizer_folder
+from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.cli import options
-from narrowgemm.cli.checkpoints import Model, Revision, handling_files
+from narrowgemm.cli.checkpoints import Revision, handling_files, with_hub_options
 from narrowgemm.cli.report import printable
 from narrowgemm.errors import require_one_of
 
@@ -33,8 +35,14 @@ _CUTS = {
 }
 
 
+@with_hub_options
 def chat(
-    model: Model,
+    model: Annotated[
+        str, typer.Argument(help="A model or an adapter: a folder, or a name on the hub.")
+    ],
+    adapter: Annotated[
+        str | None, typer.Option(help="A PEFT adapter to apply, whichever base model it names.")
+    ] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most in one reply.")] = 1024,
     temperature: Annotated[
@@ -58,6 +66,7 @@ def chat(
     ] = None,
     revision: Revision = None,
     device: options.Device = None,
+    hub: HubOptions = DEFAULTS,
 ) -> None:
     """Talk to a model. Each line is a message; replies go to stdout, and their speed to stderr."""
     with options.parsing():
@@ -67,7 +76,7 @@ def chat(
     with options.parsing(), handling_files():
         from narrowgemm.integrations.transformers.conversation import Conversation
 
-        loaded, tokenizer = _load(model, dtype, place, revision)
+        loaded, tokenizer = _load(model, adapter, revision, hub, dtype=dtype, device=place)
         conversation = Conversation(loaded, tokenizer, system, max_new_tokens, settings)
     if seed is not None:
         torch.manual_seed(seed)
@@ -99,13 +108,20 @@ def _settings(
 
 
 def _load(
-    path: str, dtype: str | None, device: torch.device, revision: str | None
+    path: str, adapter_path: str | None, revision: str | None, hub: HubOptions, **keywords: Any
 ) -> tuple[Any, Any]:
+    """The model and its tokenizer. An adapter's own tokenizer comes before the base model's."""
+    from narrowgemm.integrations.transformers.adapters import apply_adapter
     from narrowgemm.integrations.transformers.language import load_tokenizer, require_causal
 
-    tokenizer = load_tokenizer(locate(path, revision))
-    model = narrowgemm.from_pretrained(path, dtype, device, revision=revision)
+    reader, own = open_model(path, revision, hub)
+    added = None if adapter_path is None else open_adapter(adapter_path, hub)
+    tokenizer = load_tokenizer(tokenizer_folder(reader, added or own))
+    hub = dataclasses.replace(hub, force_download=False)  # the reader has just done so
+    model = narrowgemm.from_pretrained(path, revision=revision, **keywords, **vars(hub))
     require_causal(model)
+    if added is not None:
+        apply_adapter(model, added)
     return model, tokenizer
 
 

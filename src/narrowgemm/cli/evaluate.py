@@ -13,6 +13,7 @@ from rich.table import Table
 from torch import Tensor
 
 import narrowgemm
+from narrowgemm.checkpoint.adapters import open_model, tokenizer_folder
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.reader import Reader
@@ -73,17 +74,17 @@ def evaluate(
             content, tokens = texts.default_text(), tokens or texts.DEFAULT_TOKENS
         else:
             content = texts.read_text(text, tokens)
-        readers = [Reader(model, revision, hub)]
-        inputs = _input_formats(readers[0]) if activations else []
+        opened = [open_model(model, revision, hub)]
+        inputs = _input_formats(opened[0][0]) if activations else []
         hub = dataclasses.replace(hub, force_download=False)  # the reader has just done so
         keywords = {"activations": bool(inputs), "revision": revision, **vars(hub)}
         models = [own := _language_model(model, dtype, place, **keywords)]
         if against is not None:
             hub = dataclasses.replace(hub, subfolder="", variant=None)  # those are MODEL's
-            readers.append(Reader(against, None, hub))
+            opened.append(open_model(against, None, hub))
             models.append(_language_model(against, own.dtype, place, **vars(hub)))
         size = _window_size(window, models)
-        windows = _windows(content, [each.folder for each in readers], size, tokens)
+        windows = _windows(content, [tokenizer_folder(*each) for each in opened], size, tokens)
         reference = None if against is None else functools.partial(logits_of, models[1])
         try:
             scores = score(own, _with_progress(windows), reference)

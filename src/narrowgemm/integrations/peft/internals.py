@@ -79,6 +79,16 @@ def is_trained_copy(name: str) -> bool:
     return _COPY in name
 
 
+def repeated_key(key: str) -> str | None:
+    """PEFT saves a trained copy of a bias or of embeddings twice, and loads only this other key."""
+    return key.replace(".modules_to_save.", ".") if ".modules_to_save." in key else None
+
+
+def reads_weight(wrapper: Module) -> bool:
+    """Whether a wrapper of a plain LoRA adapter does more with its layer than call it."""
+    return hasattr(wrapper, "parameter_name") or hasattr(wrapper, "trainable_tokens_delta")
+
+
 def check_arguments(wrapper: Any, *arguments: Any, **keywords: Any) -> None:
     wrapper._check_forward_args(*arguments, **keywords)
 

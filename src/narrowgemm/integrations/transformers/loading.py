@@ -14,16 +14,17 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, logging
 
 from narrowgemm.checkpoint import hub
+from narrowgemm.checkpoint.adapters import open_model
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import Location
 from narrowgemm.checkpoint.hub import HubOptions
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.errors import wrong_dtype, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
-from narrowgemm.integrations.transformers.adapters import apply_adapter, has_adapter
+from narrowgemm.integrations.transformers.adapters import adapter_beside, apply_adapter
 from narrowgemm.integrations.transformers.assembly import install_packed_layers
 from narrowgemm.integrations.transformers.carried import carry
-from narrowgemm.integrations.transformers.devices import DeviceMap, Devices, without_offloading
+from narrowgemm.integrations.transformers.devices import DeviceMap, Devices
 from narrowgemm.integrations.transformers.float_part import load_floats
 from narrowgemm.integrations.transformers.placement import Placement, place_entries
 from narrowgemm.integrations.transformers.requests import Request, requested
@@ -64,7 +65,8 @@ def from_pretrained(
     """Loads a checkpoint as a transformers model, whose quantised weights stay packed.
 
     Args:
-        path: a folder, or a name on the Hugging Face hub.
+        path: a folder, or a name on the Hugging Face hub. A PEFT adapter's loads its base model,
+            and then the adapter.
         dtype: of activations and float weights, or its name, such as "bfloat16". By default it is
             the config's, or else bf16.
         device: the CPU by default.
@@ -102,7 +104,8 @@ def from_pretrained(
     DEFAULT_SETTINGS.changed(precision, batch_invariant)  # to fail before anything is read
     devices = Devices.of(device, device_map, max_memory, offload_folder)
     overrides = _overrides_in(keywords)
-    reader = Reader(path, revision, hub_options)
+    reader, adapter = open_model(path, revision, hub_options)
+    name = str(path) if adapter is None else adapter.base()[0]
     reader.check_scales()
     request = requested(
         reader, model_class, config, overrides, ignore_mismatched_sizes, _keywords()
@@ -111,18 +114,17 @@ def from_pretrained(
     if activations:
         _check_activations(reader, placement)
     _warn_of_changes(request, placement)
-    is_adapted = has_adapter(reader.folder)
+    adapter = adapter or adapter_beside(reader.folder)
     options["attn_implementation"] = attn_implementation
     model, destinations = load_floats(request, placement, devices, wanted, options)
     install_packed_layers(model, request.skeleton, placement.layers, destinations, activations)
     configure(model, precision=precision, batch_invariant=batch_invariant)
     carry(model, reader, placement.unused, placement.layers)
-    model.name_or_path = model.config.name_or_path = str(path)
+    model.name_or_path = model.config.name_or_path = name
     if devices.device is not None:
         model.to(devices.device)
-    if is_adapted:
-        with without_offloading(model):
-            apply_adapter(model, reader.folder)
+    if adapter is not None:
+        apply_adapter(model, adapter)
     reader.check_unchanged()
     return model
 
@@ -133,9 +135,9 @@ def rehearse(reader: Reader) -> None:
     placement = place_entries(reader, skeleton)
     with _without_progress_bars():
         model, destinations = load_floats(request, placement, Devices(_META), is_read=False)
-        if has_adapter(reader.folder):
+        if adapter := adapter_beside(reader.folder):
             install_packed_layers(model, skeleton, placement.layers, destinations, False)
-            apply_adapter(model, reader.folder)
+            apply_adapter(model, adapter, is_read=False)
 
 
 def _keywords() -> list[str]:
