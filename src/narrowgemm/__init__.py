@@ -24,7 +24,7 @@ from narrowgemm.ops.quantization import quantize
 
 if TYPE_CHECKING:
     from narrowgemm import checkpoint, compat, nn, parallel, testing
-    from narrowgemm.integrations.transformers import from_pretrained, save_pretrained
+    from narrowgemm.integrations.transformers import NarrowConfig, from_pretrained, save_pretrained
     from narrowgemm.nn.packing import quantize_model
     from narrowgemm.nn.training import convert_for_training
     from narrowgemm.nn.warming import warm_up
@@ -37,6 +37,7 @@ __all__ = [
     "Format",
     "Gated",
     "Groups",
+    "NarrowConfig",
     "Plan",
     "ScaledTensor",
     "Support",
@@ -68,6 +69,7 @@ __all__ = [
 # Most programs need few of these, so they load on first use.
 _PACKAGES = ("checkpoint", "compat", "nn", "parallel", "testing")
 _FUNCTIONS = {
+    "NarrowConfig": "integrations.transformers",
     "convert_for_training": "nn.training",
     "from_pretrained": "integrations.transformers",
     "quantize_model": "nn.packing",

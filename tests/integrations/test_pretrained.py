@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import pickle
 import random
 import weakref
 
@@ -201,23 +200,6 @@ def test_transformers_reads_it_through_compressed_tensors(
         torch.testing.assert_close(
             theirs.get_parameter(own).data.to(dtype), expected, rtol=2**-7, atol=0
         )
-
-
-def test_transformers_own_save_refuses_a_packed_model(mixture, tmp_path):
-    """Its folder would load, with random weights in every packed layer."""
-    model = tiny_model("llama")
-    ng.quantize_model(torch.nn.ModuleList([model]))
-    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
-    loaded = ng.from_pretrained(as_modelopt(mixture, tmp_path / "packed"))
-    for each in (model, model.model, *copies, loaded):
-        with pytest.raises(RuntimeError, match=r"narrowgemm\.save_pretrained"):
-            each.save_pretrained(tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-
-    for each in copies:  # which answer for their own layers
-        each.model.layers = tiny_model("llama").model.layers
-        each.save_pretrained(tmp_path / "out")
-        assert_same_logits(ng.from_pretrained(tmp_path / "out"), each)
 
 
 def test_a_packed_model_is_freed_without_the_collector():

@@ -11,7 +11,7 @@ import transformers
 from checkpoint_support import MODELOPT, logits, modelopt_layer, tiny_model, write_checkpoint
 from plain_transformers import outputs
 from safetensors.torch import load_file, save_file
-from support import BF16, run_python
+from support import BF16
 from typer.testing import CliRunner
 
 import narrowgemm as ng
@@ -150,63 +150,6 @@ def test_an_offloaded_model_is_saved_whole(tmp_path):
     tokens = torch.arange(3, 9)[None]
     assert offloaded.lm_head.weight.is_meta
     assert torch.equal(offloaded(tokens).logits, plain(tokens).logits)
-
-
-def pack_by_hand(model):
-    model.model.layers[0].mlp.up_proj = ng.nn.Linear.from_float(model.model.layers[0].mlp.up_proj)
-
-
-@pytest.mark.parametrize(
-    "pack",
-    [lambda m: ng.quantize_model(m.model), lambda m: ng.quantize_model(m.lm_head), pack_by_hand],
-)
-def test_transformers_save_refuses_before_it_touches_the_source(tmp_path, pack):
-    tiny_model("qwen3_moe", mlp_only_layers=[0]).save_pretrained(tmp_path)
-    before = {
-        file.name: (file.read_bytes(), file.stat().st_mtime_ns) for file in tmp_path.iterdir()
-    }
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    pack(model)
-    with pytest.raises(RuntimeError, match=r"narrowgemm\.save_pretrained"):
-        model.save_pretrained(tmp_path)
-    assert before == {f.name: (f.read_bytes(), f.stat().st_mtime_ns) for f in tmp_path.iterdir()}
-
-
-def test_the_guard_holds_if_transformers_is_imported_afterwards(tmp_path):
-    code = f"""
-import sys, narrowgemm as ng
-layer = ng.nn.Linear(64, 48)
-assert "transformers" not in sys.modules
-from checkpoint_support import tiny_model
-model = tiny_model("qwen3_moe")
-model.lm_head = layer
-try:
-    model.save_pretrained({str(tmp_path / "out")!r})
-except RuntimeError as error:
-    print(error)
-"""
-    assert "such as lm_head" in run_python(code) and not (tmp_path / "out").exists()
-
-
-class OwnModel(transformers.PreTrainedModel):
-    config_class = transformers.PreTrainedConfig
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.packed, self.plain = ng.nn.Linear(32, 8), torch.nn.Linear(32, 8)
-        self.post_init()
-
-    def _init_weights(self, module):
-        """Its layers draw their own."""
-
-
-def test_a_class_that_builds_its_own_packed_layers_may_save_them(tmp_path):
-    model = OwnModel(transformers.PreTrainedConfig())
-    model.save_pretrained(tmp_path)
-    assert torch.equal(stored(tmp_path)["packed.weight_e2m1"], model.packed.weight_e2m1)
-    ng.quantize_model(model)
-    with pytest.raises(RuntimeError, match="such as plain"):
-        model.save_pretrained(tmp_path)
 
 
 def test_nvfp4_activations_are_saved_uncalibrated_only_for_a_loader_that_needs_no_scales(tmp_path):

@@ -95,10 +95,11 @@ def test_pickled_tied_layers_are_still_tied(name):
     assert torch.equal(second.weight.clone(), before.flip(0))
 
 
-def test_a_pickled_transformers_model_writes_no_folder_that_loads_at_random(tmp_path):
-    with pytest.raises(RuntimeError, match="save_pretrained"):
-        stored_module("packed_model").save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+def test_a_pickled_transformers_model_saves_a_folder_that_loads(tmp_path):
+    model = stored_module("packed_model")
+    model.save_pretrained(tmp_path)
+    loaded = ng.from_pretrained(tmp_path, model_class=type(model))
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", names("values"))

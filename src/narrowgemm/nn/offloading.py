@@ -7,7 +7,7 @@ ones by name for each call.
 import contextlib
 import itertools
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -29,6 +29,32 @@ def follow_class(module: Module) -> None:
     vars(module)["_old_forward"] = MethodType(type(module).forward, module)
 
 
+class Deferred(NamedTuple):
+    """Stands in for a hook, on a module whose float weights are still in their checkpoint.
+
+    Attributes:
+        weights_map: reads a tensor, to the device on which the module runs.
+        receive: takes the packed module as soon as it is built, and may move it to disk.
+    """
+
+    weights_map: Mapping[str, Tensor]
+    receive: Callable[[Module], None]
+
+
+_deferred: dict[Module, Deferred] = {}
+
+
+@contextlib.contextmanager
+def deferring(modules: Mapping[Module, Deferred]) -> Iterator[None]:
+    """Within the block, `offloads` lists these modules. They cannot be called."""
+    _deferred.update(modules)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del _deferred[module]
+
+
 class Offload(NamedTuple):
     """The hook that keeps a module's tensors, under names that start with `prefix`."""
 
@@ -40,11 +66,18 @@ class Offload(NamedTuple):
         tensor: Tensor = self.hook.weights_map[self.prefix + name]
         return tensor
 
+    def receive(self, packed: Module) -> None:
+        """`packed` will replace the module. accelerate's hooks get it later, in `hand_over`."""
+        if isinstance(self.hook, Deferred):
+            self.hook.receive(packed)
+
 
 def offloads(model: Module) -> dict[Module, Offload]:
     """For each module whose tensors a hook keeps."""
     found = {}
     for hooked in model.modules():
+        if hooked in _deferred:
+            found[hooked] = Offload(_deferred[hooked], hooked, "")
         outer = vars(hooked).get("_hf_hook")
         for hook in getattr(outer, "hooks", [outer]):  # a `SequentialHook` holds several
             if getattr(hook, "offload", False):
@@ -59,6 +92,8 @@ def hand_over(modules: Iterable[Module], offloads: Mapping[Module, Offload]) -> 
     held: dict[tuple[Any, Module], dict[str, Tensor]] = defaultdict(dict)
     for module in filter(offloads.__contains__, modules):
         hook, hooked, prefix = offloads[module]
+        if isinstance(hook, Deferred):
+            continue
         # What is still on the meta device, such as an embedding's own norm, the hook already has.
         fresh = {name: each for name, each in _tensors(module) if not each.is_meta}
         held[hook, hooked] |= {prefix + name: each.detach().cpu() for name, each in fresh.items()}

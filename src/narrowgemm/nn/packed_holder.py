@@ -15,8 +15,8 @@ from narrowgemm.nn import borrowing, overwriting, stored
 from narrowgemm.nn.holder import Conversion, Holder, Layer, bias_of
 from narrowgemm.nn.inputs import autocast, grouped_product, linear_product, require_invariant_input
 from narrowgemm.nn.peft_support import support_peft
+from narrowgemm.nn.pretrained import wrap_methods
 from narrowgemm.nn.read_only import READ_ONLY, ReadOnlyWeight
-from narrowgemm.nn.save_guard import guard_saving
 from narrowgemm.nn.settings import DEFAULT_SETTINGS, Settings
 from narrowgemm.nn.stored import GLOBAL_SCALE
 from narrowgemm.operands.groups import Groups
@@ -67,7 +67,7 @@ class PackedHolder(Holder):
         if layer.activations is not None:
             layer.register_buffer(keys.input_scale, kept.get(keys.input_scale))
         self._protect(layer)
-        guard_saving()
+        wrap_methods()
         support_peft()
 
     def tie(self, layer: Layer, first: Layer) -> None:
@@ -267,7 +267,7 @@ class PackedHolder(Holder):
             _unpickled[id(data)] = layer
         borrowing.mark_borrowed([*self.parts(layer), layer._parameters.get("bias")])
         self._protect(layer)
-        guard_saving()
+        wrap_methods()
         support_peft()
 
     def _dequantize(self, layer: Layer) -> Tensor:

@@ -78,6 +78,12 @@ class Packer:
                 self._global_scales[layer] = scale
 
     def pack(self, layer: Layer) -> Module:
+        packed = self._module_for(layer)
+        if (offload := self.offloads.get(layer.module)) is not None:
+            offload.receive(packed)
+        return packed
+
+    def _module_for(self, layer: Layer) -> Module:
         first, *rest = [self._pack_matrix(layer, index) for index in range(len(layer.matrices))]
         if layer.experts is None:
             return first

@@ -12,6 +12,7 @@ from narrowgemm.nn.offloading import hand_over, offloads
 from narrowgemm.nn.optional_parts import is_pretrained
 from narrowgemm.nn.options import Options, Packing
 from narrowgemm.nn.packer import Packer
+from narrowgemm.nn.pretrained import serve_pipelines
 from narrowgemm.nn.rounding import Rounding, to_nearest
 from narrowgemm.nn.selection import Selection, select_layers
 from narrowgemm.nn.stored import keys_for
@@ -87,7 +88,9 @@ def pack_selected(
 
 def finish_packing(model: Module, selection: Selection, options: Options) -> Report:
     """Follows the replacement of the selected layers by packed ones."""
-    if any(map(is_pretrained, model.modules())) and (tied := _tied_weights(selection)):
+    if has_pretrained := any(map(is_pretrained, model.modules())):
+        serve_pipelines()
+    if has_pretrained and (tied := _tied_weights(selection)):
         # Otherwise the model's `tie_weights` would look for float weights, and raise.
         from narrowgemm.integrations.transformers.internals import untie
 

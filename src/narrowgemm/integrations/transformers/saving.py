@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,12 +15,14 @@ from transformers import PreTrainedModel
 
 from narrowgemm.checkpoint import experts
 from narrowgemm.checkpoint.companions import inputs_to_save
+from narrowgemm.checkpoint.contents import Loader
 from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import GENERATION_CONFIG, Location
 from narrowgemm.checkpoint.kv_cache import converted_cache
 from narrowgemm.checkpoint.loaders import as_loader
 from narrowgemm.checkpoint.reader import layer_order
+from narrowgemm.checkpoint.staging import resolve_output
 from narrowgemm.checkpoint.writer import SHARD_BYTES, writing
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format
@@ -84,7 +87,20 @@ def save_pretrained(
     """
     if not isinstance(model, PreTrainedModel):
         raise wrong_type("model", model, "a transformers model")
-    wanted, skeleton = as_loader(loader), Skeleton(type(model), model.config)
+    write_model(model, folder, overwrite, shard_bytes, share_scales, as_loader(loader))
+
+
+def write_model(
+    model: PreTrainedModel,
+    folder: Location,
+    overwrite: bool,
+    shard_bytes: int,
+    share_scales: bool,
+    wanted: Loader | None,
+    keeps_adapter: bool = False,
+) -> None:
+    """`save_pretrained`. With `keeps_adapter`, one that is in the folder stays, and must fit."""
+    skeleton = Skeleton(type(model), model.config)
     packed = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
@@ -117,6 +133,11 @@ def save_pretrained(
             )
         if model.can_generate():
             model.generation_config.to_json_file(writer.stage / GENERATION_CONFIG)
+        if model.is_remote_code():
+            config: Any = writer.contents.config  # which gets the code's `auto_map`
+            internals.custom_object_save(model, writer.stage, config)
+        for file in resolve_output(folder).glob("adapter_*.*") if keeps_adapter else ():
+            shutil.copyfile(file, writer.stage / file.name)
         writer.close_shards()
         writer.finish(SkeletonView(skeleton), wanted, own_scales if share_scales else None)
         check_loadable(writer.stage)
