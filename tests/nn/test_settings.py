@@ -107,6 +107,31 @@ def packed_layers(model):
     return [each for each in model.modules() if isinstance(each, Linear | GroupedLinear)]
 
 
+def test_quantize_model_sets_every_packed_layer():
+    model = tiny_model("qwen3_moe")
+    ng.quantize_model(model, skip="experts")
+    ng.quantize_model(model, "mxfp4", "mxfp8", precision="fast", batch_invariant=True)
+    ng.quantize_model(model, include="head")
+    *layers, head = packed_layers(model)
+    assert len(layers) == 6 and settings_of(layers) == {("fast", True)}
+    assert settings_of([head]) == {("high", False)}
+
+
+def test_quantize_model_refuses_before_it_changes_anything():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), Linear(64, 64, recipe="mxfp8"))
+    for options, message in (
+        ({"activations": "nvfp4", "batch_invariant": True}, "activations is nvfp4, which cannot"),
+        ({"skip": "1", "batch_invariant": True}, "in 1, a layer that trains under a recipe"),
+        ({"precision": "low"}, "precision is 'low'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ng.quantize_model(model, **options)
+        assert type(model[0]) is torch.nn.Linear
+    ng.quantize_model(model, batch_invariant=True)
+    x = tokens(M, 64, FP32)
+    assert_invariant(lambda at: model(x[at]), M, SIZES)
+
+
 def test_from_pretrained_sets_every_packed_layer(tmp_path):
     model = tiny_model("qwen3_moe")
     ng.quantize_model(model, "nvfp4", "nvfp4")

@@ -8,6 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.configuring import check_before_packing, configure
 from narrowgemm.nn.offloading import hand_over, offloads
 from narrowgemm.nn.optional_parts import is_pretrained
 from narrowgemm.nn.options import Options, Packing
@@ -31,6 +32,8 @@ def quantize_model(
     include: str | Iterable[str] = (),
     scale_rule: str | None = None,
     share_scales: bool = True,
+    precision: str | None = None,
+    batch_invariant: bool = False,
 ) -> Report:
     """Packs a model's Linear layers and fused experts, in place. An error leaves it unchanged.
 
@@ -47,6 +50,7 @@ def quantize_model(
         scale_rule: as in `quantize`, for the weights.
         share_scales: gives one NVFP4 global scale to the layers that servers fuse, such as q, k
             and v. Without it, vLLM and SGLang cannot open the saved model.
+        precision, batch_invariant: as in `gemm`. If given, they are set on every packed layer.
 
     Returns:
         What was converted, and why each other module that holds a matrix was left.
@@ -72,7 +76,15 @@ def quantize_model(
     )
     selection = select_layers(model, options)
     require_layers(selection.layers, selection.left, "pack")
-    return pack_selected(model, selection, options)
+    inputs = [
+        (layer.module, packing.activations)
+        for layer, packings in selection.packings.items()
+        for packing in packings
+    ]
+    check_before_packing(model, inputs, precision, batch_invariant)
+    report = pack_selected(model, selection, options)
+    configure(model, precision=precision, batch_invariant=batch_invariant or None)
+    return report
 
 
 def pack_selected(
