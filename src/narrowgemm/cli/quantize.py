@@ -37,6 +37,10 @@ def quantize(
             show_default="nvfp4",
         ),
     ] = None,
+    adapter: Annotated[
+        str | None,
+        typer.Option(help="A LoRA adapter to merge in first: a folder, or a name on the hub."),
+    ] = None,
     scale_rule: Annotated[
         str | None, typer.Option(help="Such as mse, or four_over_six for nvfp4.")
     ] = None,
@@ -93,6 +97,7 @@ def quantize(
             raise ValueError(f"--shard-gb is {shard_gb}; expected a size from 1e-9 to 1e6")
         job = Job(
             model=model,
+            adapter=adapter,
             revision=revision,
             hub=hub,
             output=output,

@@ -30,6 +30,8 @@ def report_parts(report: dict[str, Any]) -> Iterator[Table | str]:
     median = statistics.median(each["error"] for each in quantized)
     (format, count), *others = Counter(each["format"] for each in quantized).most_common()
     rest = "".join(f", {count} to {format}" for format, count in others)
+    if report["merged"]:
+        yield f"Merged the adapter into {len(report['merged'])} tensors."
     yield f"Quantised {count} weights to {format}{rest}; median error {median:.2%}."
     if report["dropped"]:
         yield f"Dropped {len(report['dropped'])} amax histories, which only training reads."

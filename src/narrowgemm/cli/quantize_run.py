@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from narrowgemm.checkpoint.adapters import open_adapter
 from narrowgemm.checkpoint.contents import Loader, Outcome
 from narrowgemm.checkpoint.conversion import Conversion
 from narrowgemm.checkpoint.faults import CheckpointError
@@ -18,11 +19,11 @@ from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.planning import Role, plan
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.checkpoint.side_files import copy_side_files
 from narrowgemm.checkpoint.staging import is_occupied, resolve_output
 from narrowgemm.checkpoint.writer import Writer, writing
 from narrowgemm.cli.checkpoints import handling_files
 from narrowgemm.cli.options import parsing
+from narrowgemm.cli.quantize_adapter import copy_files, merge_into
 from narrowgemm.cli.report import printable
 from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.nn.names import gathered
@@ -44,6 +45,7 @@ class Job:
     loader: Loader | None
     overwrite: bool
     shard_bytes: int
+    adapter: str | None = None
 
 
 def run(job: Job) -> dict[str, Any]:
@@ -54,6 +56,8 @@ def run(job: Job) -> dict[str, Any]:
         if is_occupied(output) and not job.overwrite:
             raise FileExistsError(f"{output} is not empty; choose another, or pass --overwrite")
         reader = Reader(job.model, job.revision, job.hub)
+        adapter = None if job.adapter is None else open_adapter(job.adapter, job.hub)
+        merged = [] if adapter is None else merge_into(reader, adapter, output)
         tensors = _float_tensors(reader)
         view, note = _ask_transformers(reader)
         tensors = view.with_ties(tensors)
@@ -68,7 +72,7 @@ def run(job: Job) -> dict[str, Any]:
         judge(conversion.contents, view, job.loader, None)  # so that a refusal precedes the work
         config = reader.config.entries
         with writing(output, config, job.overwrite, job.shard_bytes, reader.folder) as writer:
-            files = copy_side_files(reader.folder, writer.stage, reader.hub_name, options=job.hub)
+            files = copy_files(reader, adapter, writer.stage)
             _write_tensors(reader, conversion, writer)
             verdicts = writer.finish(view, job.loader, () if options.share_scales else None)
             check_loadable(writer.stage)
@@ -79,6 +83,7 @@ def run(job: Job) -> dict[str, Any]:
         "source_bytes": reader.nbytes,
         "output_bytes": writer.shards.nbytes,
         "quantized": _quantized(tensors, roles, conversion.errors),
+        "merged": merged,
         "left": left,
         "dropped": [name for name in reader.entries if is_history(name)],
         "files_copied": files.copied,

@@ -4,7 +4,6 @@ transformers and accelerate place the float tensors, and give each offloaded mod
 fetches its tensors for each call. A packed layer takes over its float module's hook.
 """
 
-import contextlib
 import os
 import shutil
 import tempfile
@@ -190,23 +189,6 @@ def destinations(
             disk = folder if hook is not None and _mapped_to(model, name) == DISK else None
             by_module[module] = Destination(module, runs_on, hook, disk)
     return {name: by_module[model.get_submodule(name)] for name in loaded_on}
-
-
-@contextlib.contextmanager
-def without_offloading(model: PreTrainedModel) -> Iterator[None]:
-    """Within the block, transformers loads an adapter to the devices on which its layers run."""
-    device_map = getattr(model, "hf_device_map", None)
-    if device_map is None:
-        yield
-        return
-    main = next((each.hook.execution_device for each in offloads(model).values()), "cpu")
-    vars(model)["hf_device_map"] = {
-        name: main if place in ("cpu", DISK) else place for name, place in device_map.items()
-    }
-    try:
-        yield
-    finally:
-        vars(model)["hf_device_map"] = device_map
 
 
 def _mapped_to(model: PreTrainedModel, name: str) -> Any:

@@ -73,6 +73,22 @@ def untie(model: PreTrainedModel, names: Collection[str]) -> None:
             module.all_tied_weights_keys = _without(module.all_tied_weights_keys, own)
 
 
+def retie(model: PreTrainedModel, own_name: Callable[[str], str]) -> None:
+    """Undoes `untie` for weights that are one Parameter again. Otherwise saving refuses them.
+
+    `own_name` gives the model's name for a Parameter inside an adapter's wrapper.
+    """
+    leaders: dict[torch.Tensor, str] = {}
+    ties = dict(model.all_tied_weights_keys)
+    known = {*ties, *ties.values()}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        name = own_name(name)
+        if name != (leader := leaders.setdefault(parameter, name)) and name not in known:
+            ties[name] = leader
+    if ties != model.all_tied_weights_keys:
+        model._tied_weights_keys, model.all_tied_weights_keys = ties, dict(ties)
+
+
 def _without(ties: dict[str, str], names: set[str]) -> dict[str, str]:
     return {follower: leader for follower, leader in ties.items() if not names & {follower, leader}}
 

@@ -139,15 +139,18 @@ class Skeleton:
             if not name.endswith("bias")
         }
 
+    def flips(self, tensor: Stored) -> bool | None:
+        """Whether transformers transposes this stack as it loads. None if no rule says it may."""
+        own, operations = self.own_name(tensor.name)
+        if len(tensor.shape) != 3 or own not in self.state or not _only_transposes(operations):
+            return None
+        return not (operations[0].check_dims and tensor.shape == self.state[own].shape)  # type: ignore[attr-defined]
+
     def _role(
         self, tensor: Stored, packings: Mapping[str, Sequence[Packing]], left: Mapping[str, str]
     ) -> Role:
-        name, (own, operations) = tensor.name, self.own_name(tensor.name)
-        place, flipped = self.place(name), False
-        if len(tensor.shape) == 3 and own in self.state and _only_transposes(operations):
-            place = self._place_of_own(own)
-            is_exempt = operations[0].check_dims and tensor.shape == self.state[own].shape  # type: ignore[attr-defined]
-            flipped = not is_exempt
+        name, own, flipped = tensor.name, self.own_name(tensor.name)[0], self.flips(tensor)
+        place = self.place(name) if flipped is None else self._place_of_own(own)
         if place is None and own not in self.state:
             return Role(name, "the model does not use it")
         if place is None:
@@ -158,7 +161,7 @@ class Skeleton:
         stack = stacks_for(layer.experts.activation)[place.matrix] if layer.experts else None
         if place.member:
             return Role(place.module, stack=stack, member=place.member, packing=packing)
-        transposed = layer.matrices[place.matrix].transposed != flipped
+        transposed = layer.matrices[place.matrix].transposed != bool(flipped)
         return Role(place.module, transposed=transposed, stack=stack, packing=packing)
 
     def _place_of_own(self, own: str) -> Place | None:
