@@ -24,6 +24,7 @@ from narrowgemm.ops.quantization import quantize
 
 if TYPE_CHECKING:
     from narrowgemm import checkpoint, compat, nn, parallel, testing
+    from narrowgemm.integrations.dequantizing import dequantize_model
     from narrowgemm.integrations.transformers import NarrowConfig, from_pretrained, save_pretrained
     from narrowgemm.nn.packing import quantize_model
     from narrowgemm.nn.training import convert_for_training
@@ -48,6 +49,7 @@ __all__ = [
     "compat",
     "convert_for_training",
     "decode",
+    "dequantize_model",
     "encode",
     "explain",
     "from_pretrained",
@@ -71,6 +73,7 @@ _PACKAGES = ("checkpoint", "compat", "nn", "parallel", "testing")
 _FUNCTIONS = {
     "NarrowConfig": "integrations.transformers",
     "convert_for_training": "nn.training",
+    "dequantize_model": "integrations.dequantizing",
     "from_pretrained": "integrations.transformers",
     "quantize_model": "nn.packing",
     "save_pretrained": "integrations.transformers",

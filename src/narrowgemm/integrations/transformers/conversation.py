@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from transformers.generation.streamers import BaseStreamer
 
 from narrowgemm.integrations.transformers.language import context_length
 
@@ -121,8 +120,8 @@ class Conversation:
         return list(encoded["input_ids"])
 
 
-class _Stream(BaseStreamer):
-    """Decodes the whole reply at each token.
+class _Stream:
+    """A `streamer` for `generate`, which decodes the whole reply at each token.
 
     transformers' `TextStreamer` starts again at each line, where some tokenizers drop a space.
     """
