@@ -17,7 +17,6 @@ from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.reader import Reader, layer_order
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.checkpoint.writer import Writer
-from narrowgemm.conventions import DOWN
 from narrowgemm.nn.options import Options, Packing
 from narrowgemm.nn.rounding import Rounded, Rounding, Site, to_nearest
 from narrowgemm.nn.siblings import amax_of, shared_global_scale
@@ -140,7 +139,7 @@ def _outputs(
     for name, role in roles.items():
         tensor, stack, packing = tensors[name], role.stack, role.packing
         assert packing is not None
-        site = Site(role.module, int(stack is not None and DOWN in stack.projections))
+        site = Site(role.module, role.matrix)
         if stack is None:
             yield name, _Output(_Matrix((tensor,), role.transposed, None, site, packing))
         elif role.member is not None:

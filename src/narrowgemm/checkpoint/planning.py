@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from narrowgemm.checkpoint.experts import Member, Stack, as_member
 from narrowgemm.checkpoint.parts import shape_refusal
 from narrowgemm.checkpoint.shards import Stored
+from narrowgemm.conventions import DOWN
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.mixing import Candidate, covering_names, require_effect
@@ -27,6 +28,11 @@ class Role:
     stack: Stack | None = None  # for experts: the projections that the model holds as one matrix
     member: Member | None = None  # if the tensor is one expert's projection, not a whole stack
     packing: Packing | None = None  # None exactly if it is left
+
+    @property
+    def matrix(self) -> int:
+        """Which of its layer's matrices it belongs to: 1 for experts' down projections, else 0."""
+        return int(self.stack is not None and DOWN in self.stack.projections)
 
 
 def plan(

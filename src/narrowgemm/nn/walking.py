@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -40,6 +40,9 @@ class Report:
     Attributes:
         converted: what each now is.
         left: why each is unchanged.
+        kl: after calibration, what each layer's rounding is estimated to add to the KL divergence
+            from the float model, the most first.
+        uncalibrated: after calibration, why each layer or expert that was rounded to nearest was.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(8, 32), torch.nn.Linear(32, 32))
@@ -49,10 +52,14 @@ class Report:
 
     converted: dict[str, str]
     left: dict[str, str]
+    kl: dict[str, float] = field(default_factory=dict)
+    uncalibrated: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         lines = []
-        for title, entries in (("converted", self.converted), ("left", self.left)):
+        sections = [("converted", self.converted), ("left", self.left)]
+        sections += [("uncalibrated", self.uncalibrated)] * bool(self.uncalibrated)
+        for title, entries in sections:
             lines.append(f"{title} {len(entries)}")
             for label, text, _ in gathered(entries):
                 lines.append(f"  {label or '(the model itself)'}: {text}")

@@ -133,7 +133,7 @@ def rehearse(reader: Reader) -> None:
     """Goes through `from_pretrained` with every weight on the meta device."""
     request = Request(skeleton := Skeleton.of(reader), reader)
     placement = place_entries(reader, skeleton)
-    with _without_progress_bars():
+    with without_progress_bars():
         model, destinations = load_floats(request, placement, Devices(_META), is_read=False)
         if adapter := adapter_beside(reader.folder):
             install_packed_layers(model, skeleton, placement.layers, destinations, False)
@@ -155,7 +155,7 @@ def _overrides_in(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     were_shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
