@@ -3,7 +3,6 @@
 import copy
 import gc
 
-import peft
 import pytest
 import torch
 from checkpoint_support import tiny_model
@@ -12,8 +11,12 @@ from transformers import AutoModelForSequenceClassification
 
 import narrowgemm as ng
 
+pytest.importorskip("accelerate")
+
 TOKENS = torch.arange(3, 15).view(2, 6)
 OUTER = ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head")
+# accelerate takes any device but the string "cpu" for an accelerator, and so offloads that too.
+AS_GPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +49,8 @@ def held_bytes(module, device):
         ("llama", spread("cpu", "cpu", "disk", "disk")),
         ("llama", spread("cpu", "cpu", "cpu", "cpu") | {"lm_head": "disk"}),
         ("llama", {"": "disk"}),
+        ("llama", spread(AS_GPU, AS_GPU, "cpu", "cpu")),
+        ("gpt_oss", spread(AS_GPU, "cpu", AS_GPU, "cpu")),
         ("gpt_oss", spread("disk", "disk", "cpu", "disk")),
         ("mixtral", spread("cpu", "disk", "cpu", "disk")),
     ],
@@ -59,7 +64,8 @@ def test_an_offloaded_model_runs_and_saves_as_a_whole_one(folders, tmp_path, kin
     for _ in range(2):
         assert torch.equal(logits(model), logits(whole))
         for name, place in device_map.items():
-            assert held_bytes(model.get_submodule(name), "cpu" if place == "disk" else "meta") == 0
+            is_offloaded = place == "disk" or (place == "cpu" and AS_GPU in device_map.values())
+            assert held_bytes(model.get_submodule(name), "cpu" if is_offloaded else "meta") == 0
     assert list(model.state_dict()) == list(whole.state_dict())
     ng.save_pretrained(model, tmp_path / "out")
     assert files_of(tmp_path / "out") == files_of(folders[kind])
@@ -100,7 +106,7 @@ def test_models_may_share_an_offload_folder_and_leave_nothing_in_it(folders, tmp
 
 
 def test_an_adapter_beside_the_weights_applies_to_offloaded_layers(folders, tmp_path):
-    base = ng.from_pretrained(folders["llama"])
+    peft, base = pytest.importorskip("peft"), ng.from_pretrained(folders["llama"])
     ng.save_pretrained(base, tmp_path)
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(base, config)

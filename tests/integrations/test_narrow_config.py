@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -18,6 +19,8 @@ import narrowgemm as ng
 from narrowgemm.checkpoint.shards import Stored
 
 OUTER = ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head")
+# accelerate takes any device but the string "cpu" for an accelerator, and so offloads that too.
+AS_GPU = torch.device("cpu")
 
 
 def both_ways(folder, *arguments, kind=AutoModelForCausalLM, loading=None, **options):
@@ -136,6 +139,52 @@ def test_a_matrix_that_transformers_splits_as_it_loads(tmp_path, skip):
     both_ways(tmp_path, kind=AutoModel, skip=skip)
 
 
+OWN_CODE = """
+import torch, transformers
+
+class OwnConfig(transformers.PreTrainedConfig):
+    model_type = "narrowgemm-own"
+
+class Own(transformers.PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(32, 8)
+        self.post_init()
+
+    def _init_weights(self, module):
+        for parameter in module.parameters(recurse=False):
+            parameter.data.normal_()  # as older code does, whether or not it was loaded
+"""
+
+
+def test_a_model_with_its_own_code_is_packed_and_saved_with_that_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (folder := tmp_path / "float").mkdir()
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.Own"}
+    config = {"model_type": "narrowgemm-own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {"layer.weight": torch.randn(8, 32), "layer.bias": torch.randn(8)}
+    save_file(tensors, folder / "model.safetensors")
+    model, _ = both_ways(folder, kind=AutoModel, loading={"trust_remote_code": True})
+    assert torch.equal(model.layer.bias, tensors["layer.bias"])
+    model.save_pretrained(tmp_path / "out")
+    assert (tmp_path / "out" / "own.py").read_text() == OWN_CODE
+    assert_same_state(ng.from_pretrained(tmp_path / "out", model_class=type(model)), model)
+
+
+def test_dequantize_leaves_a_float_model(dense, tmp_path):
+    model, expected = both_ways(dense)
+    model.dequantize().save_pretrained(tmp_path)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+    assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path), ng.dequantize_model(expected))
+
+
 def changed(source, folder, change):
     tensors = load_file(source / "model.safetensors")
     change(tensors)
@@ -234,12 +283,16 @@ def test_a_device_map_counts_packed_bytes_and_offloads_them(mixture, tmp_path):
         AutoModelForCausalLM.from_pretrained(folder, **options | {"offload_folder": None})
 
 
-def test_biases_and_tied_weights_on_disk(dense, tmp_path):
-    options = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "off", "dtype": "bfloat16"}
+@pytest.mark.parametrize(
+    "device_map", [{"": "disk"}, dict.fromkeys(OUTER, AS_GPU) | {"model.layers": "cpu"}]
+)
+def test_biases_and_tied_weights_are_offloaded_too(dense, tmp_path, device_map):
+    options = {"device_map": device_map, "offload_folder": tmp_path / "off", "dtype": "bfloat16"}
     model = AutoModelForCausalLM.from_pretrained(
         dense, quantization_config=ng.NarrowConfig(), **options
     )
     ng.quantize_model(expected := AutoModelForCausalLM.from_pretrained(dense, dtype="bfloat16"))
+    assert held_bytes(model.model.layers, "cpu") == 0
     assert_runs_and_saves_as(model, expected, tmp_path)
 
 

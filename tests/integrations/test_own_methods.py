@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import peft
 import pytest
 import torch
 import transformers
@@ -11,10 +10,14 @@ from checkpoint_support import logits, tiny_model
 from hub_support import TOKEN, files_of, save_tokenizer, serving
 from safetensors.torch import load_file
 from support import run_python
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import narrowgemm as ng
 from narrowgemm.formats.format import NVFP4
+
+peft = pytest.importorskip("peft")
 
 CheckpointError = ng.checkpoint.CheckpointError
 
@@ -127,6 +130,22 @@ def test_a_given_state_dict_is_what_is_saved(tmp_path):
         model.save_pretrained(tmp_path / "out", variant="fp4")
     model.save_pretrained(tmp_path / "out", is_main_process=False)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_sharded_model_saves_the_state_that_was_gathered(tmp_path):
+    """As `Trainer` does under FSDP2, which also changes the model's class."""
+    model = packed("llama")
+    ng.save_pretrained(model, tmp_path / "ours")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        model.save_pretrained(tmp_path / "own", state_dict=state)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert files_of(tmp_path / "own") == files_of(tmp_path / "ours")
 
 
 def test_an_adapter_of_its_own_is_saved_alone(source, tmp_path):

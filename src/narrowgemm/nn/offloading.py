@@ -125,16 +125,14 @@ def onloaded(offloads: Mapping[Module, Offload], floats_only: bool = False) -> I
         for module, offload in offloads.items():
             for held in (module._parameters, module._buffers):
                 for name, tensor in held.items():
-                    if tensor is None or not tensor.is_meta:
+                    if tensor is None or tensor.is_cpu:
                         continue
-                    if (
-                        floats_only
-                        and held is module._parameters
-                        and not tensor.is_floating_point()
-                    ):
-                        continue
-                    restore.append((held, name, tensor))
-                    held[name] = offload.read(name).cpu()  # type: ignore[assignment]
+                    is_bulk = held is module._parameters and not tensor.is_floating_point()
+                    if not (floats_only and is_bulk):
+                        restore.append((held, name, tensor))
+                        # A hook leaves buffers on the device where the module runs.
+                        value = offload.read(name) if tensor.is_meta else tensor
+                        held[name] = value.cpu()  # type: ignore[assignment]
         yield
     finally:
         for held, name, tensor in restore:

@@ -140,6 +140,12 @@ class NarrowQuantizer(WithholdingQuantizer):
             destination.resume()
         return model
 
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> Any:
+        """What the model's own `dequantize` calls."""
+        from narrowgemm.integrations.dequantizing import dequantize_model  # which imports this
+
+        return dequantize_model(model if dtype is None else model.to(dtype))
+
     @property
     def is_qat_trainable(self) -> bool:
         """Otherwise `Trainer` refuses to train the float parts, such as norms and heads."""

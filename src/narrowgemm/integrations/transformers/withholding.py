@@ -61,7 +61,8 @@ class WithholdingQuantizer(internals.HfQuantizer):
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         module, _, last = param_name.rpartition(".")
-        return self._withheld[module].nbytes if last == _STAND_IN else param.element_size()
+        withheld = self._withheld.get(module) if last == _STAND_IN else None
+        return param.element_size() if withheld is None else withheld.nbytes
 
     def misshapen(self, model: PreTrainedModel) -> list[tuple[str, torch.Size, torch.Size]]:
         """Names, with the shapes loaded and needed. Under a quantiser, 5.17 checks no shape."""
