@@ -164,7 +164,7 @@ def _quantized_product(
     call = Call(
         a,
         weight,
-        groups,
+        groups=groups,
         bias=bias,
         epilogue=epilogue,
         out_dtype=x.dtype,
