@@ -43,7 +43,7 @@ def test_a_token_opens_a_private_model_and_is_never_written(hub, packed, tmp_pat
     model, files = packed
     hub.publish(NAME, files)
     with pytest.raises(CheckpointError, match="401"):
-        ng.from_pretrained(NAME)
+        ng.from_pretrained(NAME, token="")
     loaded = ng.from_pretrained(NAME, token=f"{TOKEN}\n", cache_dir=tmp_path / "cache")
     assert_same(loaded, model)
     assert loaded.name_or_path == NAME and DRAFT not in hub.downloads

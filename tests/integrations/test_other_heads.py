@@ -103,6 +103,16 @@ def test_layers_may_be_left_out_but_not_invented(dense):
         ng.from_pretrained(folder, num_hidden_layers=3)
 
 
+def test_draft_layers_go_with_the_layers_that_are_left_out(tmp_path):
+    saved(tiny_model("llama", num_hidden_layers=3), tmp_path)
+    changes = {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    edit_json(tmp_path / "config.json", lambda config: config.update(changes))
+    with pytest.warns(UserWarning, match="no place for"):
+        short = ng.from_pretrained(tmp_path, num_hidden_layers=1)
+    ng.save_pretrained(short, tmp_path / "out")
+    assert not any(".layers.2." in name for name in ng.checkpoint.load(tmp_path / "out"))
+
+
 @pytest.mark.parametrize("lost", ["lm_head.weight", "model.norm.weight"])
 def test_a_request_excuses_no_damage(dense, tmp_path, lost):
     tensors = load_file(dense[1] / "model.safetensors")

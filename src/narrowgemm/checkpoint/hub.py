@@ -46,9 +46,9 @@ class HubOptions:
         if isinstance(self.token, str):
             # A token that is read from a file ends in a newline. An HTTP client refuses a header
             # with that or any other odd character, and quotes the header in its error.
-            object.__setattr__(self, "token", self.token.strip())
-            if not re.fullmatch(r"[!-~]+", self.token):
-                raise ValueError("token is empty, or holds a space or a character beyond ASCII")
+            object.__setattr__(self, "token", (token := self.token.strip()) or None)
+            if not re.fullmatch(r"[!-~]*", token):
+                raise ValueError("token holds a space, or a character that is not printable ASCII")
         if self.cache_dir is not None:  # files are fetched later too, from another working folder
             object.__setattr__(self, "cache_dir", Path(self.cache_dir).expanduser().absolute())
 

@@ -17,6 +17,7 @@ from narrowgemm.conventions import OPTIONAL_PARTS
 from narrowgemm.errors import wrong_type
 from narrowgemm.integrations.transformers.configs import config_from, is_known, overridden
 from narrowgemm.integrations.transformers.internals import tied_weights
+from narrowgemm.integrations.transformers.leftovers import is_harmless
 from narrowgemm.integrations.transformers.skeleton import Skeleton
 
 
@@ -76,7 +77,13 @@ def requested(
     kept, dropped, resized = {}, [], set()
     for name, entry in reader.entries.items():
         own, before = skeleton.own_name(name)[0], stored.own_name(name)[0]
-        if _has_place(stored, name) and not _has_place(skeleton, name):
+        if _has_place(stored, name):
+            is_dropped = not _has_place(skeleton, name)
+        else:  # such as a draft layer, which is numbered on from the checkpoint's own layers
+            was_harmless = is_harmless(stored.model, before, entry.shape)
+            fits = _has_place(skeleton, name) or is_harmless(skeleton.model, own, entry.shape)
+            is_dropped = was_harmless and not fits
+        if is_dropped:
             dropped.append(entry)
         elif ignore_mismatched_sizes and _shape(skeleton, own) != _shape(stored, before):
             resized.add(own)
