@@ -239,3 +239,132 @@ def torchao_class(name, **options):
 
 def torchao(name, **options):
     return {"quant_method": "torchao", "quant_type": {"default": torchao_class(name, **options)}}
+
+
+# Tiny configs. Every expert takes every token, so that rounding an input cannot change the routing.
+
+_TOKENS = {"vocab_size": 96, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_BLOCKS = _TOKENS | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+_BLOCKS |= {"num_attention_heads": 2, "tie_word_embeddings": False}
+_DENSE = _BLOCKS | {"num_key_value_heads": 2, "head_dim": 32}
+_LOCAL = _DENSE | {"num_local_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_ROUTED = _DENSE | {"n_routed_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_QWEN = _DENSE | {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_LATENT = {key: each for key, each in _ROUTED.items() if key != "head_dim"}
+_LATENT |= {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
+_LATENT |= {"v_head_dim": 32, "first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+_TOWER |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [6, 6, 4]}
+
+
+def _config(model_type, architecture, entries, **more):
+    return entries | more | {"model_type": model_type, "architectures": [architecture]}
+
+
+def _multimodal(model_type, architecture, text, tower, **more):
+    parts = {"text_config": text, "vision_config": tower, "tie_word_embeddings": False}
+    return _config(model_type, architecture, parts, **more)
+
+
+CONFIGS = {
+    "llama": _config("llama", "LlamaForCausalLM", _DENSE),
+    "falcon": _config("falcon", "FalconForCausalLM", _BLOCKS, bias=True),
+    "qwen3_moe": _config("qwen3_moe", "Qwen3MoeForCausalLM", _QWEN),
+    "deepseek_v3": _config("deepseek_v3", "DeepseekV3ForCausalLM", _LATENT),
+    "deepseek_v4": _config(
+        "deepseek_v4",
+        "DeepseekV4ForCausalLM",
+        _ROUTED | {"num_key_value_heads": 1, "head_dim": 64, "qk_rope_head_dim": 16},
+        q_lora_rank=64,
+        o_lora_rank=64,
+        o_groups=2,
+        num_hash_layers=0,
+        compress_ratios=[0],
+    ),
+    "minimax_m2": _config("minimax_m2", "MiniMaxM2ForCausalLM", _LOCAL, rotary_dim=16),
+    "gpt_oss": _config("gpt_oss", "GptOssForCausalLM", _LOCAL, intermediate_size=64),
+    # Its tokens choose one expert, since the packed module must find that choice by itself.
+    "llama4": _config(
+        "llama4_text", "Llama4ForCausalLM", _LOCAL, num_experts_per_tok=1, intermediate_size=32
+    ),
+    "nemotron_h": _config(
+        "nemotron_h",
+        "NemotronHForCausalLM",
+        {key: each for key, each in _ROUTED.items() if key != "num_hidden_layers"},
+        layers_block_type=["mamba", "moe", "attention"],
+        mamba_num_heads=4,
+        mamba_head_dim=32,
+        n_groups=1,
+        ssm_state_size=16,
+        chunk_size=8,
+        moe_shared_expert_intermediate_size=32,
+    ),
+    "qwen3_vl_moe": _multimodal(
+        "qwen3_vl_moe",
+        "Qwen3VLMoeForConditionalGeneration",
+        _QWEN | {"moe_intermediate_size": 32, "rope_parameters": _SECTIONS},
+        _QWEN_TOWER | {"out_hidden_size": 64, "deepstack_visual_indexes": []},
+    ),
+    "mistral4": _multimodal(
+        "mistral3",
+        "Mistral3ForConditionalGeneration",
+        _LATENT | {"model_type": "mistral4"},
+        _TOWER | {"model_type": "pixtral", "head_dim": 16},
+    ),
+    "kimi_k25": _multimodal(
+        "kimi_k25",
+        "Kimi_K25ForConditionalGeneration",
+        _LATENT | {"model_type": "deepseek_v3"},
+        _TOWER,
+        projection_hidden_size=32,
+    ),
+    "minimax_m3": _multimodal(
+        "minimax_m3_vl",
+        "MiniMaxM3SparseForConditionalGeneration",
+        _LOCAL | {"shared_intermediate_size": 96, "rotary_dim": 16, "mlp_layer_types": ["sparse"]},
+        _TOWER,
+        projector_hidden_size=32,
+    ),
+    "step": _multimodal(
+        "step3p7",
+        "Step3p7ForConditionalGeneration",
+        _ROUTED
+        | {"share_expert_dim": 32, "mlp_layer_types": ["sparse"], "num_local_experts": 3}
+        | {"swiglu_limits": [1.0], "sliding_window": 8},
+        _TOWER,
+    ),
+    "ernie_vl": _multimodal(
+        "ernie4_5_vl_moe",
+        "Ernie4_5_VLMoeForConditionalGeneration",
+        _DENSE
+        | {"moe_num_experts": 2, "moe_k": 2, "moe_intermediate_size": [64, 32]}
+        | {"mlp_layer_types": ["sparse"], "rope_parameters": _SECTIONS},
+        _QWEN_TOWER,
+    ),
+    "inkling": _multimodal(
+        "inkling_mm_model",
+        "InklingForConditionalGeneration",
+        _ROUTED
+        | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 32}
+        | {"mlp_layer_types": ["sparse"], "rel_extent": 16},
+        {"text_hidden_size": 64, "hidden_size": 32, "num_hidden_layers": 4, "patch_size": 4},
+        audio_config={"text_hidden_size": 64, "n_mel_bins": 2, "mel_vocab_size": 4},
+    ),
+    "ergo": _config(
+        "ergo", "ErgoForCausalLM", _QWEN, num_dense_blocks=0, shared_intermediate_size=32
+    ),
+}
+
+
+def is_available(family):
+    """Older releases of transformers lack the newer families."""
+    import transformers
+
+    return hasattr(transformers, CONFIGS[family]["architectures"][0])
+
+
+@torch.no_grad()
+def text_logits(model):
+    return model(input_ids=torch.arange(3, 17).view(2, 7), use_cache=False).logits

@@ -36,6 +36,10 @@ class ModelView:
         """Adds the tied weights that are not stored, since a mix of formats may untie them."""
         return dict(tensors)
 
+    def with_stacks(self, tensors: Mapping[str, Stored], options: Options) -> dict[str, Stored]:
+        """Where the model rearranges tensors into a stack that is to be packed, that stack."""
+        return dict(tensors)
+
     def saved_names(
         self, tensors: Mapping[str, Stored], roles: Mapping[str, Role]
     ) -> dict[str, str]:

@@ -159,19 +159,21 @@ class Prescaled(Stored):
     """A weight whose input is first multiplied by a factor on each column, as AWQ leaves some.
 
     No format has room for such factors. So it reads as a float weight, with them multiplied in.
+    `factors` is None for an expert that has none, and is unpacked only to run with those that do.
     """
 
     weight: PackedWeight
-    factors: Stored
+    factors: Stored | None
 
     @classmethod
-    def of(cls, weight: PackedWeight, factors: Stored) -> "Prescaled":
+    def of(cls, weight: PackedWeight, factors: Stored | None) -> "Prescaled":
         data = weight.data
         return cls(data.name, data.version, torch.float32, weight.shape, 0, weight, factors)
 
     def scale_faults(self) -> list[str]:
-        is_finite = bool(self.factors.read().isfinite().all())
+        is_finite = self.factors is None or bool(self.factors.read().isfinite().all())
         return self.weight.scale_faults() + [f"{self.factors} holds NaN or Inf"] * (not is_finite)
 
     def read(self) -> Tensor:
-        return self.weight.read().dequantize() * self.factors.read().float()
+        values = self.weight.read().dequantize()
+        return values if self.factors is None else values * self.factors.read().float()

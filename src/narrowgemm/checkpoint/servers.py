@@ -52,6 +52,7 @@ _SGLANG = _Accepted(
 _SGLANG_FINDS_MXFP4_EXPERTS = {"deepseek_v2", "deepseek_v3", "deepseek_v32", "qwen3_5_moe_text"}
 # Both build these in float: the indexer and the compressors of DeepSeek's sparse attention.
 _BUILT_IN_FLOAT = re.compile(r"\bindexer\.(wk|weights_proj)$|\bcompressor\.")
+_BLOCK_DIAGONAL = re.compile(r"\.wo_a$")  # of DeepSeek-V4
 _LLAMA4_PERMUTED = re.compile(r"\blayers\.\d+\.self_attn\.[qk]_proj$")
 # vLLM quantises the head of these, if a target names it. Some other models' heads stay in float.
 _VLLM_PACKS_HEAD = {
@@ -81,6 +82,9 @@ def vllm_verdict(contents: Contents, hazards: Hazards) -> Verdict:
 
     def failures() -> Iterator[str]:
         yield from _failures_of_both(contents, _VLLM)
+        for layer in contents.packed.values() if "falcon" in contents.model_types else ():
+            if layer.name.endswith("query_key_value") and block_sides(layer.format)[0] > 1:
+                yield f"it sorts the rows of {layer.name} by head, and a tile spans several"
         for name in filter(_is_head, contents.packed):
             if not _vllm_packs_head(contents, contents.packed[name]):
                 yield f"it may build {name} in float"
@@ -157,6 +161,10 @@ def _misreadings_of_both(contents: Contents, hazards: Hazards) -> Iterator[str]:
             yield "it gives experts in FP8 tiles a kernel that takes no calibrated input scale"
         if _is_router(layer.name, mixtures) or _BUILT_IN_FLOAT.search(layer.name):
             yield f"it builds {layer.name} in float, and drops its scales"
+        if layer.member and layer.member.projection == conventions.GATE_UP:
+            yield f"it expects the gate and up of {layer.name} apart"
+        if _BLOCK_DIAGONAL.search(layer.name) and format != _FP8_TILES:
+            yield f"it reads {layer.name} directly, and only in float or in FP8 tiles"
         if "gpt2" in model_types and format.element == "e4m3":
             yield "it transposes GPT-2's FP8 weights, and not their scales"
 

@@ -1,7 +1,8 @@
 """`Experts`: the experts of a mixture, called as transformers calls its fused ones."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -14,9 +15,10 @@ from narrowgemm.nn.float_tools import refuse_float_tools
 from narrowgemm.nn.fused import UnknownExperts, describe_experts
 from narrowgemm.nn.inputs import autocast, check_routed, grouped_product, shaped_like
 from narrowgemm.nn.linear import FETCH, GroupedLinear, Operands
+from narrowgemm.nn.own_steps import NORM, ExpertActivation, OwnGate, is_gated
 from narrowgemm.nn.settings import Settings
 from narrowgemm.nn.weighted import bias_for
-from narrowgemm.operands.epilogue import Epilogue, Gated
+from narrowgemm.operands.epilogue import Epilogue
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops.experts import SWIGLU, moe
 from narrowgemm.ops.products import grouped_gemm
@@ -24,6 +26,8 @@ from narrowgemm.ops.routing import combine, route
 
 # The factors A [E, r, K] and B [E, N, r] of a low-rank update to a stack of weights.
 Update = tuple[Tensor, Tensor]
+# A last step before the experts' results are summed. It takes their rows, and each expert's count.
+Finish = Callable[[Tensor, Tensor], Tensor]
 
 
 class Experts(torch.nn.Module):
@@ -46,7 +50,7 @@ class Experts(torch.nn.Module):
         self,
         gate_up: GroupedLinear,
         down: GroupedLinear,
-        activation: Gated | str | None = SWIGLU,
+        activation: ExpertActivation | None = SWIGLU,
         *,
         precision: str | None = None,
         batch_invariant: bool | None = None,
@@ -57,8 +61,10 @@ class Experts(torch.nn.Module):
                 raise wrong_type(name, layer, "a GroupedLinear")
             if layer.format is None:
                 raise ValueError(f"{name} trains under a recipe; expected a packed GroupedLinear")
-        self.activation = Epilogue(activation=activation).activation
-        widening = 2 if isinstance(activation, Gated) else 1
+        if not isinstance(activation, OwnGate):
+            Epilogue(activation=activation)  # which checks it
+        self.activation = activation
+        widening = 2 if is_gated(activation) else 1
         if gate_up.packed.shape[:2] != (down.num_groups, widening * down.in_features):
             raise ValueError(
                 f"gate_up has shape {tuple(gate_up.packed.shape)}; expected "
@@ -97,7 +103,14 @@ class Experts(torch.nn.Module):
             GroupedLinear.from_weight(weight, bias_for(bias, options), weights=weights, **options)
             for weight, bias in (fused.gate_up.k_last(), fused.down.k_last())
         ]
-        return cls(gate_up, down, fused.activation).train(experts.training)
+        if fused.takes_routing and not fused.has_norm:
+            return cls(gate_up, down, fused.activation).train(experts.training)
+        from narrowgemm.nn.expert_kinds import packed_experts  # whose classes derive from this one
+
+        packed: Any = packed_experts(fused, experts, gate_up, down)
+        if fused.has_norm:
+            packed.add_module(NORM, copy.deepcopy(packed.get_submodule(NORM)))
+        return packed.train(experts.training)
 
     @property
     def precision(self) -> str:
@@ -179,7 +192,11 @@ class Experts(torch.nn.Module):
             self.activation,
             self._settings(),
             updates=updates,
+            finish=self._finish(),
         )
+
+    def _finish(self) -> Finish | None:
+        return None
 
 
 def experts_product(
@@ -188,14 +205,19 @@ def experts_product(
     weights: Tensor,
     operands: tuple[Operands, Operands],
     formats: Sequence[Format | None],
-    activation: Gated | str | None,
+    activation: ExpertActivation | None,
     settings: Settings,
     expert_map: Tensor | None = None,
     updates: Sequence[Update | None] = (None, None),
+    finish: Finish | None = None,
 ) -> Tensor:
     """`moe`, where each of the two products may have its own input format, scales and update."""
     gate_up, down = operands
-    if not any(updates) and _has_one_dynamic_format(formats, gate_up.input_scale, down.input_scale):
+    own_gate, activation = (
+        (activation, None) if isinstance(activation, OwnGate) else (None, activation)
+    )
+    is_plain = own_gate is None and finish is None and not any(updates)
+    if is_plain and _has_one_dynamic_format(formats, gate_up.input_scale, down.input_scale):
         return moe(
             x,
             gate_up.weight,
@@ -215,8 +237,8 @@ def experts_product(
     routing = route(ids.reshape(count, top_k), down.weight.shape[0], expert_map)
     groups = Groups.from_sizes(routing.sizes)
     rows = x.reshape(count, x.shape[-1])[routing.tokens]
-    for format, (weight, bias, scale), each, update in zip(
-        formats, operands, (activation, None), updates, strict=True
+    for format, (weight, bias, scale), each, gate, update in zip(
+        formats, operands, (activation, None), (own_gate, None), updates, strict=True
     ):
         epilogue = Epilogue(activation=each)
         if update is not None:
@@ -225,6 +247,10 @@ def experts_product(
         rows = grouped_product(
             rows, format, scale, weight, bias, groups, epilogue=epilogue, settings=settings
         )
+        if gate is not None:
+            rows = gate(rows, settings.batch_invariant)
+    if finish is not None:
+        rows = finish(rows, routing.sizes)
     return combine(rows, routing.places, weights.reshape(count, top_k))
 
 

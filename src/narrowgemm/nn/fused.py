@@ -4,6 +4,7 @@ Names and shapes only suggest candidates. One is accepted if it gives what the m
 does on random weights, so an unfamiliar variant is refused rather than guessed at.
 """
 
+import contextlib
 import copy
 import inspect
 import itertools
@@ -16,8 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from narrowgemm.conventions import DOWN, FIRST_STACKS
+from narrowgemm.conventions import DOWN, FIRST_STACKS, HIDDEN_SIZE_NAMES
 from narrowgemm.enums import ACTIVATIONS
+from narrowgemm.nn.own_steps import NORM, ExpertActivation, OwnGate, has_norm, normalized
 from narrowgemm.operands.epilogue import Gated
 from narrowgemm.passes.activations import activated
 
@@ -51,11 +53,22 @@ class Matrix(NamedTuple):
 
 
 class FusedExperts(NamedTuple):
-    """The module's forward is `moe` over these."""
+    """The module's forward is `moe` over these, but for what the last three fields say.
+
+    Attributes:
+        takes_routing: otherwise it is given equally many rows for each expert, and sums nothing.
+        has_norm: whether each expert's result goes through the module's `NORM`.
+    """
 
     gate_up: Matrix
     down: Matrix
-    activation: Gated | str
+    activation: ExpertActivation
+    takes_routing: bool = True
+    has_norm: bool = False
+
+    @property
+    def is_moe(self) -> bool:
+        return self.takes_routing and not self.has_norm and not isinstance(self.activation, OwnGate)
 
 
 def holds_experts(module: Module) -> bool:
@@ -74,13 +87,19 @@ def describe_experts(module: Module) -> FusedExperts:
     tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     first = next(name for name in FIRST_STACKS if name in tensors)
     others = tensors.keys() - {first, f"{first}_bias", DOWN, f"{DOWN}_bias"}
+    if has_norm(module):
+        others -= {f"{NORM}.{name}" for name, _ in module.get_submodule(NORM).named_parameters()}
     if others:
         raise UnknownExperts(f"it also holds {', '.join(sorted(others))}")
     if any(isinstance(child, torch.nn.Dropout) and child.p for child in module.modules()):
         raise UnknownExperts("it applies dropout")
     reason = "the shapes of its weights do not fit each other"
-    # Small weights are quick. A forward that relies on its own sizes needs them at full size.
-    for most in (_SMALL, (math.inf, math.inf)):
+    takes_routing = _takes_routing(module)
+    if not takes_routing and tensors.keys() != {first, DOWN}:
+        raise UnknownExperts("it takes no routing, and holds more than two stacks of weights")
+    # Small weights are quick. A forward that relies on its own sizes needs them at full size, which
+    # is too slow if it runs every expert.
+    for most in (_SMALL, (math.inf, math.inf))[: 1 + takes_routing]:
         ran = False
         for transposed in (False, True):
             gate_up, down = [
@@ -93,7 +112,7 @@ def describe_experts(module: Module) -> FusedExperts:
                 reason = str(error) or reason
                 continue
             if activation is not None:
-                return FusedExperts(gate_up, down, activation)
+                return FusedExperts(gate_up, down, activation, takes_routing, has_norm(module))
             ran = True
         if ran:
             raise UnknownExperts("it does not compute what moe does, with any of moe's activations")
@@ -103,7 +122,7 @@ def describe_experts(module: Module) -> FusedExperts:
 @torch.no_grad()
 def _identify(
     module: Module, gate_up: Matrix, down: Matrix, most: tuple[float, float]
-) -> Gated | str | None:
+) -> ExpertActivation | None:
     """The activation that explains the module's result, if any. Raises if it cannot be run so."""
     (experts, rows, width), down_shape = gate_up.k_last()[0].shape, down.k_last()[0].shape
     inner = down_shape[2]
@@ -118,23 +137,43 @@ def _identify(
     weights = _random(ids.shape, generator).abs() + 0.5
     x = _random((len(ids), width), generator)
     x *= x.new_tensor(_MAGNITUDES)[:, None] / math.sqrt(width)
+    twin = _twin(module, (gate_up, down), width, generator)
     try:
-        expected = _own_forward(module, (gate_up, down), x.clone(), ids.clone(), weights.clone())
+        expected = _own_forward(twin, experts, x.clone(), ids.clone(), weights.clone())
     except Exception as error:  # whatever code of unknown origin may raise
-        raise UnknownExperts(
-            f"its forward failed on (hidden_states, top_k_index, top_k_weights): {error}"
-        ) from error
+        arguments = "hidden_states" + ", top_k_index, top_k_weights" * _takes_routing(module)
+        raise UnknownExperts(f"its forward failed on ({arguments}): {error}") from error
     if not isinstance(expected, Tensor) or expected.shape != x.shape:
         return None
-    candidates: list[Gated | str] = list(_gates(module) if is_gated else ACTIVATIONS)
-    results = x.new_zeros(len(candidates), *x.shape)
-    for expert in chosen:
-        hidden = _project(gate_up, expert, x)
-        inner_values = torch.stack([activated(hidden, each) for each in candidates])
-        share = (weights * (ids == expert)).sum(1, keepdim=True)
-        results += share * _project(down, expert, inner_values)
-    misses = ((results - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).amax(-1)
-    return candidates[int(misses.argmin())] if misses.min() < _TOLERANCE else None
+
+    def best_of(candidates: Sequence[ExpertActivation]) -> ExpertActivation | None:
+        results = x.new_zeros(len(candidates), *x.shape)
+        for expert in chosen:
+            hidden = _project(gate_up, expert, x)
+            inner_values = torch.stack([activate(hidden, each) for each in candidates])
+            rows = _project(down, expert, inner_values).flatten(0, 1)
+            if has_norm(module):
+                rows = normalized(type(module), twin, rows, ids.new_full((len(rows),), expert))
+            results += (weights * (ids == expert)).sum(1, keepdim=True) * rows.view_as(results)
+        errors = (results - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
+        misses = errors.amax(-1)
+        return candidates[int(misses.argmin())] if misses.min() < _TOLERANCE else None
+
+    found = best_of(list(_gates(module) if is_gated else ACTIVATIONS))
+    # The module's own gate is the last resort, since no kernel can fuse it.
+    if found is None and is_gated and _takes_routing(module) and (own := OwnGate.of(module)):
+        with contextlib.suppress(Exception):  # it may need the weights, which its twin lacks
+            return best_of([own])
+    return found
+
+
+def activate(x: Tensor, activation: ExpertActivation | None) -> Tensor:
+    return activation(x) if isinstance(activation, OwnGate) else activated(x, activation)
+
+
+def _takes_routing(module: Module) -> bool:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return len(parameters) != 2 or any(each.kind == each.VAR_POSITIONAL for each in parameters)
 
 
 def _random(shape: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -148,17 +187,41 @@ def _random_like(matrix: Matrix, shape: tuple[int, int, int], generator: torch.G
     return matrix._replace(weight=weight.mT if matrix.transposed else weight, bias=bias)
 
 
-def _own_forward(module: Module, matrices: Sequence[Matrix], *arguments: Tensor) -> object:
+def _twin(
+    module: Module, matrices: Sequence[Matrix], width: int, generator: torch.Generator
+) -> Module:
+    """The module with these weights, for tokens of `width`."""
     twin = copy.copy(module)
-    parameters = vars(twin)["_parameters"] = dict(module._parameters)
+    state = vars(twin)
+    parameters = state["_parameters"] = dict(module._parameters)
     for matrix in matrices:
         parameters |= {matrix.name: matrix.weight, matrix.bias_name: matrix.bias}
-    forward = type(module).forward
-    if hasattr(module, "has_gate"):
+    real = matrices[0]._replace(weight=getattr(module, matrices[0].name)).k_last()[0].shape[-1]
+    state.update({name: width for name in HIDDEN_SIZE_NAMES if state.get(name) == real})
+    if has_norm(module):
+        norm = copy.copy(module.get_submodule(NORM))
+        vars(norm).update(vars(Module()))
+        vars(norm).pop("forward", None)  # accelerate's, which would fetch the real weights
+        for name, each in module.get_submodule(NORM).named_parameters(recurse=False):
+            vars(norm)[name] = _random((*each.shape[:-1], width), generator)
+        state["_modules"] = module._modules | {NORM: norm}
+    return twin
+
+
+def _own_forward(twin: Module, count: int, x: Tensor, ids: Tensor, weights: Tensor) -> object:
+    forward = type(twin).forward
+    if hasattr(twin, "has_gate"):
         # transformers wraps the plain definition in a choice among kernels, which take no float64.
         forward = inspect.unwrap(forward)
     with torch.device("cpu"):
-        return forward(twin, *arguments)
+        if _takes_routing(twin):
+            return forward(twin, x, ids, weights)
+        # Each slot gets a row of its own. All other rows are zero, and must add nothing to the sum.
+        slots = torch.arange(ids.numel()).view_as(ids)
+        rows, shares = x.new_zeros(count, *ids.shape, x.shape[1]), x.new_ones(count, ids.numel())
+        rows.flatten(1, 2)[ids, slots], shares[ids, slots] = x[:, None], weights
+        results = forward(twin, rows.flatten(0, 2)).view_as(rows)
+        return (results * shares.view(count, *ids.shape, 1)).sum((0, 2))
 
 
 def _project(matrix: Matrix, expert: int, x: Tensor) -> Tensor:

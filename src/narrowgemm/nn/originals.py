@@ -8,8 +8,8 @@ from torch.nn import Module
 from narrowgemm.conventions import DOWN, FIRST_STACKS, UP
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.fused import describe_experts, holds_experts
+from narrowgemm.nn.own_steps import is_gated
 from narrowgemm.nn.weighted import Weighted
-from narrowgemm.operands.epilogue import Gated
 
 # A plain attribute is outside `state_dict` and untouched by `.to()`, and is copied and pickled.
 ORIGINAL = "narrowgemm_original"
@@ -73,7 +73,7 @@ def packed_matrices(module: Module) -> dict[str, Weighted]:
         return {} if module.format is None else {"weight": module}
     if not isinstance(module, Experts):
         return {}
-    first = FIRST_STACKS[0] if isinstance(module.activation, Gated) else UP
+    first = FIRST_STACKS[0] if is_gated(module.activation) else UP
     if (original := original_of(module)) is None:
         return {first: module.gate_up, DOWN: module.down}
     stacks = [name for name in original.parameters if name in (*FIRST_STACKS, DOWN)]

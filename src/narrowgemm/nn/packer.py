@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from narrowgemm.nn.block_diagonal import BlockDiagonalLinear, is_block_diagonal
 from narrowgemm.nn.embedding import Embedding, standing_in
-from narrowgemm.nn.experts import Experts
+from narrowgemm.nn.expert_kinds import packed_experts
 from narrowgemm.nn.fused import Matrix
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.offloading import Offload
@@ -27,6 +28,8 @@ def packed_layer(
     """The layer for one of a float module's matrices. It takes the keywords of `from_weight`."""
     if isinstance(module, torch.nn.Embedding):
         return standing_in(Embedding.from_weight(weight, bias, **options), module)
+    if is_block_diagonal(module):
+        return BlockDiagonalLinear.from_weight(weight, bias, **options)
     return (Linear if weight.ndim == 2 else GroupedLinear).from_weight(weight, bias, **options)
 
 
@@ -87,7 +90,7 @@ class Packer:
         first, *rest = [self._pack_matrix(layer, index) for index in range(len(layer.matrices))]
         if layer.experts is None:
             return first
-        return Experts(first, rest[0], layer.experts.activation)  # type: ignore[arg-type]
+        return packed_experts(layer.experts, layer.module, first, rest[0])  # type: ignore[arg-type]
 
     def _pack_matrix(self, layer: Layer, index: int) -> Weighted:
         matrix, packing = layer.matrices[index], self.packings[layer][index]
@@ -95,7 +98,9 @@ class Packer:
         weight, bias = values.k_last()
         options = {"activations": packing.activations, "dtype": weight.dtype}
         if (first := self._packed.get(key)) is not None:
-            tied = packed_layer(layer.module, first.packed, bias, **options)
+            tied = packed_layer(
+                layer.module, first.packed, bias, input_scale=first.input_scale, **options
+            )
             packed_holder(tied).tie(tied, first)
             return tied
         self._amax(layer, values)

@@ -14,9 +14,9 @@ from narrowgemm.nn.mixing import Candidate, covering_names, require_effect
 from narrowgemm.nn.names import matches
 from narrowgemm.nn.optional_parts import Part, is_pretrained, optional_parts, parts_around
 from narrowgemm.nn.options import Options, Packing
+from narrowgemm.nn.own_steps import is_gated
 from narrowgemm.nn.training import TrainingConv1D, TrainingExperts
 from narrowgemm.nn.walking import ADAPTERS, Layer, check_skip, modules_of, walk
-from narrowgemm.operands.epilogue import Gated
 
 # A layer, and the index of one of its matrices.
 _Key = tuple[Layer, int]
@@ -140,8 +140,11 @@ def _part_names(layer: Layer, index: int) -> Iterator[list[str]]:
     if layer.experts is None:
         yield whole
         return
-    is_gated = isinstance(layer.experts.activation, Gated)
-    firsts = [conventions.GATE, conventions.UP] if is_gated else [conventions.UP]
+    firsts = (
+        [conventions.GATE, conventions.UP]
+        if is_gated(layer.experts.activation)
+        else [conventions.UP]
+    )
     for expert in range(len(matrix.weight)):
         for projection in [conventions.DOWN] if index else firsts:
             own = [f"{name}.{expert}.{projection}.weight".lstrip(".") for name in layer.names]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.nn import Module
 
-from narrowgemm.nn.fused import FusedExperts, Matrix
+from narrowgemm.nn.fused import FusedExperts, Matrix, activate
 from narrowgemm.nn.inputs import check_routed, shaped_like
 from narrowgemm.nn.linear import Linear
 from narrowgemm.nn.offloading import offloads
@@ -14,7 +14,6 @@ from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe
 from narrowgemm.nn.walking import Layer, Report, find_layers, replace, require_layers
 from narrowgemm.operands.groups import Groups
 from narrowgemm.ops.routing import combine, route
-from narrowgemm.passes.activations import activated
 
 
 def convert_for_training(
@@ -40,6 +39,10 @@ def convert_for_training(
     """
     recipe = as_recipe(recipe)
     layers, left = find_layers(model, skip)
+    for layer in layers:
+        if layer.experts and not layer.experts.is_moe:
+            left |= dict.fromkeys(layer.names, "a recipe trains only experts that moe computes")
+    layers = [layer for layer in layers if layer.names[0] not in left]
     require_layers(layers, left, "convert")
     offloaded = offloads(model)
     for layer in layers:
@@ -105,7 +108,7 @@ class TrainingExperts(Module):
             tokens, *self._matrix(self._first_name), groups, routing.tokens
         )
         rows = self.down_product(
-            activated(inner, self.activation), *self._matrix("down_proj"), groups
+            activate(inner, self.activation), *self._matrix("down_proj"), groups
         )
         y = combine(rows, routing.places, top_k_weights.reshape(choices))
         return shaped_like(hidden_states, y).to(hidden_states.dtype)

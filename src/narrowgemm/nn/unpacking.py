@@ -25,7 +25,7 @@ from narrowgemm.operands.stored_bits import PLAIN_TYPES
 # What a packed module has beyond a plain Module. The float module's own then come back.
 _PACKED_ATTRIBUTES = (
     *("_holder", "format", "activations", "recipe", "in_features", "out_features"),
-    *("activation", "num_experts", "_row_format", ORIGINAL, OWN_SCALE),
+    *("activation", "num_experts", "float_class", "_row_format", ORIGINAL, OWN_SCALE),
 )
 
 

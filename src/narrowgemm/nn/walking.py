@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from narrowgemm.conventions import OUTPUT_HEADS
+from narrowgemm.conventions import OUTPUT_HEADS, PLAIN_LINEARS
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.nn.fused import (
@@ -243,7 +243,7 @@ def _own_methods(kind: type) -> list[str]:
     return sorted(
         name
         for base in kind.__mro__
-        if base not in torch.nn.Linear.__mro__
+        if base not in torch.nn.Linear.__mro__ and base.__name__ not in PLAIN_LINEARS
         for name, value in vars(base).items()
         if (callable(value) or isinstance(value, property)) and name not in _HARMLESS_METHODS
     )

@@ -3,7 +3,7 @@
 Pickled models hold these classes, so their module, names and fields must stay.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry, Reader
 from narrowgemm.formats.format import Format
-from narrowgemm.integrations.transformers.assembly import Source
+from narrowgemm.integrations.transformers.sources import Source
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 
 # A plain attribute is outside `state_dict` and untouched by `.to()`, and is copied and pickled.
@@ -109,16 +109,26 @@ def _inputs_of(weight: PackedWeight) -> Inputs | None:
 
 def _layer_inputs(module: str, source: Source) -> Iterator[tuple[str, Inputs | None]]:
     if source.stack is None:
-        yield f"{module}.weight", _inputs_of(source.weights[0])
-    elif source.is_whole:
-        whole = _inputs_of(source.weights[0])
-        for expert in range(source.weights[0].shape[0]):
+        yield f"{module}.weight", _shared_inputs(source.weights)
+        return
+    whole = _inputs_of(source.weights[0])
+    for expert in range(source.weights[0].shape[0] if source.is_whole else len(source.parts)):
+        for index, projection in enumerate(source.stack.projections):
             own = whole
-            if whole and whole.scale is not None and whole.scale.ndim:
+            if not source.is_whole:
+                parts = source.parts[expert]
+                own = _shared_inputs(parts if source.rows is not None else [parts[index]])
+            elif whole and whole.scale is not None and whole.scale.ndim:
                 own = Inputs(whole.format, whole.scale[expert])
-            for projection in source.stack.projections:
-                yield experts.Member(module, expert, projection).name, own
-    else:
-        for expert, weights in enumerate(source.parts):
-            for projection, weight in zip(source.stack.projections, weights, strict=True):
-                yield experts.Member(module, expert, projection).name, _inputs_of(weight)
+            yield experts.Member(module, expert, projection).name, own
+
+
+def _shared_inputs(weights: Sequence[PackedWeight]) -> Inputs | None:
+    """Of weights that are joined into one. The largest of their scales clips none of them."""
+    first, *others = declared = [_inputs_of(weight) for weight in weights]
+    if first is None or any(each is None or each.format != first.format for each in others):
+        return None
+    scales = [each.scale for each in declared if each and each.scale is not None]
+    return Inputs(
+        first.format, max(scales, key=Tensor.item) if len(scales) == len(weights) else None
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,21 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import GENERATION_CONFIG, WEIGHTS_KEY
-from narrowgemm.checkpoint.methods import KEY
+from narrowgemm.checkpoint.methods import KEY, OLDER_KEY
 from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.conventions import MODEL_TYPE_ALIASES
 from narrowgemm.errors import unknown_keyword
 from narrowgemm.integrations.transformers.sizes import check_counts
 
-# The first two describe the folder, and not the model. The others name code: transformers fetches
+# The first three describe the folder, and not the model. The others name code: transformers fetches
 # and runs a kernel from any repository that an implementation names.
-_DROPPED = (KEY, WEIGHTS_KEY, "auto_map", "attn_implementation", "experts_implementation")
+_DROPPED: tuple[str, ...] = (KEY, OLDER_KEY, WEIGHTS_KEY)
+_DROPPED += ("auto_map", "attn_implementation", "experts_implementation")
 
 
 def is_known(section: Section) -> bool:
     """Whether transformers has a class for the config's model, be the rest right or wrong."""
+    section = _in_own_names(section)
     model_type, names = section.entries.get("model_type"), section.entries.get("architectures")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         return False
@@ -34,7 +38,7 @@ def is_known(section: Section) -> bool:
 
 
 def model_class_and_config(reader: Reader) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
-    section = reader.config
+    section = _in_own_names(reader.config)
     if section.get("model_type", str) not in transformers.CONFIG_MAPPING:
         known = f"one that transformers {transformers.__version__} has"
         raise section.fault("model_type", f"{known}, since a checkpoint's own code is never run")
@@ -50,6 +54,7 @@ def model_class_and_config(reader: Reader) -> tuple[type[PreTrainedModel], PreTr
 
 def config_from(section: Section, config_class: type[PreTrainedConfig] | None) -> PreTrainedConfig:
     """Without a class, it is the one that transformers has for the model's type."""
+    section = _in_own_names(section)
     if config_class is None:
         config_class = transformers.CONFIG_MAPPING[
             section.choice("model_type", list(transformers.CONFIG_MAPPING.keys()))
@@ -110,6 +115,23 @@ def blaming(file: Path) -> Iterator[None]:
     except Exception as error:
         cause = "it does not know" if isinstance(error, KeyError) else f"{type(error).__name__}:"
         raise CheckpointError(f"transformers cannot use {file}: {cause} {error}") from error
+
+
+def _in_own_names(section: Section) -> Section:
+    """A model that was published with code of its own may have other names in transformers."""
+    entries = dict(section.entries)
+    model_type, names = entries.get("model_type"), entries.get("architectures")
+    if isinstance(model_type, str) and model_type not in transformers.CONFIG_MAPPING:
+        entries["model_type"] = MODEL_TYPE_ALIASES.get(model_type, model_type)
+    name = names[0] if isinstance(names, list) and names else None
+    if isinstance(name, str) and name not in (known := dir(transformers)):
+        alike = (each for each in known if _letters(each) == _letters(name))
+        entries["architectures"] = [next(alike, name)]
+    return dataclasses.replace(section, entries=entries)
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").lower()
 
 
 def _model_class(section: Section, config_class: type[PreTrainedConfig]) -> type[PreTrainedModel]:

@@ -3,6 +3,7 @@
 When a new release of transformers moves one of them, only this file changes.
 """
 
+import copy
 import functools
 import re
 import sys
@@ -65,7 +66,8 @@ def untie(model: PreTrainedModel, names: Collection[str]) -> None:
     would then match the packed "decoder.weight_e2m1", whose codes would be replaced by floats.
     """
     for prefix, module in model.named_modules():
-        if isinstance(module, PreTrainedModel):
+        # A part that never called `post_init`, such as Inkling's audio model, has no ties.
+        if isinstance(module, PreTrainedModel) and hasattr(module, "all_tied_weights_keys"):
             own = {name.removeprefix(f"{prefix}.") for name in names if name.startswith(prefix)}
             ties = module.get_expanded_tied_weights_keys()
             if ties != (kept := _without(ties, own)):
@@ -91,6 +93,24 @@ def retie(model: PreTrainedModel, own_name: Callable[[str], str]) -> None:
 
 def _without(ties: dict[str, str], names: set[str]) -> dict[str, str]:
     return {follower: leader for follower, leader in ties.items() if not names & {follower, leader}}
+
+
+def converted(
+    converter: WeightConverter,
+    target: str,
+    tensors: dict[str, torch.Tensor],
+    patterns: dict[str, str],
+    model: PreTrainedModel,
+) -> dict[str, torch.Tensor]:
+    """What loading makes of `tensors`, by the model's names. `target` is the first of those.
+
+    `patterns` has the source pattern that each tensor matches. Experts must come in order.
+    """
+    converter = copy.deepcopy(converter)  # it gathers the tensors in itself
+    for name, tensor in tensors.items():
+        converter.add_tensor(target, name, patterns[name], tensor.clone)  # type: ignore[arg-type]
+    results = converter.convert(target, model=model, config=model.config)
+    return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
 
 
 def is_expected_leftover(model: PreTrainedModel, name: str) -> bool:

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 import torch
 
 from narrowgemm.checkpoint.experts import as_member
-from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
-from narrowgemm.checkpoint.packed import PackedWeight
+from narrowgemm.checkpoint.faults import UNKNOWN_LAYOUT, CheckpointError, brief, raise_any
+from narrowgemm.checkpoint.packed import PackedWeight, Prescaled
 from narrowgemm.checkpoint.reader import Entry, Reader
-from narrowgemm.integrations.transformers.assembly import Source, check_shape, sources_of
+from narrowgemm.integrations.transformers.float_stacks import with_float_stacks
 from narrowgemm.integrations.transformers.internals import tied_weights
 from narrowgemm.integrations.transformers.leftovers import is_harmless
+from narrowgemm.integrations.transformers.rearranging import rearranged_sources
 from narrowgemm.integrations.transformers.sizes import check_bytes
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
+from narrowgemm.integrations.transformers.sources import Source, check_shape, sources_of
 from narrowgemm.nn.recipes.history import is_history
 
 _Packed = dict[Place, PackedWeight]
@@ -42,7 +44,11 @@ def place_entries(reader: Reader, skeleton: Skeleton) -> Placement:
     """Reads no tensor."""
     placement, strays = Placement(), []
     packed: _Packed = {}
-    for name, entry in reader.entries.items():
+    entries = with_float_stacks(_with_prescaled(placement, skeleton, reader.entries), skeleton)
+    rearranged, used = rearranged_sources(entries, skeleton)
+    for name, entry in entries.items():
+        if name in used:
+            continue
         own = skeleton.own_name(name)[0]
         if is_history(name):
             placement.histories.append(entry)
@@ -55,20 +61,49 @@ def place_entries(reader: Reader, skeleton: Skeleton) -> Placement:
         elif is_harmless(skeleton.model, own, entry.shape):
             placement.unused[name] = entry
         else:
+            # An exporter may have rebuilt the experts under names of its own.
+            is_expert = isinstance(entry, PackedWeight) and "expert" in name
             strays.append(
-                f"nothing consumed {entry}: the config's {type(skeleton.model).__name__} lacks it, "
-                "so the weights are those of another model"
+                f"nothing consumed {entry}: the config's {type(skeleton.model).__name__} lacks it"
+                + (
+                    f". {UNKNOWN_LAYOUT}"
+                    if is_expert
+                    else ", so the weights are those of another model"
+                )
             )
     raise_any(strays)
     _resolve_ties(placement, skeleton, packed)
-    by_module: dict[str, _Packed] = defaultdict(dict)
+    by_module: dict[str, _Packed] = defaultdict(dict, {each.module: {} for each in rearranged})
     for place, weight in packed.items():
+        if place._replace(member=None) in rearranged:
+            raise CheckpointError(
+                f"{weight} and {rearranged[place._replace(member=None)].weights[0]} are one weight"
+            )
         by_module[place.module][place] = weight
     for module, weights in by_module.items():
-        placement.layers[module] = sources_of(module, skeleton.layers[module], weights)
+        placement.layers[module] = sources_of(module, skeleton.layers[module], weights, rearranged)
     _check_floats(placement, skeleton)
     check_bytes(reader, _unstored(placement, skeleton))
     return placement
+
+
+def _with_prescaled(
+    placement: Placement, skeleton: Skeleton, entries: dict[str, Entry]
+) -> dict[str, Entry]:
+    """Notes each `Prescaled`. A layer's experts run together, so the others become floats too."""
+    prescaled = [name for name, entry in entries.items() if isinstance(entry, Prescaled)]
+    modules = {place.module for name in prescaled if (place := skeleton.place(name))}
+    placement.dequantized += [
+        f"{entries[name]}: AWQ left a factor on each column of its input" for name in prescaled
+    ]
+    others = {
+        name: Prescaled.of(entry, None)
+        for name, entry in entries.items()
+        if modules and isinstance(entry, PackedWeight)
+        if (place := skeleton.place(name)) and place.module in modules
+    }
+    placement.dequantized += [f"{each}: it runs with one that is" for each in others.values()]
+    return entries | others
 
 
 def _weight_name(skeleton: Skeleton, place: Place) -> str:

@@ -152,9 +152,9 @@ def _float_entries(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -
                 f"{name!r} cannot be saved: a {type(model).__name__} has no such layer. "
                 "Adapters are saved by PEFT, apart from the model"
             )
-        # A subclass of torch's Embedding may hold more than its table, such as a norm.
+        # A subclass of torch's Embedding may hold more than its table, and experts a norm.
         for key in module.state_dict():
-            if not (isinstance(module, Embedding) and f"{name}.{key}" in skeleton.state):
+            if not (isinstance(module, Embedding | Experts) and f"{name}.{key}" in skeleton.state):
                 del state[f"{name}.{key}"]
         for matrix, layer in zip(skeleton.layers[name].matrices, _layers_of(module), strict=True):
             if layer.bias is not None:

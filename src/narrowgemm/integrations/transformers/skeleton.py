@@ -24,6 +24,7 @@ from narrowgemm.integrations.transformers.internals import (
     rename_source_key,
     revert_weight_conversion,
 )
+from narrowgemm.nn.block_diagonal import is_block_diagonal
 from narrowgemm.nn.fused import Matrix
 from narrowgemm.nn.options import Options, Packing
 from narrowgemm.nn.selection import is_rewritten, select_layers
@@ -55,7 +56,12 @@ class Skeleton:
         # We leave the output head alone, but a checkpoint may not have.
         for name in self.left:
             linear = self.model.get_submodule(name)
-            if type(linear) is torch.nn.Linear and not is_rewritten(self.model, name):
+            is_known = type(linear) is torch.nn.Linear or is_block_diagonal(linear)
+            if (
+                is_known
+                and isinstance(linear, torch.nn.Linear)
+                and not is_rewritten(self.model, name)
+            ):
                 matrix = Matrix("weight", linear.weight, linear.bias, transposed=False)
                 self.layers[name] = Layer((name,), linear, (matrix,), None)
 
@@ -71,13 +77,16 @@ class Skeleton:
         return own, converter.operations if converter else []
 
     def conversion_of(self, name: str) -> tuple[str, WeightConverter | None]:
+        own, pattern = self.renamed(name)
+        matching = (each for each in self.converters if pattern in each.source_patterns)
+        return own, next(matching, None)
+
+    def renamed(self, name: str) -> tuple[str, str | None]:
+        """The model's name for a tensor, and the pattern by which a converter takes it, if any."""
         own, pattern = rename_source_key(
             name, self._renamings, self.converters, self.model.base_model_prefix, self.state
         )
-        if own not in self.state and name in self.state:
-            return name, None
-        matching = (each for each in self.converters if pattern in each.source_patterns)
-        return own, next(matching, None)
+        return (name, None) if own not in self.state and name in self.state else (own, pattern)
 
     def renames(self, name: str, own: str) -> bool:
         """Whether transformers loads the tensor `name`, as it is, into the model's `own`."""
@@ -86,13 +95,17 @@ class Skeleton:
         return found == (own, None) or name == own
 
     def place(self, name: str) -> Place | None:
-        own, rearranged = self.own_name(name)
-        if member := as_member(name):
+        """None also for a tensor whose rows transformers moves, other than by stacking experts."""
+        own, converter = self.conversion_of(name)
+        # ERNIE's experts are numbered through two modules.
+        is_dealt_out = converter and len(converter.target_patterns) > 1 and own in self.state
+        if not is_dealt_out and (member := as_member(name)):
             stem = own if own in self.state else self.own_name(f"{member.module}.{DOWN}")[0]
             module = stem.rpartition(".")[0]
             if module in self.layers and self.layers[module].experts:
                 return Place(module, int(member.projection == DOWN), member._replace(module=module))
-        return None if rearranged else self._place_of_own(own)
+        is_in_place = converter is None or _only_transposes(converter.operations)
+        return self.place_of_own(own) if is_in_place else None
 
     def stored_name(self, place: Place) -> str:
         """The name that this architecture's checkpoints use, which other loaders look for."""
@@ -150,7 +163,7 @@ class Skeleton:
         self, tensor: Stored, packings: Mapping[str, Sequence[Packing]], left: Mapping[str, str]
     ) -> Role:
         name, own, flipped = tensor.name, self.own_name(tensor.name)[0], self.flips(tensor)
-        place = self.place(name) if flipped is None else self._place_of_own(own)
+        place = self.place(name)
         if place is None and own not in self.state:
             return Role(name, "the model does not use it")
         if place is None:
@@ -164,7 +177,7 @@ class Skeleton:
         transposed = layer.matrices[place.matrix].transposed != bool(flipped)
         return Role(place.module, transposed=transposed, stack=stack, packing=packing)
 
-    def _place_of_own(self, own: str) -> Place | None:
+    def place_of_own(self, own: str) -> Place | None:
         module, _, parameter = own.rpartition(".")
         names = (
             [each.name for each in self.layers[module].matrices] if module in self.layers else []

@@ -20,7 +20,9 @@ from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.conventions import DOWN
 from narrowgemm.formats.format import NVFP4, element_of, scale_grid
 from narrowgemm.integrations.transformers import internals
+from narrowgemm.integrations.transformers.rearranging import rearranged_stacks
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
+from narrowgemm.nn.block_diagonal import is_block_diagonal
 from narrowgemm.nn.options import Options
 from narrowgemm.nn.siblings import merged, sibling_groups
 
@@ -75,6 +77,18 @@ class SkeletonView(ModelView):
                     added[own] = stored[own] = _Tied.of(own, stored[other])
         return {**tensors, **added}
 
+    def with_stacks(self, tensors: Mapping[str, Stored], options: Options) -> dict[str, Stored]:
+        result = dict(tensors)
+        found = list(rearranged_stacks(tensors, self.skeleton))
+        stacks = {name: stack for _, each in found for name, stack in each.items()}
+        roles = self.roles(result | stacks, options) if found else {}
+        for names, each in found:
+            if any(roles[name].packing for name in each):
+                for name in names:
+                    del result[name]
+                result |= each
+        return result
+
     def saved_names(
         self, tensors: Mapping[str, Stored], roles: Mapping[str, Role]
     ) -> dict[str, str]:
@@ -118,7 +132,15 @@ class SkeletonView(ModelView):
     def split_layers(self, contents: Contents) -> list[str]:
         customary = self.skeleton.customary_names
         dense = self._dense(contents).items()
-        return [layer.name for own, layer in dense if Place(own, 0) not in customary]
+        split = [layer.name for own, layer in dense if Place(own, 0) not in customary]
+        # The servers take experts one by one for a model whose checkpoints hold plain stacks.
+        plain = {place[:2] for place in customary}
+        for name in contents.packed:
+            if (place := self._place(name)) and place.member and place not in customary:
+                experts = self.skeleton.layers[place.module].experts
+                if place[:2] not in plain or (experts and experts.has_norm):
+                    split.append(name)
+        return split
 
     def packed_tables(self, contents: Contents) -> list[str]:
         layers, dense = self.skeleton.layers, self._dense(contents)
@@ -149,6 +171,8 @@ class SkeletonView(ModelView):
                     yield "it drops the global scales of nvfp4 experts"
             elif not isinstance(skeleton.layers[place.module].module, torch.nn.Linear):
                 yield f"it unpacks only Linear layers, and fills {layer.name} at random"
+            elif is_block_diagonal(skeleton.layers[place.module].module):
+                yield f"it may run {layer.name} as a plain Linear layer"
             elif not self._finds_parts(layer, place):
                 yield f"it renames the weight of {layer.name}, and not its scales"
             elif own in tied or own in tied.values():
