@@ -104,6 +104,17 @@ def test_an_adapter_that_reads_offloaded_weights_is_refused(tmp_path):
         offloaded(tmp_path)
 
 
+def test_a_loaded_adapter_is_switched_off_and_saved_as_in_transformers(tmp_path):
+    base = saved_base(tmp_path, "gpt_oss")
+    plain = logits(base)
+    expected = saved_adapter(tmp_path, base, ["q_proj"], stacks_of("gpt_oss"))
+    model = ng.from_pretrained(tmp_path / "adapter")
+    model.save_pretrained(tmp_path / "again")
+    assert_near(logits(ng.from_pretrained(tmp_path / "again")), logits(expected), 1e-4)
+    model.disable_adapters()
+    assert_near(logits(model), plain, 1e-4)
+
+
 def test_another_kind_of_adapter_loads_too(tmp_path):
     config = peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])
     expected = perturbed(peft.get_peft_model(saved_base(tmp_path), config))

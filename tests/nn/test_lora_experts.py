@@ -24,7 +24,7 @@ from adapter_support import (
 )
 from model_support import assert_near
 from safetensors.torch import load_file
-from support import ROOT, assert_same, on_each_device
+from support import python_environment, assert_same, on_each_device
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrowgemm as ng
@@ -233,6 +233,28 @@ def test_a_packed_module_in_modules_to_save_trains_as_a_float_copy(tmp_path):
     assert_same(logits(model.unload()), plain)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("modules", "options"),
+    [
+        (["embed_tokens", "lm_head"], {}),
+        (["q_proj"], {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (["q_proj"], {"trainable_token_indices": [3, 9]}),
+        (["embed_tokens"], {"ensure_weight_tying": True}),
+        (["q_proj"], {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    ],
+)
+def test_an_adapter_on_a_packed_table_loads_in_the_float_model(modules, options, tmp_path):
+    ng.save_pretrained(packed_model(include=["head", "embeddings"]), tmp_path / "base")
+    model = ng.from_pretrained(tmp_path / "base")
+    twin, plain = ng.dequantize_model(copy.deepcopy(model)), logits(model)
+    model = perturbed(adapted(model, modules, **options))
+    model.save_pretrained(tmp_path)
+    twin = peft.PeftModel.from_pretrained(twin, tmp_path, strict_adapter_check="error")
+    assert_alike(model, twin, plain)
+    assert_alike(ng.from_pretrained(tmp_path), twin, plain)
+
+
 def test_a_target_that_cannot_be_reached_is_refused():
     with pytest.raises(ValueError, match=r"names model.layers.0.mlp.experts.down_proj_bias"):
         adapted(packed_model("gpt_oss"), ["q_proj"], ["down_proj_bias"])
@@ -258,7 +280,7 @@ import peft
 config = peft.LoraConfig(target_modules=[], target_parameters=["down_proj"])
 print(peft.get_peft_model(torch.nn.Sequential(experts), config).targeted_parameter_names)
 """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *sys.path])}
+    environment = python_environment()
     result = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )

@@ -19,6 +19,7 @@ from torch.nn import Module
 from narrowgemm.conventions import DOWN
 from narrowgemm.integrations.peft import internals
 from narrowgemm.integrations.peft.internals import Function
+from narrowgemm.nn.embedding import Embedding
 from narrowgemm.nn.experts import Experts, Update
 from narrowgemm.nn.linear import Linear
 from narrowgemm.nn.originals import (
@@ -178,6 +179,29 @@ def _choosing_biases(own: Function, kind: type, model: Module, *rest: Any, **nam
     return {key: bias for key, bias in biases.items() if not key.startswith(prefixes)}
 
 
+def _finding_ties(own: Function, model: Any) -> list[str]:
+    """PEFT gives a tied head the embeddings' adapter, and looks for ties among float weights."""
+    names: list[str] = own(model)
+    model = model.model if hasattr(model, "tuner_layer_cls") else model
+    modules = packed_modules(model)
+    has_table = any(isinstance(each, Embedding) for each in modules.values())
+    if not has_table or not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        return names
+    for table in packed_modules(model.get_input_embeddings()).values():
+        codes = next(table.parameters())
+        tied = [name for name, each in modules.items() if next(each.parameters()) is codes]
+        names += [internals.unwrapped(name) for name in tied if modules[name] is not table]
+    return sorted(set(names))
+
+
+def _naming_embeddings(own: Function, model: Module, layer: Module | None, *rest: Any) -> Any:
+    """PEFT saves embeddings with an adapter in case they were resized, which packed ones never are.
+
+    A float model would have no place for their codes.
+    """
+    return None if layer is not None and packed_modules(layer) else own(model, layer, *rest)
+
+
 def _copying_module(own: Function, wrapper: Any, *rest: Any, **named: Any) -> Any:
     """`modules_to_save` trains a copy of a module in full, so that copy is unpacked."""
     module = wrapper.original_module
@@ -201,6 +225,9 @@ _EXTENSIONS: dict[internals.Target, Function] = {
     internals.MERGE_PARAMETER: _merging_parameter,
     internals.FREEZE: _freezing,
     internals.CHOOSE_BIASES: _choosing_biases,
+    internals.NAME_EMBEDDINGS: _naming_embeddings,
+    internals.FIND_TIES: _finding_ties,
+    internals.FIND_TIES_FOR_TUNER: _finding_ties,
     internals.COPY_MODULE: _copying_module,
 }
 

@@ -29,6 +29,9 @@ GET_PARAMETER = _PARAMETER_WRAPPER, "get_param"
 RUN_PARAMETER = _PARAMETER_WRAPPER, "forward"
 MERGE_PARAMETER = _PARAMETER_WRAPPER, "merge"
 COPY_MODULE = "peft.utils.other:ModulesToSaveWrapper", "update"
+NAME_EMBEDDINGS = "peft.utils.save_and_load", "get_embedding_layer_name"
+FIND_TIES = "peft.utils.other", "_get_module_names_tied_with_embedding"
+FIND_TIES_FOR_TUNER = _TUNER, FIND_TIES[1]
 CONVERT_CONFIG = "peft.utils.transformers_weight_conversion", "convert_peft_config_for_transformers"
 
 # The name under which an adapter is loaded, unless it is given another.
