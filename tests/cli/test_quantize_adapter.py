@@ -40,6 +40,7 @@ def trained(folder, model, *targets, vocabulary=None, **options):
     """Saves `model` as the base, and an adapter on it."""
     model.save_pretrained(folder / "base")
     model = load(folder / "base")
+    model.save_pretrained(folder / "base")  # loading widens the tensors that it keeps in fp32
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
     model = perturbed(adapted(model, *targets, **options))
