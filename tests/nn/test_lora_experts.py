@@ -1,7 +1,6 @@
 """PEFT's `target_parameters`, on packed experts and packed Linear layers."""
 
 import copy
-import os
 import pickle
 import subprocess
 import sys
@@ -24,7 +23,7 @@ from adapter_support import (
 )
 from model_support import assert_near
 from safetensors.torch import load_file
-from support import python_environment, assert_same, on_each_device
+from support import assert_same, on_each_device, python_environment
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrowgemm as ng
