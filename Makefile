@@ -37,6 +37,28 @@ $(VERSIONS)/%/.ready: pyproject.toml
 	$(@D)/bin/pip install --quiet $(PINS_$*) --editable '.[test]'
 	touch $@
 
+# The plugin in the real vLLM, on a CPU. Its environment lies over the main one, and adds vLLM's own
+# wheel without the gigabytes of CUDA packages that it asks for. vLLM is slow to import, so bytecode
+# is always cached.
+VLLM ?= 0.36.0
+VLLM_ENV := $(VERSIONS)/vllm-$(VLLM)
+VLLM_PYTEST := PYTHONDONTWRITEBYTECODE= $(VLLM_ENV)/bin/python -m pytest tests/serving
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.PHONY: test-vllm test-vllm-quick
+test-vllm: $(VLLM_ENV)/.ready
+	$(VLLM_PYTEST)
+
+test-vllm-quick: $(VLLM_ENV)/.ready
+	$(VLLM_PYTEST) -m quick
+
+$(VLLM_ENV)/.ready: $(READY) tests/serving/requirements.txt
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python $(PACKAGES) > "$$($(@D)/bin/python $(PACKAGES))/main.pth"
+	$(@D)/bin/pip install --quiet --no-compile --requirement tests/serving/requirements.txt
+	$(@D)/bin/pip install --quiet --no-compile --no-deps vllm==$(VLLM) xgrammar==0.2.9 \
+	  apache-tvm-ffi==0.1.11 --editable . --editable tests/serving/testbed
+	touch $@
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,23 @@
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+
+class Platform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls):
+        return CpuArchEnum.OTHER  # which selects the runner that needs no Triton
+
+    @classmethod
+    def import_kernels(cls):
+        pass
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *rest, **named):
+        """vLLM allows an FP8 cache only on processors for which it has a kernel."""
+        config = attn_selector_config._replace(kv_cache_dtype="auto")
+        return super().get_attn_backend_cls(selected_backend, config, *rest, **named)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        super().check_and_update_config(vllm_config)
+        vllm_config.parallel_config.worker_cls = "cpu_testbed.worker.CPUWorker"

@@ -1,0 +1,19 @@
+"""vLLM's CPU worker. Importing it from here puts the operators in place."""
+
+import torch
+from vllm import _cpu_ops, _custom_ops
+from vllm.model_executor.determinism import batch_invariant
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from cpu_testbed import operators
+
+__all__ = ["CPUWorker"]
+
+for name, operator in vars(operators).items():
+    if name.startswith("cpu_") or name.endswith("_cpu"):
+        setattr(_cpu_ops, name, operator)
+_custom_ops.topk_softmax = operators.topk_softmax
+batch_invariant.init_batch_invariance = lambda *_: None  # it would put Triton kernels in torch
+CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
