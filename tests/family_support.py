@@ -45,6 +45,7 @@ FAMILIES = {
     "GraniteMoeForCausalLM": MIXTURE,
     "GptOssForCausalLM": MIXTURE,
     "Llama4ForCausalLM": MIXTURE | {"intermediate_size_mlp": 96},
+    "FalconForCausalLM": TOKENS | BLOCKS,
     "NemotronHForCausalLM": {k: v for k, v in QWEN.items() if k != "num_hidden_layers"}
     | MAMBA
     | {"layers_block_type": ["mamba", "attention", "moe"], "n_routed_experts": 2, "chunk_size": 8}

@@ -352,6 +352,20 @@ CONFIGS = {
         {"text_hidden_size": 64, "hidden_size": 32, "num_hidden_layers": 4, "patch_size": 4},
         audio_config={"text_hidden_size": 64, "n_mel_bins": 2, "mel_vocab_size": 4},
     ),
+    "qwen4_exp": _config(
+        "qwen4_exp_text",
+        "Qwen4ExpForCausalLM",
+        _QWEN | {"shared_expert_intermediate_size": 32, "layer_types": ["linear_attention"]},
+        linear_key_head_dim=16,
+        linear_value_head_dim=16,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+        hc_lowrank=16,
+        ple_layer_ids=[1],
+        heads_per_ngram=2,
+        ngram_vocab_size_base=20,
+        split_ngram_parts=2,
+    ),
     "ergo": _config(
         "ergo", "ErgoForCausalLM", _QWEN, num_dense_blocks=0, shared_intermediate_size=32
     ),

@@ -21,8 +21,8 @@ LOCK = "not_for_transformers_use_narrowgemm_from_pretrained"
 # The formats in which each family opens, where that is not all of these.
 FORMATS = ("nvfp4", "mxfp4", "fp8_row")
 OPENS_ONLY_IN = {
-    **dict.fromkeys(["GPT2", "GraniteMoe", "GptOss", "Llama4"], ()),
-    **dict.fromkeys(["T5", "Mamba"], ("fp8_row",)),
+    **dict.fromkeys(["GPT2", "GraniteMoe", "GptOss"], ()),
+    **dict.fromkeys(["T5", "Mamba", "Falcon"], ("fp8_row",)),
     **dict.fromkeys(["Qwen", "Mixtral", "Phimoe", "NemotronH"], ("mxfp4", "fp8_row")),
 }
 

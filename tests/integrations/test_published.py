@@ -315,6 +315,23 @@ def test_joined_layers_keep_their_global_scales_and_cannot_be_saved_with_two(tmp
         ng.save_pretrained(model, tmp_path / "b", share_scales=False)
 
 
+def test_a_table_in_shards_under_one_scale_stays_packed(tmp_path):
+    def in_shards(tensors):
+        (table,) = [name for name in tensors if name.endswith("ngram_embedding.weight")]
+        for index, shard in enumerate(tensors.pop(table).chunk(2)):
+            tensors[table.replace(".weight", f".shard_{index}.weight")] = shard
+        return tensors
+
+    config = TILES | {"modules_to_convert": ["ngram_embedding"]}
+    rules = {"ngram_embedding$": fp8("tensor", shape=(1,)), r"\.experts\.": BLOCKS}
+    reference, _ = written(tmp_path / "a", Replica("qwen4_exp", config, rules, arrange=in_shards))
+    model = ng.from_pretrained(tmp_path / "a", "float32")
+    assert any(isinstance(each, ng.nn.Embedding) for each in model.modules())
+    assert_near(text_logits(model), text_logits(reference))
+    ng.save_pretrained(model, tmp_path / "b")
+    assert_near(text_logits(ng.from_pretrained(tmp_path / "b")), text_logits(reference))
+
+
 def without(ending):
     return lambda tensors: {
         name: each for name, each in tensors.items() if not name.endswith(ending)

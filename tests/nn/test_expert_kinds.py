@@ -125,6 +125,21 @@ def test_lora_reaches_them(family):
     assert_near(*map(text_logits, adapted))
 
 
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_they_compile_as_one_graph(family):
+    experts, arguments = experts_of(packed_and_twin(family)[0]), arguments_for(family)
+    compiled = torch.compile(experts, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        assert torch.equal(compiled(*arguments), experts(*arguments))
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_expert_parallelism_refuses_them(family):
+    experts = experts_of(packed_and_twin(family)[0])
+    with pytest.raises((TypeError, ValueError), match=r"narrowgemm\.nn\.Experts|that moe has"):
+        ng.parallel.ExpertParallel()._apply(experts, None)
+
+
 class Presorted(torch.nn.Module):
     """Is called as Llama 4's experts are. `change` makes it compute something else."""
 
@@ -145,5 +160,5 @@ class Presorted(torch.nn.Module):
 )
 def test_a_module_that_only_looks_like_llama_4s_is_refused(change):
     assert ng.nn.Experts.from_float(Presorted(torch.clone)).activation == ng.Gated("silu")
-    with pytest.raises(ValueError, match="does not compute what moe does"):
+    with pytest.raises(ValueError, match="each expert its share of rows"):
         ng.nn.Experts.from_float(Presorted(change))

@@ -87,7 +87,9 @@ def picked(parts: Sequence[ScaledTensor], rows: Tensor, by_rows: bool) -> Scaled
         scales = [linear_scale(part).expand(len(part), 1) for part in parts]
         format = Format(format.element, "row", format.scale)
         parts = [_rescaled(*pair, format) for pair in zip(parts, scales, strict=True)]
-    matrix = cat([_by_rows(part) for part in parts])[rows]
+    matrix = cat([_by_rows(part) for part in parts])
+    if not torch.equal(rows, torch.arange(len(matrix), device=rows.device)):  # a table may be huge
+        matrix = matrix[rows]
     scale, whole = linear_scale(matrix), matrix.global_scale
     if whole is not None and (whole == whole.flatten()[0]).all():
         whole = whole.flatten()[0].clone()

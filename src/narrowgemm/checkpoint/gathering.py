@@ -1,5 +1,6 @@
 """Finds each quantised weight among a checkpoint's tensors, and checks that its parts fit."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -19,11 +20,15 @@ _Shape = tuple[int, ...]
 _PARTS = ("data", "scale", "global_scale", "input_scale", "pre_scale", "unused")
 # llm-compressor can store a stack as if it were a module, whose weight it then is.
 _STACK_MODULES = tuple(f".{EXPERTS}.{stack}" for stack in STORED_STACKS)
+# Qwen stores a large table in shards of rows, which share the table's scales for a whole tensor.
+_SHARD = re.compile(r"(.+)\.shard_\d+")
+_SHARED_BY_SHARDS = (".weight_scale", ".weight_scale_2")
 
 
 def gather_weights(method: Method, tensors: dict[str, Stored]) -> dict[str, PackedWeight]:
     """Takes every quantised weight's parts out of `tensors`, and puts back any `Prescaled`."""
     found = _find_codes(method, tensors)
+    _lend_to_shards([layer for layer, _ in found], tensors)
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
     shapes |= {layer + own[0].weight: shapes[layer + own[0].data] for layer, own in found}
     packed: dict[str, PackedWeight] = {}
@@ -61,6 +66,18 @@ def _find_codes(method: Method, tensors: Mapping[str, Stored]) -> list[tuple[str
                 found.append((layer, schemes))
                 break
     return found
+
+
+def _lend_to_shards(layers: Sequence[str], tensors: dict[str, Stored]) -> None:
+    """Lists a table's scales under each of its shards instead."""
+    lent = {
+        shard[0] + suffix: shard[1] + suffix
+        for shard in filter(None, map(_SHARD.fullmatch, layers))
+        for suffix in _SHARED_BY_SHARDS
+        if shard[0] + suffix not in tensors and shard[1] + suffix in tensors
+    }
+    shared = {name: tensors.pop(name) for name in set(lent.values())}
+    tensors.update({own: shared[name] for own, name in lent.items()})
 
 
 def _has_n_last(name: str, shapes: Mapping[str, _Shape]) -> bool:

@@ -114,6 +114,10 @@ def describe_experts(module: Module) -> FusedExperts:
             if activation is not None:
                 return FusedExperts(gate_up, down, activation, takes_routing, has_norm(module))
             ran = True
+        if ran and not takes_routing:
+            raise UnknownExperts(
+                "it takes no routing, and its forward failed to give each expert its share of rows"
+            )
         if ran:
             raise UnknownExperts("it does not compute what moe does, with any of moe's activations")
     raise UnknownExperts(reason)

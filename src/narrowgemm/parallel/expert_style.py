@@ -9,6 +9,7 @@ from narrowgemm.errors import wrong_type
 from narrowgemm.nn.experts import Experts, Update, fits_moe
 from narrowgemm.nn.inputs import autocast
 from narrowgemm.nn.linear import GroupedLinear
+from narrowgemm.nn.own_steps import OwnGate
 from narrowgemm.nn.stored import from_stored
 from narrowgemm.nn.weighted import packed_holder
 from narrowgemm.operands.scaled_tensor import ScaledTensor
@@ -34,6 +35,10 @@ class ExpertParallel(ParallelStyle):
     def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
         if type(module) is not Experts:
             raise wrong_type("module", module, "a narrowgemm.nn.Experts that is not yet sharded")
+        if isinstance(module.activation, OwnGate):
+            raise ValueError(
+                f"the experts run {module.activation!r}; expected an activation that moe has"
+            )
         share, spare = divmod(module.num_experts, device_mesh.size())
         if spare:
             raise ValueError(

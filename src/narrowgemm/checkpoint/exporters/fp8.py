@@ -68,7 +68,7 @@ def _method(name: str, section: Section, config: Section, schemes: list[Scheme])
     if section.choice("activation_scheme", ["dynamic", "static"], "dynamic") == "static":
         schemes = [replace(e, activations=_FP8_TENSOR, input_scale=".input_scale") for e in schemes]
     dense = [variant for each in schemes for variant in spelt(each, [{}, *MULTIPLIERS])]
-    dense += [_TABLE] * section.has("modules_to_convert")
+    dense.append(_TABLE)
     # Whatever the config says, some experts, such as a draft layer's, may be like the dense layers.
     experts = _narrower_experts(section, config, schemes[0]) + dense
     variants = {dense[0]: dense, experts[0]: experts}

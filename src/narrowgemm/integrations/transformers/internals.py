@@ -196,13 +196,15 @@ class NeverRead:
         return torch.empty(self._shape, dtype=dtype, device="meta")
 
 
-def rebuilt_when_quantized(model: PreTrainedModel) -> str | None:
-    """A class in `model` that transformers swaps for another under compressed-tensors."""
-    for name in {type(module).__name__ for module in model.modules()}:
-        methods = MODULES_TO_PATCH_FOR_QUANTIZATION.get(name, {}).get("quantization_methods", ())
-        if "compressed-tensors" in methods:  # type: ignore[operator]
-            return name
-    return None
+def rebuilt_when_quantized(model: PreTrainedModel) -> set[str]:
+    """The modules of experts that compressed-tensors gets as a list of Linear layers instead."""
+    patches: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
+    return {
+        name
+        for name, module in model.named_modules()
+        if "compressed-tensors"
+        in patches.get(type(module).__name__, {}).get("quantization_methods", ())
+    }
 
 
 def unsplittable(converters: Iterable[WeightConverter], packed: Collection[str]) -> str | None:

@@ -45,6 +45,7 @@ class SkeletonView(ModelView):
     def __init__(self, skeleton: Skeleton) -> None:
         self.skeleton = skeleton
         self._places: dict[str, Place | None] = {}
+        self._rebuilt = internals.rebuilt_when_quantized(skeleton.model)
 
     @classmethod
     def of(cls, reader: Reader) -> "SkeletonView":
@@ -151,8 +152,10 @@ class SkeletonView(ModelView):
 
     def _misreadings(self, contents: Contents) -> Iterator[str]:
         skeleton = self.skeleton
-        if contents.packed and (name := internals.rebuilt_when_quantized(skeleton.model)):
-            yield f"it rebuilds {name} under other names, and fills them at random"
+        if contents.packed:
+            packed = {place.module for place in map(self._place, contents.packed) if place}
+            for name in sorted(self._rebuilt - packed):
+                yield f"it rebuilds {name} under other names, and fills them at random"
         if contents.has_adapter:
             yield "it builds the folder's adapter in the dtype of packed weights, or fails"
         if contents.cache_scheme and contents.cache_scheme.get("num_bits") != 8:
@@ -164,6 +167,9 @@ class SkeletonView(ModelView):
             if place is None:
                 if own in skeleton.state:
                     yield f"it does not unpack {layer.name}"
+            elif place.member and place.module in self._rebuilt:
+                if place.member.name != f"{layer.name}.weight":
+                    yield f"it does not find {layer.name} among the experts that it rebuilds"
             elif place.member:
                 if not operations or own not in skeleton.state:
                     yield "it finds none of this model's packed experts, and fills them at random"
@@ -206,7 +212,13 @@ class SkeletonView(ModelView):
         narrow = [own for own, each in dense.items() if element_of(each.format).bits < 8]
         if narrow and not self._initialises_without(narrow):
             yield "it initialises this model by reading the weights that FP4 and FP6 replace"
-        for format in {layer.format for layer in dense.values() if layer.format.scale != "fp32"}:
+        fused = {layer.name for layer in self._fused_experts(contents)}
+        linears = [
+            each
+            for name, each in contents.packed.items()
+            if name not in fused and self._place(name)
+        ]
+        for format in {layer.format for layer in linears if layer.format.scale != "fp32"}:
             if self.skeleton.config.dtype != torch.bfloat16:
                 yield f"it unpacks {format} to bf16, so this model opens only with dtype='bfloat16'"
 
@@ -230,7 +242,11 @@ class SkeletonView(ModelView):
 
     def _fused_experts(self, contents: Contents) -> list[PackedLayer]:
         places = ((self._place(name), layer) for name, layer in contents.packed.items())
-        return [layer for place, layer in places if place and place.member]
+        return [
+            layer
+            for place, layer in places
+            if place and place.member and place.module not in self._rebuilt
+        ]
 
     def _finds_parts(self, layer: PackedLayer, place: Place) -> bool:
         scheme = compressed.scheme_for(layer.format, layer.activations, bool(layer.input_scale))
