@@ -52,9 +52,9 @@ def judge(
     if is_for_servers and any(layer.lacks_calibration for layer in contents.packed.values()):
         raise CheckpointError(
             "nvfp4 activations need calibration: vLLM and SGLang take a global scale for each "
-            "layer's input from the checkpoint, and there is none. Leave the activations out, or "
-            "name a loader that finds those scales as it runs, with --for narrowgemm or "
-            "loader='narrowgemm'"
+            "layer's input from the checkpoint, and there is none. Pass --calibrate, or "
+            "quantize_model's calibration. Or leave the activations out, or name a loader that "
+            "finds those scales as it runs, with --for narrowgemm or loader='narrowgemm'"
         )
     hazards = Hazards(unshared, view.split_layers(contents), view.packed_tables(contents))
     verdicts = {

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from narrowgemm.calibration.settings import DEFAULT_TOKENS
 from narrowgemm.checkpoint.contents import Loader
 from narrowgemm.checkpoint.hub import DEFAULTS, HubOptions
 from narrowgemm.checkpoint.loaders import as_loader
@@ -13,6 +14,7 @@ from narrowgemm.checkpoint.parts import HELD_FORMATS, activations_refusal, forma
 from narrowgemm.checkpoint.writer import SHARD_BYTES
 from narrowgemm.cli import options
 from narrowgemm.cli.checkpoints import Model, Revision, with_hub_options
+from narrowgemm.cli.quantize_calibration import calibration_job
 from narrowgemm.cli.quantize_report import report_parts
 from narrowgemm.cli.quantize_run import Job, run
 from narrowgemm.cli.report import print_parts
@@ -21,6 +23,7 @@ from narrowgemm.nn.options import INCLUDABLE, OTHER_LAYERS, Options, Spelling
 
 _FLAGS = Spelling("--format", "--activations", "--skip", "--include")
 _INPUT_FORMATS = [name for name, each in NAMED_FORMATS.items() if not activations_refusal(each)]
+_CALIBRATION = "Calibration"
 
 
 @with_hub_options
@@ -65,6 +68,34 @@ def quantize(
             "Without it, vLLM and SGLang refuse the output."
         ),
     ] = True,
+    calibrate: Annotated[
+        bool,
+        typer.Option(
+            "--calibrate",
+            help="Round so that the model's output changes least, on text that it writes itself.",
+            rich_help_panel=_CALIBRATION,
+        ),
+    ] = False,
+    calibration_data: Annotated[
+        Path | None,
+        typer.Option(
+            help="Calibrate on this file: plain text, or JSON lines of texts or chats.",
+            rich_help_panel=_CALIBRATION,
+        ),
+    ] = None,
+    calibration_tokens: Annotated[
+        int, typer.Option(help="How many to write, or to draw.", rich_help_panel=_CALIBRATION)
+    ] = DEFAULT_TOKENS,
+    seed: Annotated[
+        int, typer.Option(help="The same seed gives the same bytes.", rich_help_panel=_CALIBRATION)
+    ] = 0,
+    bits: Annotated[
+        float | None,
+        typer.Option(
+            help="Keep the most sensitive layers in FP8, up to this mean for each packed weight.",
+            rich_help_panel=_CALIBRATION,
+        ),
+    ] = None,
     loader: Annotated[
         str | None,
         typer.Option(
@@ -106,6 +137,9 @@ def quantize(
             loader=as_loader(loader, "--for"),
             overwrite=overwrite,
             shard_bytes=round(shard_gb * 1e9),
+            calibration=calibration_job(
+                calibrate, calibration_data, calibration_tokens, seed, bits
+            ),
         )
     report = run(job)
     if as_json:

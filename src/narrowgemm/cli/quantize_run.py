@@ -1,5 +1,6 @@
 """The steps of `narrowgemm quantize`: open the source, plan, convert, check, and report."""
 
+import contextlib
 import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from narrowgemm.checkpoint.adapters import open_adapter
+from narrowgemm.checkpoint.adapters import open_adapter, tokenizer_folder
 from narrowgemm.checkpoint.contents import Loader, Outcome
 from narrowgemm.checkpoint.conversion import Conversion
 from narrowgemm.checkpoint.faults import CheckpointError
@@ -19,11 +20,12 @@ from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.planning import Role, plan
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.checkpoint.staging import is_occupied, resolve_output
+from narrowgemm.checkpoint.staging import check_apart, is_occupied, resolve_output
 from narrowgemm.checkpoint.writer import Writer, writing
 from narrowgemm.cli.checkpoints import handling_files
 from narrowgemm.cli.options import parsing
 from narrowgemm.cli.quantize_adapter import copy_files, merge_into
+from narrowgemm.cli.quantize_calibration import CalibrationJob, as_if_calibrated, calibrating
 from narrowgemm.cli.report import printable
 from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.nn.names import gathered
@@ -45,6 +47,7 @@ class Job:
     loader: Loader | None
     overwrite: bool
     shard_bytes: int
+    calibration: CalibrationJob | None
     adapter: str | None = None
 
 
@@ -65,12 +68,31 @@ def run(job: Job) -> dict[str, Any]:
         tensors = view.with_stacks(tensors, options)
         roles = plan(tensors, view.roles(tensors, options), options)
     left = {name: role.left_because for name, role in roles.items() if role.left_because}
-    with handling_files():
+    with handling_files(), contextlib.ExitStack() as work:
         if len(left) == len(roles):
             reasons = "".join(f"\n{label}: {reason}" for label, reason, _ in gathered(left))
             raise CheckpointError(f"{reader.folder} has nothing to quantise{reasons}")
         conversion = Conversion(reader, tensors, roles, view, options, job.device)
-        judge(conversion.contents, view, job.loader, None)  # so that a refusal precedes the work
+        planned = as_if_calibrated(conversion.contents) if job.calibration else conversion.contents
+        judge(planned, view, job.loader, None)  # so that a refusal precedes the work
+        calibration = None
+        if job.calibration is not None:
+            check_apart(output, reader.folder)
+            rounding, roles, calibration = work.enter_context(
+                calibrating(
+                    job.calibration,
+                    reader,
+                    tensors,
+                    roles,
+                    view,
+                    options=options,
+                    device=job.device,
+                    output=output,
+                    tokenizer_folder=tokenizer_folder(reader, adapter),
+                )
+            )
+            conversion = Conversion(reader, tensors, roles, view, options, job.device)
+            conversion.rounding = rounding
         config = reader.config.entries
         with writing(output, config, job.overwrite, job.shard_bytes, reader.folder) as writer:
             files = copy_files(reader, adapter, writer.stage)
@@ -85,6 +107,7 @@ def run(job: Job) -> dict[str, Any]:
         "output_bytes": writer.shards.nbytes,
         "quantized": _quantized(tensors, roles, conversion.errors),
         "merged": merged,
+        "calibration": calibration,
         "left": left,
         "dropped": [name for name in reader.entries if is_history(name)],
         "files_copied": files.copied,
@@ -149,6 +172,7 @@ def _quantized(
             "name": name,
             "shape": tensors[name].shape,
             "format": str(role.packing.format),
+            "layer": role.module,
             "error": errors[name],
         }
         for name, role in roles.items()

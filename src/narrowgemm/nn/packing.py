@@ -1,13 +1,19 @@
 """`quantize_model`."""
 
+import dataclasses
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch.nn import Module
 
+from narrowgemm.calibration.settings import DEFAULT_TOKENS, Settings, checked_source
+from narrowgemm.calibration.store import Store
 from narrowgemm.formats.format import Format
+from narrowgemm.nn.calibrated import Calibration, shapes_of_calibration
 from narrowgemm.nn.configuring import check_before_packing, configure
 from narrowgemm.nn.offloading import hand_over, offloads
 from narrowgemm.nn.optional_parts import is_pretrained
@@ -32,6 +38,10 @@ def quantize_model(
     include: str | Iterable[str] = (),
     scale_rule: str | None = None,
     share_scales: bool = True,
+    calibration: str | Iterable[Any] | None = None,
+    calibration_tokens: int = DEFAULT_TOKENS,
+    seed: int = 0,
+    bits: float | None = None,
     precision: str | None = None,
     batch_invariant: bool = False,
 ) -> Report:
@@ -50,13 +60,20 @@ def quantize_model(
         scale_rule: as in `quantize`, for the weights.
         share_scales: gives one NVFP4 global scale to the layers that servers fuse, such as q, k
             and v. Without it, vLLM and SGLang cannot open the saved model.
+        calibration: rounds the weights so that the model's output changes least, and finds static
+            input scales. It is "generated", for text that a language model writes itself, or an
+            iterable of batches: each a tensor, or a tuple or mapping of the model's arguments.
+        calibration_tokens: how many are generated.
+        seed: of calibration's random numbers.
+        bits: with calibration, the mean number of bits that a packed weight may take, scales
+            included. The layers whose errors cost most get "fp8_row" until that is spent.
         precision, batch_invariant: as in `gemm`. If given, they are set on every packed layer.
 
     Returns:
         What was converted, and why each other module that holds a matrix was left.
 
     Raises:
-        ValueError: a weight holds NaN or Inf, or there is nothing to pack.
+        ValueError: a weight or an activation holds NaN or Inf, or there is nothing to pack.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
@@ -74,6 +91,8 @@ def quantize_model(
         scale_rule=scale_rule,
         share_scales=share_scales,
     )
+    settings = Settings(calibration_tokens, seed, bits)
+    source = checked_source(calibration, model, settings)
     selection = select_layers(model, options)
     require_layers(selection.layers, selection.left, "pack")
     inputs = [
@@ -81,10 +100,27 @@ def quantize_model(
         for layer, packings in selection.packings.items()
         for packing in packings
     ]
-    check_before_packing(model, inputs, precision, batch_invariant)
-    report = pack_selected(model, selection, options)
+    check_before_packing(model, inputs, precision, batch_invariant, source is not None)
+    if source is None:
+        report = pack_selected(model, selection, options)
+    elif not _has_values(model, selection):
+        report = pack_selected(model, selection, options, shapes_of_calibration)
+    else:
+        rounding = Calibration(model, selection.packings, options, settings)
+        with tempfile.TemporaryDirectory(prefix="narrowgemm-") as folder:
+            rounding.run(source, Store(Path(folder), is_resumable=False))
+            check_before_packing(model, rounding.dynamic_inputs(), precision, batch_invariant)
+            selection = selection._replace(packings=selection.packings | rounding.packings)
+            report = pack_selected(model, selection, options, rounding)
+        report = dataclasses.replace(report, kl=rounding.kl, uncalibrated=rounding.uncalibrated)
     configure(model, precision=precision, batch_invariant=batch_invariant or None)
     return report
+
+
+def _has_values(model: Module, selection: Selection) -> bool:
+    """A model on the meta device is packed only for its shapes."""
+    weights = (layer.matrices[0].weight for layer in selection.layers)
+    return bool(offloads(model)) or not all(weight.is_meta for weight in weights)
 
 
 def pack_selected(
