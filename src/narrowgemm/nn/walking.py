@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -52,13 +52,14 @@ class Report:
 
     converted: dict[str, str]
     left: dict[str, str]
-    kl: dict[str, float] = field(default_factory=dict)
-    uncalibrated: dict[str, str] = field(default_factory=dict)
+    kl: dict[str, float] | None = None
+    uncalibrated: dict[str, str] | None = None
 
     def __repr__(self) -> str:
         lines = []
         sections = [("converted", self.converted), ("left", self.left)]
-        sections += [("uncalibrated", self.uncalibrated)] * bool(self.uncalibrated)
+        if self.uncalibrated:
+            sections.append(("uncalibrated", self.uncalibrated))
         for title, entries in sections:
             lines.append(f"{title} {len(entries)}")
             for label, text, _ in gathered(entries):
