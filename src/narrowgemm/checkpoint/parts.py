@@ -1,7 +1,5 @@
 """The tensors in which compressed-tensors stores a packed weight, and what it cannot hold."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from narrowgemm.checkpoint import compressed
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.schemes import Scheme
 from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, Format
-from narrowgemm.nn.selection import partial_block_refusal
+from narrowgemm.nn.selection import shape_refusal
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale
 
 HELD_FORMATS = [name for name, format in NAMED_FORMATS.items() if compressed.holds(format)]
@@ -25,12 +23,6 @@ def activations_refusal(format: Format) -> str | None:
     if compressed.holds(format) and not isinstance(format.block, tuple):
         return None
     return f"compressed-tensors cannot describe activations in {format}"
-
-
-def shape_refusal(format: Format, shape: Sequence[int]) -> str | None:
-    if len(shape) != 2 or not all(shape):
-        return f"its shape is {tuple(shape)}, and compressed-tensors packs only matrices"
-    return partial_block_refusal(format, shape[1])
 
 
 def weight_parts(weight: ScaledTensor, scheme: Scheme) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from narrowgemm.checkpoint.experts import Member, Stack, as_member
-from narrowgemm.checkpoint.parts import shape_refusal
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.conventions import DOWN
 from narrowgemm.formats.elements import WIDE_DTYPES
@@ -13,6 +12,7 @@ from narrowgemm.nn.mixing import Candidate, covering_names, require_effect
 from narrowgemm.nn.names import matches
 from narrowgemm.nn.optional_parts import parts_by_name
 from narrowgemm.nn.options import Options, Packing
+from narrowgemm.nn.selection import shape_refusal
 from narrowgemm.nn.walking import check_skip
 
 _BIAS = "it is a bias"

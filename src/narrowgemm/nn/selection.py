@@ -1,7 +1,7 @@
 """Which of a model's layers are packed. `quantize_model` and the command both ask here."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -54,7 +54,7 @@ def select_layers(
     candidates = {key: each for key, each in candidates.items() if key[0].names[0] not in left}
     named = covering_names(candidates, options)
     packings, optional = _choose(candidates, named, parts, options)
-    if is_for_saving and any(map(is_pretrained, model.modules())):
+    if is_for_saving and any(map(_is_of_transformers, model.modules())):
         optional |= _unsaveable(packings)
     _leave(left, optional)
     _leave(left, _tied_to_others(model, [layer for layer in packings if layer not in optional]))
@@ -155,13 +155,19 @@ def _names(candidates: Iterable[Candidate]) -> Iterator[str]:
     return (name for each in candidates for part in each.parts for name in part)
 
 
+def _is_of_transformers(module: Module) -> bool:
+    """Also true of one block of a model, which may be packed by itself and saved with the rest."""
+    packages = ("transformers.models.", "transformers_modules.")
+    return is_pretrained(module) or type(module).__module__.startswith(packages)
+
+
 def _unsaveable(packings: Mapping[Layer, tuple[Packing, ...]]) -> dict[Layer, str]:
     """Empty if that is true of every layer, since such a model can still run packed."""
     refused = {
         layer: refusal
         for layer, chosen in packings.items()
         for matrix, packing in zip(layer.matrices, chosen, strict=True)
-        if (refusal := partial_block_refusal(packing.format, matrix.k_last()[0].shape[-1]))
+        if (refusal := shape_refusal(packing.format, matrix.k_last()[0].shape[-2:]))
     }
     return refused if len(refused) < len(packings) else {}
 
@@ -171,8 +177,13 @@ def is_rewritten(model: Module, name: str) -> bool:
     return conventions.REWRITTEN_CHILDREN.get(type(model.get_submodule(parent)).__name__) == leaf
 
 
-def partial_block_refusal(format: Format, in_features: int) -> str | None:
-    block = block_sides(format)[1]
+def shape_refusal(format: Format, shape: Sequence[int]) -> str | None:
+    """Why a checkpoint cannot hold a weight of this shape, with K last, if it cannot."""
+    if len(shape) != 2 or not all(shape):
+        return (
+            f"its shape is {tuple(shape)}, and compressed-tensors packs only matrices with values"
+        )
+    block, in_features = block_sides(format)[1], shape[1]
     if format.scale == "fp32" or not block or in_features % block == 0:
         return None
     return f"K is {in_features}, and compressed-tensors needs a multiple of {block} for {format}"

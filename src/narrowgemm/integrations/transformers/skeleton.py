@@ -130,7 +130,7 @@ class Skeleton:
     def why_unpackable(self, name: str) -> str:
         own, rearranged = self.own_name(name)
         module = own.rpartition(".")[0]
-        if module in self.left:
+        if module in self.left and module not in self.layers:  # and not just left by default
             return self.left[module]
         return "transformers rearranges it as it loads" if rearranged else "it is no layer's weight"
 
