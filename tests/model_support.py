@@ -6,6 +6,8 @@ import re
 import torch
 
 import narrowgemm as ng
+from narrowgemm.formats.format import as_format
+from narrowgemm.formats.rules import model_rule
 
 _SIZES = {
     "vocab_size": 96,
@@ -46,6 +48,10 @@ def _fused_name(name):
     return re.sub("(gate|up)_proj$", "gate_up_proj", re.sub(r"\b[qkv]_proj$", "qkv_proj", name))
 
 
+def as_in_a_model(weight, format="nvfp4"):
+    return ng.quantize(weight, format, scale_rule=model_rule(as_format(format)))
+
+
 def rounded_twin(model, report, format):
     """A copy of the float `model`, with the weights that `report` lists rounded to `format`."""
     twin = copy.deepcopy(model)
@@ -56,7 +62,7 @@ def rounded_twin(model, report, format):
     for name in report.converted:
         if len(fused[name]) > 1:
             parts = [model.get_submodule(each).weight.data for each in fused[name]]
-            rounded = ng.quantize(torch.cat(parts), format).dequantize().split([*map(len, parts)])
+            rounded = as_in_a_model(torch.cat(parts), format).dequantize().split([*map(len, parts)])
             twin.get_submodule(name).weight.data.copy_(rounded[fused[name].index(name)])
             continue
         module = twin.get_submodule(name)
@@ -64,7 +70,7 @@ def rounded_twin(model, report, format):
         for key, weight in module.named_parameters():
             if not key.endswith("bias"):
                 values = weight.data.mT if transposed else weight.data
-                values.copy_(ng.quantize(values, format).dequantize())
+                values.copy_(as_in_a_model(values, format).dequantize())
     return twin
 
 

@@ -17,6 +17,7 @@ from checkpoint_support import (
     tiny_model,
     write_checkpoint,
 )
+from model_support import as_in_a_model
 from support import BF16, gaussian, on_each_device, replaced
 from typer.testing import CliRunner
 
@@ -116,7 +117,7 @@ def test_quantize_turns_stacks_that_transformers_would(tmp_path):
     name = "model.language_model.layers.0.mlp.experts"
     loaded = ng.from_pretrained(tmp_path / "out").get_submodule(name)
     for part in ("gate_up", "down"):
-        expected = ng.quantize(state[f"{name}.{part}_proj"], "nvfp4")
+        expected = as_in_a_model(state[f"{name}.{part}_proj"], "nvfp4")
         assert torch.equal(getattr(loaded, part).packed.dequantize(), expected.dequantize())
 
 
@@ -131,7 +132,7 @@ def test_quantize_accounts_for_every_matrix_and_file(source, tmp_path):
     report, before, after = report_of("quantize", source, "-o", out), load(source), load(out)
     names = ["layers.0.k_proj.weight", "layers.0.q_proj.weight"]
     assert [each["name"] for each in report["quantized"]] == names
-    fused = ng.quantize(torch.cat([before[name] for name in names]), "nvfp4")
+    fused = as_in_a_model(torch.cat([before[name] for name in names]), "nvfp4")
     assert_same_values(after, before | {names[0]: fused[:4], names[1]: fused[4:]})
     assert report["left"].keys() == before.keys() - {*names, "norm.weight"}
     assert "K is 24" in report["left"]["layers.0.experts.0.w1.weight"]
@@ -180,11 +181,11 @@ def test_quantize_options(source, tmp_path):
         for each in (source, tmp_path / "b")
     ]
     assert torch.equal(
-        ng.cat(fused[1]).dequantize(), ng.quantize(torch.cat(fused[0]), "nvfp4").dequantize()
+        ng.cat(fused[1]).dequantize(), as_in_a_model(torch.cat(fused[0]), "nvfp4").dequantize()
     )
     run("quantize", source, "-o", tmp_path / "c", "--no-share-scales")
     apart = {
-        name: ng.quantize(load(source)[name], "nvfp4") for name in quantized_names(tmp_path / "c")
+        name: as_in_a_model(load(source)[name], "nvfp4") for name in quantized_names(tmp_path / "c")
     }
     assert_same_values(load(tmp_path / "c"), load(source) | apart)
 

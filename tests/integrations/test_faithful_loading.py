@@ -25,7 +25,6 @@ import narrowgemm as ng
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.integrations.transformers.carried import carried_by
-from narrowgemm.nn.unpacking import unpack
 
 CheckpointError = ng.checkpoint.CheckpointError
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot stay packed")
@@ -127,7 +126,7 @@ def test_a_tied_table_has_the_stored_values(tmp_path, kind, stored, device):
     model.tie_weights()
     assert_same_model(model, twin)
     if codes is not None:
-        unpack(model, requires_grad=False)
+        ng.dequantize_model(model)
     model.resize_token_embeddings(64, mean_resizing=False)
     torch.testing.assert_close(logits(model)[..., :48], logits(twin), rtol=2e-4, atol=2e-4)
 

@@ -10,7 +10,6 @@ from support import BF16, NAMES, assert_same, on_each_device, replaced
 from torch import nn
 
 import narrowgemm as ng
-from narrowgemm.nn.unpacking import unpack
 
 IDS = torch.tensor([[0, 299, 128], [127, 128, 5]])
 
@@ -158,7 +157,7 @@ def test_dequantize_model_gives_the_class_and_the_tie_back(kind):
     keys = model.state_dict().keys()
     ng.quantize_model(model, include="head")
     expected = model.embed(IDS)
-    unpack(model, requires_grad=True)
+    ng.dequantize_model(model)
     assert type(model.embed) is kind and model.lm_head.weight is model.embed.weight
     assert model.state_dict().keys() == keys
     assert_same(model.embed(IDS), expected)

@@ -207,3 +207,13 @@ def test_a_state_dict_with_packed_towers_loads_whole():
     features = [each.model.get_image_features(images).pooler_output[0] for each in (stored, fresh)]
     assert packed_formats(fresh) == packed_formats(stored)
     assert_same(*features)
+
+
+@pytest.mark.parametrize(("format", "rule"), [("nvfp4", "mse"), ("mxfp4", "even")])
+def test_a_model_has_its_own_default_scale_rule(format, rule):
+    layer = nn.Linear(64, 64)
+    weight, by_hand = layer.weight, ng.nn.Linear.from_float(layer, format)
+    ng.quantize_model(layer, format)
+    assert_same_bytes(layer.packed, ng.quantize(weight, format, scale_rule=rule))
+    assert_same_bytes(by_hand.packed, ng.quantize(weight, format))
+    assert torch.equal(layer.packed.dequantize(), by_hand.packed.dequantize()) == (rule != "mse")

@@ -17,7 +17,7 @@ from narrowgemm.errors import require_one_of
 from narrowgemm.evaluation.scores import score
 from narrowgemm.evaluation.texts import DEFAULT_TOKENS, WINDOW, default_text, windows_of
 from narrowgemm.formats.format import Format
-from narrowgemm.formats.rules import rules_for
+from narrowgemm.formats.rules import model_rule, rules_for
 from narrowgemm.nn.packing import quantize_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,7 +45,7 @@ def perplexity_jobs(
     cases = []
     for format in setup.formats:
         rules = list(rules_for(format))
-        chosen = [rule for rule in rules if rule in wanted_rules] or rules[:1]
+        chosen = [rule for rule in rules if rule in wanted_rules] or [model_rule(format)]
         cases += [(format, rule) for rule in (chosen if wanted_rules or quick else rules)]
     for rule in wanted_rules:
         known = dict.fromkeys(each for format in setup.formats for each in rules_for(format))

@@ -39,6 +39,9 @@ FP32_STEP = 1 << 20
 # In the order that "mse" tries them. Seven steps up nearly double a scale. One step doubles an E8M0
 # scale, so that tries only the first two.
 SEARCH_STEPS = (-1, 1, -2, 2, 3, 4, 5, 6, 7)
+# Where another rule than `quantize`'s default keeps real models closer to their float ones.
+# tools/compare_scale_rules.py measures that, and docs/performance.md has the figures.
+MODEL_RULES = {"nvfp4": "mse"}
 
 
 class BaseRule(Choice):
@@ -106,6 +109,11 @@ def as_rule(name: str | None, format: Format) -> Rule:
         return next(iter(rules.values()))
     require_one_of(f"scale_rule, for {format},", name, rules)
     return rules[name]
+
+
+def model_rule(format: Format) -> str:
+    """The rule of a model's weights, where the user names none."""
+    return MODEL_RULES.get(str(format), next(iter(rules_for(format))))
 
 
 def output_rule(format: Format) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, Format, as_format
-from narrowgemm.formats.rules import as_rule, rules_for
+from narrowgemm.formats.rules import as_rule, model_rule, rules_for
 from narrowgemm.nn.names import as_patterns
 from narrowgemm.nn.optional_parts import Part
 
@@ -98,8 +98,8 @@ class Options:
             include,
             spelling,
         )
-        if not any(options.packing(format).scale_rule == scale_rule for format in options.formats):
-            as_rule(scale_rule, options.format)  # which raises, and lists that format's rules
+        if not any(scale_rule in list(rules_for(format)) for format in options.formats):
+            as_rule(scale_rule, options.format)  # which raises, unless it is None
         return options
 
     @property
@@ -113,7 +113,7 @@ class Options:
         In a mix, a scale rule serves the formats that have it. Heads, routers and embeddings are
         packed to save memory, and keep their inputs as they are.
         """
-        rule = self.scale_rule if self.scale_rule in list(rules_for(format)) else None
+        rule = self.scale_rule if self.scale_rule in list(rules_for(format)) else model_rule(format)
         is_weight_only = any(part != Part.tower for part in parts)
         return Packing(format, None if is_weight_only else self._activations_for(format), rule)
 
