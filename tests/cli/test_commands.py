@@ -132,7 +132,7 @@ def test_help_lists_the_formats_wherever_one_is_taken():
         (name, option.opts[0]): option.help
         for name, command in typer.main.get_command(app).commands.items()
         for option in command.params
-        if {"--format", "--activations"} & set(option.opts)
+        if {"--format", "--activations"} & set(option.opts) and not option.is_flag
     }
     assert {name for name, _ in helps} >= {"bench", "check", "explain", "quantize"}
     for (name, option), text in helps.items():

@@ -15,6 +15,7 @@ from narrowgemm.kernels.cpu import compiler as c_compiler
 from narrowgemm.kernels.cpu import product as c_product
 from narrowgemm.kernels.cuda import compiler as cuda_compiler
 from narrowgemm.kernels.cuda import driver
+from narrowgemm.nn.settings import DEFAULT_SETTINGS
 from narrowgemm.nn.warming import rehearsals_of
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops import execution, warming
@@ -70,8 +71,8 @@ def test_nothing_compiles_afterwards_on_a_cpu(loaded, options):
 def test_a_model_of_transformers_gives_its_own_top_k_and_dtype(loaded):
     model = tiny_model("mixtral").to(BF16)
     ng.quantize_model(model, "mxfp4")
-    settings = {each.run.__self__.settings[-2:] for each in rehearsals_of(model, 8)}
-    assert settings == {(None, BF16), (2, BF16)}
+    constants = {each.run.__self__.constants[-2:] for each in rehearsals_of(model, 8)}
+    assert constants == {(DEFAULT_SETTINGS, BF16), (2, BF16)}
     ng.warm_up(model, 8)
     warmed = set(loaded)
     model(torch.zeros(1, 8, dtype=torch.int64))

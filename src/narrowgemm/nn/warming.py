@@ -103,10 +103,10 @@ def rehearsals_of(
 
 
 class _PackedLayer(NamedTuple):
-    """`run` is as in `Rehearsal`. `settings` is all that it depends on, besides its arguments."""
+    """`run` is as in `Rehearsal`. `constants` is all that it depends on, besides its arguments."""
 
     run: Callable[[int, torch.device, Any], object]
-    settings: Hashable
+    constants: Hashable
     operands: Any
     device: torch.device
 
@@ -118,7 +118,7 @@ class _PackedLayer(NamedTuple):
             None if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() % ALIGNMENT)
             for x in leaves
         ]
-        return self.settings, self.device, str(structure), *facts
+        return self.constants, self.device, str(structure), *facts
 
     def rehearsal(self, tokens: range) -> Rehearsal:
         return Rehearsal(self._run_with_memory, self.operands, self.device, tokens)
@@ -166,9 +166,9 @@ def _packed_layers(
             choices = top_k or _top_k_around(name, modules)
             tokens = dtype or packed_holder(first).dtype
             formats = first.activations, second.activations
-            settings = module.activation, formats, module._settings(), choices, tokens
+            constants = module.activation, formats, module._settings(), choices, tokens
             run = functools.partial(_run_experts, module, choices, tokens)
-            yield _PackedLayer(run, settings, both, _device_of(label, both, offloaded.get(first)))
+            yield _PackedLayer(run, constants, both, _device_of(label, both, offloaded.get(first)))
         elif isinstance(module, Weighted) and module.format and module not in in_experts:
             operands = _operands_of(label, module)
             device = _device_of(label, operands, offloaded.get(module))
