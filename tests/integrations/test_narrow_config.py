@@ -12,6 +12,7 @@ import torch
 import transformers
 from checkpoint_support import MODELOPT, edit_json, logits, tiny_model
 from hub_support import files_of
+from published_support import CONFIGS, float_model, is_available, text_logits
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -294,6 +295,24 @@ def test_biases_and_tied_weights_are_offloaded_too(dense, tmp_path, device_map):
     ng.quantize_model(expected := AutoModelForCausalLM.from_pretrained(dense, dtype="bfloat16"))
     assert held_bytes(model.model.layers, "cpu") == 0
     assert_runs_and_saves_as(model, expected, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["ergo", "qwen4_exp"])
+def test_a_norm_inside_the_experts_and_a_table_in_parts_are_offloaded_too(tmp_path, family):
+    if not is_available(family):
+        pytest.skip(f"this release of transformers lacks {family}")
+    (expected := float_model(CONFIGS[family])).save_pretrained(tmp_path / "float")
+    ng.quantize_model(expected)
+    names = ["lm_head", *(f"model.{name}" for name, _ in expected.model.named_children())]
+    device_map = dict.fromkeys(names, "cpu") | {"model.layers": "disk"}
+    options = {"device_map": device_map, "offload_folder": tmp_path / "off"}
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "float", quantization_config=ng.NarrowConfig(), **options
+    )
+    model.save_pretrained(tmp_path / "out")
+    for each in (model, ng.from_pretrained(tmp_path / "out", **options)):
+        assert torch.equal(text_logits(each), text_logits(expected))
+        assert held_bytes(each.model.layers, "cpu") == 0
 
 
 @pytest.mark.gpu

@@ -4,7 +4,9 @@ transformers and accelerate place the float tensors, and give each offloaded mod
 fetches its tensors for each call. A packed layer takes over its float module's hook.
 """
 
+import ctypes
 import os
+import platform
 import shutil
 import tempfile
 import uuid
@@ -27,6 +29,7 @@ from narrowgemm.integrations.transformers.internals import tied_weights
 from narrowgemm.nn.offloading import offloads
 
 DISK = "disk"
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 DeviceMap = str | int | torch.device | Mapping[str, str | int | torch.device]
 
 
@@ -102,6 +105,10 @@ class _OnDisk(Mapping[str, Tensor]):
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
         self._folder = folder
         self._stored: dict[str, Stored] = tensors_in(file)
+        # glibc would keep about half of the memory that earlier layers have freed, in pieces that
+        # it cannot use again, and the process would outgrow `max_memory`.
+        if _HAS_GLIBC:
+            ctypes.CDLL(None).malloc_trim(0)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._stored[name].read()
@@ -116,20 +123,28 @@ class _OnDisk(Mapping[str, Tensor]):
 class Destination:
     """Where one layer runs, and where its tensors stay between calls.
 
-    From construction until `resume`, the module's hook offloads nothing, and its bias is at hand.
+    From construction until `resume`, nothing in the module is offloaded, so its bias is at hand, as
+    is a norm inside it. After that the module's own hook serves all that is inside.
     """
 
     def __init__(
-        self, module: Module, device: torch.device, hook: Any, disk: OffloadFolder | None
+        self,
+        module: Module,
+        device: torch.device,
+        hooks: Mapping[Module, Any],
+        disk: OffloadFolder | None,
     ) -> None:
-        """`hook` is None unless the module is offloaded, to `disk` or else to the CPU's memory."""
-        self.device, self._module, self._hook, self._disk = device, module, hook, disk
-        self._kept: Mapping[str, Tensor] | None = None
-        if hook is not None:
-            hook.offload = False
-            for name, tensor in module.named_parameters(recurse=False):
-                value = hook.weights_map[name].to(device, tensor.dtype)
-                module._parameters[name] = Parameter(value, tensor.requires_grad)
+        """`hooks` has the modules that are offloaded, to `disk` or else to the CPU's memory."""
+        self.device, self._module, self._hook, self._disk = device, module, hooks.get(module), disk
+        self._kept: ChainMap[str, Tensor] = ChainMap()
+        for each in filter(hooks.__contains__, module.modules()):
+            hooks[each].offload = False
+            for name, tensor in each.named_parameters(recurse=False):
+                value = hooks[each].weights_map[name].to(device, tensor.dtype)
+                each._parameters[name] = Parameter(value, tensor.requires_grad)
+            for name, buffer in each.named_buffers(recurse=False):
+                if buffer.is_meta:  # under `offload_buffers`
+                    each._buffers[name] = hooks[each].weights_map[name].to(device)
 
     def receive(self, packed: Module) -> None:
         """`packed` will replace the float module. If it is offloaded, it is left without values."""
@@ -141,28 +156,24 @@ class Destination:
         """Follows the replacement of the module."""
         if (hook := self._hook) is None:
             return
-        if self._kept is None:
-            self._offload(self._module)
-        # The children of an embedding are float modules, with hooks of their own.
-        recurse = not isinstance(self._module, torch.nn.Embedding)
-        hook.weights_map, hook.offload, hook.place_submodules = self._kept, True, recurse
+        self._offload(self._module)  # whatever of its own the module has kept
+        hook.weights_map, hook.offload, hook.place_submodules = self._kept, True, True
         hook.init_hook(self._module)
         # Removing the hook restores tensors to these devices, except those that are on disk.
         home = torch.device("meta" if self._disk else "cpu")
-        hook.original_devices = dict.fromkeys(
-            dict(self._module.named_parameters(recurse=recurse)), home
-        )
+        hook.original_devices = dict.fromkeys(dict(self._module.named_parameters()), home)
 
     def _offload(self, module: Module) -> None:
         """Buffers, which are a few scalars, stay where the layer runs."""
-        parameters = {name: each.detach().cpu() for name, each in module.named_parameters()}
-        buffers = {name: each.detach().cpu() for name, each in module.named_buffers()}
-        kept: Any = _OnDisk(parameters, self._disk) if self._disk else parameters
-        self._kept = ChainMap(buffers, kept)
-        for each in module.modules():
-            for name, tensor in each.named_parameters(recurse=False):
-                empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                each._parameters[name] = Parameter(empty, tensor.requires_grad)
+        self._kept.update((name, each.detach().cpu()) for name, each in module.named_buffers())
+        held = {name: each for name, each in module.named_parameters() if not each.is_meta}
+        values = {name: each.detach().cpu() for name, each in held.items()}
+        kept: Any = _OnDisk(values, self._disk) if self._disk and values else values
+        self._kept.maps.append(kept)
+        for name, tensor in held.items():
+            owner, _, last = name.rpartition(".")
+            empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            module.get_submodule(owner)._parameters[last] = Parameter(empty, tensor.requires_grad)
 
 
 def destinations(
@@ -187,7 +198,7 @@ def destinations(
             hook = hooks.get(module)
             runs_on = device if hook is None else torch.device(hook.execution_device)
             disk = folder if hook is not None and _mapped_to(model, name) == DISK else None
-            by_module[module] = Destination(module, runs_on, hook, disk)
+            by_module[module] = Destination(module, runs_on, hooks, disk)
     return {name: by_module[model.get_submodule(name)] for name in loaded_on}
 
 

@@ -40,9 +40,11 @@ class _Unread:
 class _Plan(internals.QuantizationConfigMixin):
     """Carries the layers to withhold through transformers, which hands it to `_Quantizer`."""
 
-    def __init__(self, layers: Mapping[str, Withheld], has_offload_folder: bool) -> None:
+    def __init__(
+        self, layers: Mapping[str, Withheld], has_offload_folder: bool, is_read: bool
+    ) -> None:
         self.quant_method: Any = _METHOD
-        self.layers, self.has_offload_folder = layers, has_offload_folder
+        self.layers, self.has_offload_folder, self.is_read = layers, has_offload_folder, is_read
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -64,6 +66,11 @@ class _Quantizer(WithholdingQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         self.withhold(model, self.quantization_config.layers)
+
+    def update_weight_conversions(self, weight_conversions: Any, *model: Any) -> Any:
+        if self.quantization_config.is_read:
+            return weight_conversions
+        return internals.staying_on_meta(weight_conversions)
 
 
 def load_floats(
@@ -104,7 +111,7 @@ def load_floats(
             config=skeleton.config,
             state_dict=state,
             dtype=dtype,
-            quantization_config=_Plan(layers, devices.offload_folder is not None),
+            quantization_config=_Plan(layers, devices.offload_folder is not None, is_read),
             device_map=devices.device_map,
             max_memory=devices.max_memory,
             offload_folder=devices.offload_folder and folder.path,

@@ -196,6 +196,15 @@ class NeverRead:
         return torch.empty(self._shape, dtype=dtype, device="meta")
 
 
+def staying_on_meta(rules: Iterable[Any]) -> list[Any]:
+    """Loading's rules, for `NeverRead`. Those for huge tensors copy their result to the CPU."""
+    copies = copy.deepcopy(list(rules))
+    for rule in copies:
+        if getattr(rule, "force_cpu", False):
+            rule.force_cpu = False
+    return copies
+
+
 def rebuilt_when_quantized(model: PreTrainedModel) -> set[str]:
     """The modules of experts that compressed-tensors gets as a list of Linear layers instead."""
     patches: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION

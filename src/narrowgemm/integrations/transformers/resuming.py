@@ -24,6 +24,7 @@ from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.weighted import Weighted, packed_holder
 
 _SCALE = ".weight_scale"
+_STACKS = ("gate_up", "down")  # the layers inside `Experts`
 
 
 def as_state_dict(
@@ -57,7 +58,7 @@ def _rows_of(model: PreTrainedModel, place: Place, stem: str) -> tuple[str, Weig
     """The packed layer that holds a stored matrix, after its name, and that matrix's rows in it."""
     module: Any = model.get_submodule(place.module)
     if isinstance(module, Experts) and place.member and place.member.expert < module.num_experts:
-        name = ("gate_up", "down")[place.matrix]
+        name = _STACKS[place.matrix]
         layer: Weighted = getattr(module, name)
         stack = experts.stacks_for(module.activation)[place.matrix]
         rows = stack.rows(place.member.projection, layer.out_features)
@@ -179,8 +180,8 @@ def _translate_floats(
     """
     names = {name: name for name in skeleton.state if name in own}
     for module_name, layer in skeleton.layers.items():
-        if isinstance(module := model.get_submodule(module_name), Experts):
-            for matrix, (child, _) in zip(layer.matrices, module.named_children(), strict=False):
+        if isinstance(model.get_submodule(module_name), Experts):
+            for matrix, child in zip(layer.matrices, _STACKS, strict=True):
                 if matrix.bias is not None:
                     names[f"{module_name}.{matrix.bias_name}"] = f"{module_name}.{child}.bias"
     saved = internals.revert_weight_conversion(
