@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from checkpoint_support import MODELOPT, edit_json, logits, tiny_model
+from checkpoint_support import MODELOPT, edit_json, logits, packed_formats, tiny_model
 from hub_support import files_of
 from published_support import CONFIGS, float_model, is_available, text_logits
 from safetensors.torch import load_file, save_file
@@ -77,6 +77,21 @@ def test_it_gives_the_bytes_of_quantize_model(tmp_path, kind, arguments, options
     ng.save_pretrained(model, tmp_path / "ours")
     ng.save_pretrained(expected, tmp_path / "expected")
     assert files_of(tmp_path / "ours") == files_of(tmp_path / "expected")
+
+
+def test_calibration_gives_the_same_bytes_offloaded_too_and_its_data_is_not_kept(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(folder := tmp_path / "float")
+    secret = torch.randint(3, 48, (2, 32))
+    options = {"calibration": [secret], "bits": 5.5, "batch_invariant": True}
+    model, expected = both_ways(folder, "nvfp4", "nvfp4", **options)
+    assert {"fp8_row", "nvfp4"} == set(packed_formats(model).values())
+
+    config = ng.NarrowConfig("nvfp4", "nvfp4", **options | {"calibration": iter([secret])})
+    placing = {"device_map": {"": "disk"}, "offload_folder": tmp_path / "off"}
+    offloaded = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, **placing)
+    assert_runs_and_saves_as(offloaded, expected, tmp_path)
+    assert json.loads(config.to_json_string())["calibration"] == "batches that are not kept"
+    assert secret.numpy().tobytes() not in pickle.dumps(model)
 
 
 def test_no_more_than_one_float_layer_is_ever_held(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ those from the checkpoint when it needs it. So the two cannot differ in options 
 import copy
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -70,7 +70,21 @@ class NarrowConfig(internals.QuantizationConfigMixin):
         }
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": METHOD} | _as_json(self._options())
+        return {"quant_method": METHOD} | _as_json(self._without_data()._options())
+
+    def _without_data(self) -> Self:
+        """Calibration data may be private, and configs are logged, printed and pickled."""
+        config = copy.copy(self)
+        if not isinstance(self._options()["calibration"], str | None):
+            vars(config)["calibration"] = "batches that are not kept"
+        return config
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """transformers copies a model's config often, and the data is not copied with it."""
+        data = self._options()["calibration"]
+        config = copy.copy(self)
+        vars(config).update(copy.deepcopy(vars(self), memo | {id(data): data}))
+        return config
 
 
 def _as_json(value: Any) -> Any:
@@ -138,6 +152,8 @@ class NarrowQuantizer(WithholdingQuantizer):
             if each.name not in self.report.converted:  # its values may have changed the choice
                 each.load()
             destination.resume()
+        self.quantization_config = self.quantization_config._without_data()
+        vars(model.config)["quantization_config"] = self.quantization_config
         return model
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> Any:
@@ -188,11 +204,14 @@ def _packed_sizes(model: PreTrainedModel, config: NarrowConfig) -> dict[str, int
     twin.tie_weights()
     with torch.device("cpu"):
         report = quantize_model(twin, **config._options())
-    states = {name: twin.get_submodule(name).state_dict() for name in report.converted}
-    return {
-        name: sum(each.nbytes for each in state.values() if not each.is_floating_point())
-        for name, state in states.items()
-    }
+    # Which layers a budget of bits will widen is not known yet, so each counts at the mean.
+    bits, sizes = config._options()["bits"] or 0, {}
+    for name in report.converted:
+        state = twin.get_submodule(name).state_dict().values()
+        packed = sum(each.nbytes for each in state if not each.is_floating_point())
+        weights = sum(each.numel() for each in model.get_submodule(name).parameters(recurse=False))
+        sizes[name] = max(packed, int(weights * bits / 8))
+    return sizes
 
 
 def _to_withhold(
