@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from checkpoint_support import tiny_model
-from model_support import rounded_twin
+from model_support import as_in_a_model, rounded_twin
 
 import narrowgemm as ng
 
@@ -20,6 +20,8 @@ _CHANGES = {
     "nemotron_h": _ROUTED
     | {"layers_block_type": ["attention", "moe"], "num_hidden_layers": 2, "head_dim": 32}
     | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 32},
+    # Its stacks have N last, and nothing in the module tells PEFT so.
+    "llama4_text": {"num_local_experts": 3, "num_experts_per_tok": 1, "head_dim": 32},
     # Its shared experts are Linear layers that have the routed ones' names.
     "deepseek_v3": _ROUTED
     | {"moe_intermediate_size": 32, "first_k_dense_replace": 0, "num_key_value_heads": 2}
@@ -27,6 +29,7 @@ _CHANGES = {
     | {"v_head_dim": 16},
 }
 MIXTURES = ["qwen3_moe", "mixtral", "gpt_oss", "granitemoe", "nemotron_h", "deepseek_v3"]
+MIXTURES += ["llama4_text"]
 
 
 def float_model(family, dtype=torch.float32, **changes):
@@ -43,7 +46,13 @@ def packed_and_twin(family, format="mxfp4"):
     """The twin is the float model with the packed one's values."""
     source = float_model(family)
     model = copy.deepcopy(source)
-    return model, rounded_twin(source, ng.quantize_model(model, format), format)
+    report = ng.quantize_model(model, format)
+    twin = rounded_twin(source, report, format)
+    if family == "llama4_text":
+        for name, stack in source.named_parameters():
+            if stack.ndim == 3:
+                twin.get_parameter(name).data.mT.copy_(as_in_a_model(stack.mT, format).dequantize())
+    return model, twin
 
 
 def stacks_of(family):

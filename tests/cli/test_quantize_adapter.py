@@ -3,11 +3,13 @@
 import json
 import shutil
 
+import published_support
 import pytest
 import torch
 import transformers
 from adapter_support import MIXTURES, adapted, float_model, logits, peft, perturbed, stacks_of
 from checkpoint_support import edit_json
+from family_support import float_folder
 from model_support import assert_near
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
@@ -94,6 +96,23 @@ def test_the_bytes_are_those_of_pefts_merge(family, changes, modules, options, t
 def test_experts_merge_to_the_same_bytes(family, dtype, skip, tmp_path):
     trained(tmp_path, float_model(family, dtype), ["o_proj"], stacks_of(family))
     assert_writes_what_peft_merges(tmp_path, skip=skip)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "step", "inkling"])
+def test_stacks_that_transformers_rearranges_merge_to_the_same_bytes(family, tmp_path):
+    if not published_support.is_available(family):
+        pytest.skip("this release of transformers lacks the model")
+    model = published_support.float_model(published_support.CONFIGS[family])
+    model.save_pretrained(tmp_path / "base")
+    model = perturbed(
+        adapted(type(model).from_pretrained(tmp_path / "base"), [], stacks_of(family))
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    run(tmp_path)
+    ng.quantize_model(merged := model.merge_and_unload())
+    ng.save_pretrained(merged, tmp_path / "expected")
+    written, expected = [files_in(tmp_path / name) for name in ("out", "expected")]
+    assert written["model.safetensors"] == expected["model.safetensors"]
 
 
 def test_merged_embeddings_are_packed_on_request(tmp_path):
@@ -228,6 +247,20 @@ def test_what_cannot_be_merged_is_refused_by_name(folder, changes, words):
     edit_config(folder, **changes)
     assert words in run(folder, status=1).stderr
     assert not (folder / "out").exists()
+
+
+def test_an_architecture_that_transformers_lacks_is_refused(folder):
+    edit_json(folder / "base" / "config.json", lambda each: each.update(model_type="unheard_of"))
+    assert "transformers lacks the architecture" in run(folder, status=1).stderr
+
+
+def test_a_model_is_not_untied_if_that_would_change_it(tmp_path):
+    """An older T5 config scales the decoder's output only if the embeddings are tied."""
+    base = float_folder(tmp_path / "base", "T5ForConditionalGeneration")
+    edit_json(base / "config.json", lambda each: each.pop("scale_decoder_outputs"))
+    model = transformers.T5ForConditionalGeneration.from_pretrained(base)
+    adapted(model, ["lm_head"]).save_pretrained(tmp_path / "adapter")
+    assert "would also change its scale_decoder_outputs" in run(tmp_path, status=1).stderr
 
 
 def test_damaged_weights_are_refused(folder):

@@ -28,6 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrowgemm as ng
 from narrowgemm.integrations.peft import extensions
+from narrowgemm.parallel.expert_style import ShardedExperts
 
 STACKS = stacks_of("qwen3_moe")
 
@@ -57,7 +58,7 @@ def test_an_adapter_moves_between_the_float_and_the_packed_model(family, tmp_pat
 
 
 @on_each_device
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "nemotron_h"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "nemotron_h", "llama4_text"])
 def test_gradients_are_those_of_the_float_model(family, device):
     targets = ["o_proj"], stacks_of(family)
     model, twin = [adapted(each, *targets) for each in packed_and_twin(family, "nvfp4")]
@@ -257,6 +258,13 @@ def test_an_adapter_on_a_packed_table_loads_in_the_float_model(modules, options,
 def test_a_target_that_cannot_be_reached_is_refused():
     with pytest.raises(ValueError, match=r"names model.layers.0.mlp.experts.down_proj_bias"):
         adapted(packed_model("gpt_oss"), ["q_proj"], ["down_proj_bias"])
+
+
+def test_sharded_experts_refuse_an_adapter():
+    model = adapted(packed_model("qwen3_moe"), [], STACKS)
+    model.model.model.layers[0].mlp.experts.get_base_layer().__class__ = ShardedExperts
+    with pytest.raises(ValueError, match="ExpertParallel take no adapter"):
+        logits(model)
 
 
 def test_a_release_of_peft_that_we_cannot_extend_refuses_target_parameters(monkeypatch):

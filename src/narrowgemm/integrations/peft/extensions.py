@@ -19,6 +19,7 @@ from torch.nn import Module
 from narrowgemm.conventions import DOWN
 from narrowgemm.integrations.peft import internals
 from narrowgemm.integrations.peft.internals import Function
+from narrowgemm.nn.block_diagonal import BlockDiagonalLinear
 from narrowgemm.nn.embedding import Embedding
 from narrowgemm.nn.experts import Experts, Update
 from narrowgemm.nn.linear import Linear
@@ -97,13 +98,14 @@ def _injecting_parameters(
     endings = tuple(f".{target}" for target in peft_config.target_parameters)
     for prefix, module in packed_modules(model).items():
         names = list(biases_of(module)) if isinstance(module, Experts) else []
-        names += [] if isinstance(module, Experts | Linear) else packed_matrices(module)
+        is_plain = isinstance(module, Linear) and not isinstance(module, BlockDiagonalLinear)
+        names += [] if is_plain or isinstance(module, Experts) else packed_matrices(module)
         for name in (f"{internals.unwrapped(prefix)}.{each}" for each in names):
             if f".{name}".endswith(endings):
                 raise ValueError(
                     f"target_parameters names {name}, of a packed {type(module).__name__}; they "
-                    "reach only the weights of packed experts and Linear layers. Unpack that "
-                    "module first, with narrowgemm.dequantize_model"
+                    "reach only the weights of packed experts and plain Linear layers. Unpack "
+                    "that module first, with narrowgemm.dequantize_model"
                 )
     with _with_float_names(model):
         return own(tuner, peft_config, model, *rest, **named)

@@ -20,7 +20,8 @@ from narrowgemm.integrations.peft.reading import new_vocabulary
 from narrowgemm.integrations.transformers.configs import is_known, model_class_and_config
 from narrowgemm.integrations.transformers.internals import tied_weights
 from narrowgemm.integrations.transformers.placement import place_entries
-from narrowgemm.integrations.transformers.skeleton import Skeleton
+from narrowgemm.integrations.transformers.rearranging import rearranged_stacks
+from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 
 _TIE = "tie_word_embeddings"
 
@@ -52,7 +53,9 @@ def merge_adapter(reader: Reader, adapter: Adapter) -> list[str]:
     if (vocabulary := new_vocabulary(adapter, skeleton.model)) is not None:
         _change_config(reader, "vocab_size", vocabulary)
         skeleton = Skeleton.of(reader)
-    merger = _Merger(reader, skeleton, MergedModel(skeleton.model, adapter))
+    model = MergedModel(skeleton.model, adapter)
+    _join_stacks(reader, skeleton, model.changed)
+    merger = _Merger(reader, skeleton, model)
     entries = merger.changed_entries()
     if not merger.keeps_ties():
         _change_config(reader, _TIE, False)
@@ -60,6 +63,15 @@ def merge_adapter(reader: Reader, adapter: Adapter) -> list[str]:
     merged = reader.entries | entries
     reader.entries = {name: merged[name] for name in sorted(merged, key=layer_order)}
     return [name for name in reader.entries if isinstance(entries.get(name), _Merged)]
+
+
+def _join_stacks(reader: Reader, skeleton: Skeleton, changed: set[str]) -> None:
+    """Changed experts that are stored in parts of their own order become the model's stacks."""
+    floats = {name: each for name, each in reader.entries.items() if isinstance(each, Stored)}
+    for names, stacks in rearranged_stacks(floats, skeleton):
+        if changed.intersection(stacks):
+            others = {name: each for name, each in reader.entries.items() if name not in names}
+            reader.entries = others | stacks
 
 
 class _Merger:
@@ -131,7 +143,7 @@ class _Merger:
                 f"the adapter changes {brief(own)}, which transformers rearranges from {stored}. "
                 "Merge it with PEFT, save that model, and quantise it"
             )
-        return _Merged(**vars(dataclasses.replace(stored, shape=tuple(shape))), compute=compute)
+        return _Merged(stored.name, stored.version, stored.dtype, tuple(shape), 0, compute)
 
     def _whole(self, own: str, *index: int) -> Tensor:
         has_update = self.model.has_update(own)
@@ -148,9 +160,9 @@ class _Merger:
         flips = self._skeleton.flips(stored)
         return self._expert(stored.member(expert), own, expert, lambda m: m.mT if flips else m)
 
-    def _projection(self, stored: Stored, own: str, place: Any) -> Tensor:
+    def _projection(self, stored: Stored, own: str, place: Place) -> Tensor:
         experts = self._skeleton.layers[place.module].experts
-        assert experts is not None
+        assert experts is not None and place.member is not None
         stack, transposed = stacks_for(experts.activation)[place.matrix], experts.down.transposed
         rows = stack.rows(place.member.projection, stored.shape[0] * len(stack.projections))
         return self._expert(

@@ -3,10 +3,8 @@
 transformers' own `load_adapter` only logs a tensor that it cannot place, and cannot place DoRA's.
 """
 
-import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
@@ -17,6 +15,7 @@ from torch.nn import Module, Parameter
 from narrowgemm.checkpoint.adapters import Adapter
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
 from narrowgemm.integrations.peft import internals
+from narrowgemm.integrations.transformers import configs
 
 _PREFIX = "base_model.model."
 # The others, such as PiSSA and LoftQ, also change the base model's weights as the adapter loads.
@@ -35,16 +34,7 @@ class Matched(NamedTuple):
     replacing: dict[str, Tensor]
 
 
-@contextlib.contextmanager
-def blaming(file: Path) -> Iterator[None]:
-    """Turns any error into one that names `file`, since PEFT raises all kinds."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        cause = "it lacks" if isinstance(error, KeyError) else f"{type(error).__name__}:"
-        raise CheckpointError(f"PEFT cannot use {file}: {cause} {error}") from error
+blaming = functools.partial(configs.blaming, library="PEFT", missing="it lacks")
 
 
 def config_of(adapter: Adapter) -> Any:

@@ -106,15 +106,20 @@ def _stored_generation_config(reader: Reader) -> GenerationConfig:
 
 
 @contextlib.contextmanager
-def blaming(file: Path) -> Iterator[None]:
-    """Turns any error into one that names `file`, since transformers raises all kinds."""
+def blaming(
+    file: Path, library: str = "transformers", missing: str = "it does not know"
+) -> Iterator[None]:
+    """Turns any error into one that names `file`, since the library raises all kinds.
+
+    `missing` goes before the key of a `KeyError`.
+    """
     try:
         yield
     except CheckpointError:
         raise
     except Exception as error:
-        cause = "it does not know" if isinstance(error, KeyError) else f"{type(error).__name__}:"
-        raise CheckpointError(f"transformers cannot use {file}: {cause} {error}") from error
+        cause = missing if isinstance(error, KeyError) else f"{type(error).__name__}:"
+        raise CheckpointError(f"{library} cannot use {file}: {cause} {error}") from error
 
 
 def _in_own_names(section: Section) -> Section:
