@@ -19,6 +19,7 @@ from serving_support import (
     engine,
     generate,
     import_vllm,
+    packed_layers,
     reference,
 )
 
@@ -117,6 +118,19 @@ def test_a_packed_head_that_the_config_ties_is_served_once_it_is_untied(tmp_path
     with pytest.raises(ng.UnsupportedError, match="skip lm_head"), engine(folder):
         pass
     assert "lm_head" in assert_served(folder, hf_overrides={"tie_word_embeddings": False})
+
+
+def test_a_multimodal_model_without_its_tower(tmp_path):
+    import transformers
+
+    text = varied_model("gemma", head_dim=32).config
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 16, "patch_size": 8, "projection_dim": 64}
+    vision |= {"model_type": "siglip_vision_model", "vision_use_head": False}
+    config = transformers.PaliGemmaConfig(text_config=text, vision_config=vision, projection_dim=64)
+    model = transformers.PaliGemmaForConditionalGeneration(config)
+    with engine(saved(model, tmp_path, "nvfp4", include="towers"), language_model_only=True) as llm:
+        assert len(llm.apply_model(packed_layers)[0]) == 4
 
 
 def test_a_fused_layer_of_packed_and_float_members_is_dequantised(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from exporter_support import exported, exported_gpt_oss, saved, varied_model
 from serving_support import ENGINE, NEW_TOKENS, PROMPTS, assert_served, import_vllm, reference
-from support import run_python
+from support import ROOT, run_python
 
 import_vllm()
 
@@ -96,3 +96,15 @@ print(BaseModelLoader.load_model is before, "narrowgemm.checkpoint" in sys.modul
 """
     expected = "True Fp8Config narrowgemm.integrations.vllm.config True False"
     assert expected in run_python(code).splitlines()
+
+
+def test_the_benchmark_runs():
+    options = {name: ENGINE[name] for name in ENGINE if name != "quantization"}
+    command = [sys.executable, ROOT / "tools" / "bench_vllm.py", "--engine", json.dumps(options)]
+    command += ["--models", "tiny", "--contenders", "narrowgemm", "--device", "cpu"]
+    command += ["--requests", "1", "3", "--prompt", "4", "--output", "24", "--prefill", "16"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    assert done.returncode == 0, done.stderr[-4000:]
+    (row,) = [line for line in done.stdout.splitlines() if line.startswith("| narrowgemm |")]
+    _, *speeds, _, gap = row.strip("| ").split(" | ")
+    assert len(speeds) == 3 and min(map(float, speeds)) > 0 and float(gap) < 0.05

@@ -1,5 +1,6 @@
 """Settings, start-up, compilation, reloads and LoRA, in an engine in this process."""
 
+import copy
 import logging
 import re
 import shutil
@@ -97,17 +98,22 @@ def test_a_reload_takes_neither_floats_for_codes_nor_codes_for_floats(tmp_path):
             reload(llm, new)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
-def test_compiled_with_a_reload(tmp_path, architecture):
+@pytest.mark.parametrize(
+    ("architecture", "backend"), [("llama", "eager"), ("qwen3_moe", "inductor")]
+)
+def test_compiled_with_a_reload(tmp_path, monkeypatch, architecture, backend):
+    """The second engine finds what the first one compiled."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     old, new = (saved(varied_model(architecture, s), tmp_path / str(s), "nvfp4") for s in (0, 1))
-    with engine(old, enforce_eager=False, enable_prefix_caching=False) as llm:
-        with torch.profiler.profile() as profile:
-            results = generate(llm)
-        # An eager call does not go through the operator.
-        assert "narrowgemm::gemm" in {each.name for each in profile.events()}
-        assert_same_as(results, reference(old))
-        reload(llm, new)
-        assert_same_as(generate(llm), reference(new))
+    options = {"enforce_eager": False, "enable_prefix_caching": False}
+    options["compilation_config"] = ENGINE["compilation_config"] | {"backend": backend}
+    for _ in range(2):
+        with engine(old, **copy.deepcopy(options)) as llm:
+            assert_same_as(generate(llm), reference(old))
+            reload(llm, new)
+            assert_same_as(generate(llm), reference(new))
+    graphs = (tmp_path / "cache").rglob("computation_graph.py")
+    assert any("torch.ops.narrowgemm.gemm" in each.read_text() for each in graphs)
 
 
 def test_each_setting_and_the_format_are_in_the_key_of_compiled_graphs(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from narrowgemm import conventions
 from narrowgemm.checkpoint.compressed import is_spelt_as_groups
 from narrowgemm.checkpoint.contents import Contents, PackedLayer, Verdict, verdict_from
+from narrowgemm.checkpoint.experts import as_member
 from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, block_sides, element_of
 from narrowgemm.nn.siblings import named_siblings
 
@@ -53,6 +54,8 @@ _SGLANG_FINDS_MXFP4_EXPERTS = {"deepseek_v2", "deepseek_v3", "deepseek_v32", "qw
 # Both build these in float: the indexer and the compressors of DeepSeek's sparse attention.
 _BUILT_IN_FLOAT = re.compile(r"\bindexer\.(wk|weights_proj)$|\bcompressor\.")
 _BLOCK_DIAGONAL = re.compile(r"\.wo_a$")  # of DeepSeek-V4
+# The beginnings of the model types whose layers in vLLM do not all call a quantisation method.
+OWN_KERNELS_IN_VLLM = ("deepseek_v4",)
 _LLAMA4_PERMUTED = re.compile(r"\blayers\.\d+\.self_attn\.[qk]_proj$")
 # vLLM quantises the head of these, if a target names it. Some other models' heads stay in float.
 _VLLM_PACKS_HEAD = {
@@ -82,14 +85,48 @@ def vllm_verdict(contents: Contents, hazards: Hazards) -> Verdict:
 
     def failures() -> Iterator[str]:
         yield from _failures_of_both(contents, _VLLM)
-        for layer in contents.packed.values() if "falcon" in contents.model_types else ():
-            if layer.name.endswith("query_key_value") and block_sides(layer.format)[0] > 1:
+        for layer in _falcon_sorted(contents):
+            if block_sides(layer.format)[0] > 1:
                 yield f"it sorts the rows of {layer.name} by head, and a tile spans several"
         for name in filter(_is_head, contents.packed):
             if not _vllm_packs_head(contents, contents.packed[name]):
                 yield f"it may build {name} in float"
 
     return verdict_from(misreadings(), failures())
+
+
+def plugin_refusal(contents: Contents, split: Sequence[str]) -> str | None:
+    """Why vLLM would not open it even with `--quantization narrowgemm`, which raises on these."""
+
+    def reasons() -> Iterator[str]:
+        types = contents.model_types
+        if contents.has_adapter:
+            yield "an adapter lies beside the weights"
+        for name in split:
+            yield f"it expects {name} inside a larger tensor"
+        if any(each.startswith(OWN_KERNELS_IN_VLLM) for each in types):
+            yield "its model passes weights to kernels of its own"
+        for layer in _llama4_permuted(contents) + _falcon_sorted(contents):
+            if block_sides(layer.format)[0] > 1:
+                yield f"it reorders the rows of {layer.name}, and the tiles' scales cannot follow"
+        for layer in contents.packed.values():
+            if "gpt2" in types and layer.format.element == "e4m3":
+                yield "it transposes GPT-2's FP8 weights, and not their scales"
+        if contents.config.get("tie_word_embeddings"):
+            for name in filter(contents.packed.__contains__, conventions.OUTPUT_HEADS):
+                yield f"it ties {name} to the embedding"
+        kinds: dict[tuple[str, bool], set[object]] = {}
+        for name in (*contents.packed, *contents.floats):
+            if (member := as_member(f"{name}.weight")) and "expert" in member.module:
+                packed = contents.packed.get(name)
+                product = member.module, member.projection == conventions.DOWN
+                kinds.setdefault(product, set()).add(packed and (packed.format, _inputs_of(packed)))
+        for (module, is_down), found in kinds.items():
+            other = kinds.get((module, not is_down), found)
+            if len(found) > 1 or (None in found) != (None in other):
+                yield f"the experts of {module} are not all quantised alike"
+
+    return next(reasons(), None)
 
 
 def sglang_verdict(contents: Contents, hazards: Hazards) -> Verdict:
@@ -228,6 +265,12 @@ def _vllm_packs_head(contents: Contents, head: PackedLayer) -> bool:
     """It cuts a head's tensors by the rows of the vocabulary, which a tile's scales do not have."""
     is_known = contents.config.get("model_type") in list(_VLLM_PACKS_HEAD)
     return is_known and head.name == conventions.OUTPUT_HEADS[0] and head.format != _FP8_TILES
+
+
+def _falcon_sorted(contents: Contents) -> list[PackedLayer]:
+    """vLLM sorts the rows of Falcon's fused q, k and v by head."""
+    layers = contents.packed.values() if "falcon" in contents.model_types else ()
+    return [layer for layer in layers if layer.name.endswith("query_key_value")]
 
 
 def _llama4_permuted(contents: Contents) -> list[PackedLayer]:

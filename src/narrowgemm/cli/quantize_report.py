@@ -44,6 +44,10 @@ def report_parts(report: dict[str, Any]) -> Iterator[Table | str]:
     yield f"Wrote {report['output']}: {byte_size(after)}, from {byte_size(before)}."
     for loader, reason in report["refused_by"].items():
         yield f"Does not open in {loader.label}: {reason}."
+    if refusal := report["vllm_plugin_refusal"]:
+        yield f"Does not open in vLLM with --quantization narrowgemm: {refusal}."
+    elif Loader.vllm not in report["opens_in"]:
+        yield "vLLM opens it with --quantization narrowgemm, if it has the architecture."
     has_server = not {Loader.vllm, Loader.sglang}.isdisjoint(report["opens_in"])
     labels = ", ".join(loader.label for loader in report["opens_in"])
     yield f"Opens in: {labels}." + " A server must also have the architecture." * has_server

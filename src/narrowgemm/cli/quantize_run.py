@@ -19,6 +19,7 @@ from narrowgemm.checkpoint.loaders import judge
 from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.planning import Role, plan
 from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.checkpoint.servers import plugin_refusal
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.checkpoint.staging import check_apart, is_occupied, resolve_output
 from narrowgemm.checkpoint.writer import Writer, writing
@@ -113,6 +114,7 @@ def run(job: Job) -> dict[str, Any]:
         "files_copied": files.copied,
         "files_left": files.left,
         "note": note,
+        "vllm_plugin_refusal": plugin_refusal(writer.contents, view.split_layers(writer.contents)),
         "opens_in": [each for each in Loader if verdicts[each].outcome == Outcome.opens],
         "refused_by": {
             each: verdict.reason for each, verdict in verdicts.items() if verdict.reason

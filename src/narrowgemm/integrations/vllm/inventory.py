@@ -6,6 +6,7 @@ in whichever spelling the exporter saw, and a name that fails to match goes unno
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from narrowgemm import conventions
 from narrowgemm.checkpoint.experts import as_member
@@ -13,6 +14,7 @@ from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry
 
 _BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
+_LANGUAGE_MODEL = "language_model"
 
 
 class Inventory:
@@ -27,14 +29,14 @@ class Inventory:
         self.found: set[str] = set()
         self._spellings = {name: [name] for name in entries}
         self._blocks: set[str] = set()
-        self._index()
 
     def rename(self, renamed: Callable[[str], str | None]) -> None:
         """Adds a spelling. A model and each model inside it may bring their own rules."""
         for spellings in self._spellings.values():
             if (new := renamed(spellings[-1])) and new not in spellings:
                 spellings.append(new)
-        self._index()
+        self.__dict__.pop("_names", None)
+        self.__dict__.pop("_experts", None)
 
     def spellings(self, name: str) -> Sequence[str]:
         return self._spellings.get(name, [name])
@@ -66,15 +68,25 @@ class Inventory:
     def packed(self, names: Sequence[str]) -> list[PackedWeight]:
         return [each for name in names if isinstance(each := self.entries[name], PackedWeight)]
 
-    def _index(self) -> None:
-        # Where one tensor's new name is another's old one, the new one counts.
-        self._names = {name: name for name in self.entries}
-        self._names |= {each: name for name, all in self._spellings.items() for each in all[1:]}
-        self._experts: dict[str, list[str]] = {}
-        for name, spellings in self._spellings.items():
-            for module in {experts_module(each) for each in spellings}:
-                if module:
-                    self._experts.setdefault(module, []).append(name)
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """The tensor that each name stands for. Later updates take precedence.
+
+        A language model inside a multimodal one may leave out the start of its layers' names.
+        """
+        spelt = [(each, name) for name, all in self._spellings.items() for each in all]
+        shortened = sorted(spelt, key=lambda pair: _LANGUAGE_MODEL in pair[0])
+        names = {ending: name for each, name in shortened for ending in _endings(each)}
+        names |= {name: name for name in self.entries}
+        return names | {each: name for each, name in spelt if each != name}
+
+    @cached_property
+    def _experts(self) -> dict[str, list[str]]:
+        found: dict[str, dict[str, None]] = {}
+        for spelling, name in self._names.items():
+            if module := experts_module(spelling):
+                found.setdefault(module, {})[name] = None
+        return {module: list(names) for module, names in found.items()}
 
 
 def block_of(name: str) -> str | None:
@@ -93,7 +105,7 @@ def experts_module(name: str) -> str | None:
 
 
 def _endings(prefix: str) -> Iterator[str]:
-    """The prefix, then without its first parts, since old checkpoints leave out "model."."""
+    """The name, then without each part before its list of blocks, such as "model."."""
     parts = prefix.split(".")
     first_number = next((i for i, part in enumerate(parts) if part.isdigit()), 0)
     for start in range(max(first_number, 1)):

@@ -41,6 +41,7 @@ from narrowgemm.checkpoint.faults import CheckpointError, raise_any
 from narrowgemm.checkpoint.folders import ADAPTER_CONFIG
 from narrowgemm.checkpoint.packed import PackedWeight, Prescaled
 from narrowgemm.checkpoint.reader import Reader
+from narrowgemm.checkpoint.servers import OWN_KERNELS_IN_VLLM
 from narrowgemm.errors import UnsupportedError
 from narrowgemm.integrations.vllm import NAME, audit, parts
 from narrowgemm.integrations.vllm.config import NEWEST_TESTED_VLLM, release
@@ -60,7 +61,6 @@ _LOAD_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor"
 # Latent attention projects a request's whole context in pieces of up to this many tokens, and an
 # image has more patches than tokens. Past the batch's size, a sample of counts is rehearsed.
 _LONGEST_INPUT, _SAMPLE_STEP = 1 << 16, 61
-_OWN_KERNELS = ("deepseek_v4",)
 _KEY_OR_VALUE = re.compile(r"[kv]_(proj\.output_)?scale$")
 _LATENT_UP = "kv_b_proj"
 
@@ -125,7 +125,7 @@ class Load:
             raise UnsupportedError(
                 f"--load-format is {self._format}; narrowgemm takes {', '.join(_LOAD_FORMATS)}"
             )
-        if (kind := model_config.hf_text_config.model_type).startswith(_OWN_KERNELS):
+        if (kind := model_config.hf_text_config.model_type).startswith(OWN_KERNELS_IN_VLLM):
             raise UnsupportedError(
                 f"vLLM's model for {kind} passes weights to kernels of its own, so narrowgemm "
                 "cannot serve it. `narrowgemm.from_pretrained` may load it"
@@ -145,6 +145,7 @@ class Load:
         self.has_cache_scales = bool(self._reader.cache_scales)
         self.inventory = Inventory(self._reader.entries)
         self._stream = Stream(self._reader.entries)
+        self._prefixes: dict[Module, str] = {}
         self._reported: set[str] | None = None
         loader.load_weights = functools.partial(self._load_weights, loader)
 
@@ -158,7 +159,7 @@ class Load:
         return any(getattr(each, "tie_word_embeddings", False) for each in configs)
 
     def method_for(self, config: Any, layer: Module, prefix: str) -> Any:
-        self.inventory.add_module(prefix)
+        self._prefixes[layer] = prefix
         if isinstance(layer, GateLinear):  # a router, which vLLM may want to run in fp32
             return None
         if isinstance(layer, LinearBase):
@@ -235,9 +236,11 @@ class Load:
     def _load_weights(self, loader: Any, model: Any, model_config: Any) -> None:
         """Stands in for the loader's method once, when the model has just been built."""
         del loader.load_weights
-        if not self._is_draft:  # a draft model numbers its blocks in a way of its own
-            for name, _ in audit.built_modules(model):
+        for name, module in audit.built_modules(model):  # a tower that is off is built, and dropped
+            self.inventory.add_module(self._prefixes.get(module, ""))
+            if not self._is_draft:  # whose blocks have other numbers than in the checkpoint
                 self.inventory.add_module(name)
+        self._prefixes.clear()
         dequantize = functools.partial(_dequantize, model_config.dtype)
         self._stream.receivers |= dict.fromkeys(self._built_in_float(), dequantize)
         model.load_weights = self._through_stream(model.load_weights)

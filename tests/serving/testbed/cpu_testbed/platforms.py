@@ -19,5 +19,10 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        """Keeps the compilation that a GPU gets: in pieces around attention, with a cache."""
+        compilation = vllm_config.compilation_config
+        asked = compilation.mode, compilation.backend
         super().check_and_update_config(vllm_config)
+        compilation.mode, compilation.backend = asked
+        compilation.compile_sizes = []  # which vLLM sets only where it has CUDA graphs
         vllm_config.parallel_config.worker_cls = "cpu_testbed.worker.CPUWorker"
