@@ -93,6 +93,16 @@ def test_a_scaled_table_is_stored_once_and_stays_packed(tmp_path):
     assert torch.equal(table(ids), rows * 64**0.5)
 
 
+def test_narrow_config_packs_a_scaled_table_as_it_loads(tmp_path):
+    pytest.importorskip("accelerate")
+    source, options = float_folder(tmp_path / "float", GEMMA), {"weights": {"lm_head": "fp8"}}
+    quantized(source, tmp_path / "out", *flags(**options))
+    config = ng.NarrowConfig(**options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, quantization_config=config)
+    assert model.lm_head.weight_e4m3 is model.get_input_embeddings().weight_e4m3
+    assert error_of(outputs(model), tmp_path / "out") == 0
+
+
 @pytest.mark.parametrize("place", ["cpu", "disk"])
 def test_a_packed_table_follows_a_device_map(tmp_path, place):
     pytest.importorskip("accelerate")

@@ -209,7 +209,16 @@ def test_a_state_dict_with_packed_towers_loads_whole():
     assert_same(*features)
 
 
-@pytest.mark.parametrize(("format", "rule"), [("nvfp4", "mse"), ("mxfp4", "even")])
+@pytest.mark.parametrize(
+    ("format", "rule"),
+    [
+        ("nvfp4", "mse"),
+        ("fp8", "mse"),
+        ("fp8_1x128", "mse"),
+        ("fp8_tensor", "amax"),
+        ("mxfp4", "even"),
+    ],
+)
 def test_a_model_has_its_own_default_scale_rule(format, rule):
     layer = nn.Linear(64, 64)
     weight, by_hand = layer.weight, ng.nn.Linear.from_float(layer, format)

@@ -19,6 +19,7 @@ from narrowgemm.cli.quantize_report import report_parts
 from narrowgemm.cli.quantize_run import Job, run
 from narrowgemm.cli.report import print_parts
 from narrowgemm.formats.format import NAMED_FORMATS
+from narrowgemm.formats.rules import MODEL_RULES
 from narrowgemm.nn.options import INCLUDABLE, OTHER_LAYERS, Options, Spelling
 
 _FLAGS = Spelling("--format", "--activations", "--skip", "--include")
@@ -45,7 +46,11 @@ def quantize(
         typer.Option(help="A LoRA adapter to merge in first: a folder, or a name on the hub."),
     ] = None,
     scale_rule: Annotated[
-        str | None, typer.Option(help="Such as mse, or four_over_six for nvfp4.")
+        str | None,
+        typer.Option(
+            help="Such as amax, which is several times faster than mse on a CPU.",
+            show_default=f"mse for {', '.join(MODEL_RULES)}",
+        ),
     ] = None,
     activations: Annotated[
         str | None,

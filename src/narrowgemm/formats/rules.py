@@ -41,7 +41,7 @@ FP32_STEP = 1 << 20
 SEARCH_STEPS = (-1, 1, -2, 2, 3, 4, 5, 6, 7)
 # Where another rule than `quantize`'s default keeps real models closer to their float ones.
 # tools/compare_scale_rules.py measures that, and docs/performance.md has the figures.
-MODEL_RULES = {"nvfp4": "mse"}
+MODEL_RULES = {"nvfp4": "mse", "fp8_row": "mse", "fp8_1x128": "mse"}
 
 
 class BaseRule(Choice):

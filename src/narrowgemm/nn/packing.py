@@ -57,7 +57,8 @@ def quantize_model(
         skip: more modules to leave: "down_proj", "layers.0", "layers.*.mlp".
         include: more parts to pack: "head", "embeddings" or "towers". Naming one in `weights`, as
             in `{"lm_head": "fp8"}`, does so too.
-        scale_rule: as in `quantize`, for the weights.
+        scale_rule: as in `quantize`, for the weights. The default is "mse" for "nvfp4", "fp8_row"
+            and "fp8_1x128", and otherwise that of `quantize`.
         share_scales: gives one NVFP4 global scale to the layers that servers fuse, such as q, k
             and v. Without it, vLLM and SGLang cannot open the saved model.
         calibration: rounds the weights so that the model's output changes least, and finds static
