@@ -1,10 +1,11 @@
 """Each exporter's layouts, against values that the tests' own encoders give."""
 
 import json
+import random
 
 import pytest
 import torch
-from checkpoint_support import assert_same_values, compressed, write_checkpoint
+from checkpoint_support import assert_same_values, compressed, mutated, write_checkpoint
 from published_support import (
     E8M0,
     FBGEMM,
@@ -261,6 +262,19 @@ def test_a_layout_gives_its_values_formats_and_input_scale(tmp_path, layout):
     again = load(tmp_path / "again")[f"{EXPERT}.weight"].dequantize()
     # A global scale is saved as its reciprocal, which may move it by one unit in the last place.
     torch.testing.assert_close(again, expected[f"{EXPERT}.weight"], rtol=2**-21, atol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_changed_config_gives_the_same_values_or_a_clear_error(tmp_path, layout):
+    config, encode, _ = LAYOUTS[layout]
+    expected, rng = one_layer(tmp_path, config, encode)[1], random.Random(layout)
+    for _ in range(15):
+        changed = {"quantization_config": mutated(config, rng)}
+        (tmp_path / "config.json").write_text(json.dumps(changed))
+        try:
+            assert_same_values(load(tmp_path), expected)
+        except CheckpointError as error:
+            assert str(tmp_path) in str(error)
 
 
 def on_stacks(scale, whole=None, data=""):

@@ -1,5 +1,6 @@
 """How a quantised weight is laid out in a checkpoint. Only a config says which way applies."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -90,7 +91,8 @@ def declared_cache(*sections: Section) -> dict[str, Any]:
 
 def fp8_blocks(section: Section, key: str, scale: str = "fp32") -> Format:
     """The FP8 format whose tile, or length along K, is under `key`."""
-    try:
-        return Format("e4m3", section.entries.get(key, ()), scale)
-    except (TypeError, ValueError):
-        raise section.unknown(key, "a block of 16 to 512 along K, in powers of two") from None
+    block = section.entries.get(key, ())
+    if not isinstance(block, str):  # which `Format` would take for "row" or "tensor"
+        with contextlib.suppress(TypeError, ValueError):
+            return Format("e4m3", block, scale)
+    raise section.unknown(key, "a block of 16 to 512 along K, in powers of two")

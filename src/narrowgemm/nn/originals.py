@@ -8,13 +8,11 @@ from torch.nn import Module
 from narrowgemm.conventions import DOWN, FIRST_STACKS, UP
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.fused import describe_experts, holds_experts
-from narrowgemm.nn.own_steps import is_gated
+from narrowgemm.nn.own_steps import HOOK_ATTRIBUTES, is_gated
 from narrowgemm.nn.weighted import Weighted
 
 # A plain attribute is outside `state_dict` and untouched by `.to()`, and is copied and pickled.
 ORIGINAL = "narrowgemm_original"
-# accelerate's, which belong to the module as it is now.
-_HOOK_ATTRIBUTES = ("_hf_hook", "_old_forward", "forward")
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Original:
         transposed = is_conv1d(module)
         if holds_experts(module):
             transposed = describe_experts(module).down.transposed
-        ignored = {*vars(Module()), *_HOOK_ATTRIBUTES}
+        ignored = {*vars(Module()), *HOOK_ATTRIBUTES}
         attributes = {name: each for name, each in vars(module).items() if name not in ignored}
         names, children = tuple(module._parameters), dict(module._modules)
         return cls(type(module), names, transposed, children, attributes)

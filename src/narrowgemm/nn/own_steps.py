@@ -16,8 +16,8 @@ from narrowgemm.operands.epilogue import Gated
 
 # The child that normalises each expert's result, before the results are summed.
 NORM = "post_expert_norm"
-# accelerate's, which would tie a copy to the module that it was made from.
-_HOOK_ATTRIBUTES = ("_hf_hook", "_old_forward", "forward")
+# accelerate's, which belong to one module as it is now, and to no copy or record of it.
+HOOK_ATTRIBUTES = ("_hf_hook", "_old_forward", "forward")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,7 +37,7 @@ class OwnGate:
             return None
         twin = copy.copy(module)
         vars(twin).update(vars(Module()))
-        for name in _HOOK_ATTRIBUTES:
+        for name in HOOK_ATTRIBUTES:
             vars(twin).pop(name, None)
         for name, child in module.named_children():
             if name != NORM:
