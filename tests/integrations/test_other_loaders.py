@@ -70,7 +70,7 @@ def test_the_command_and_the_api_write_the_same_bytes(tmp_path, family):
 def manuals_table():
     page = (ROOT / "docs" / "checkpoints.md").read_text()
     return re.findall(
-        r"^\| `(\w+)` \| ?`?(\w*)`? \| (\w+) \| (\w+) \| (\w+) \|$", page, re.MULTILINE
+        r"^\| `(\w+)` \| ?`?(\w*)`? \| (\w+) \| (\w+) \| (\w+) \| (\w+) \|$", page, re.MULTILINE
     )
 
 
@@ -90,10 +90,11 @@ def whole_tiles(tmp_path_factory):
 @pytest.mark.parametrize("row", manuals_table(), ids=lambda row: "-".join(filter(None, row[:2])))
 def test_the_manuals_table(plain, whole_tiles, tmp_path, row):
     weights, inputs, *cells = row
-    counts = dict.fromkeys(("transformers", "vllm", "sglang"), 0)
+    counts = dict.fromkeys(("transformers", "vllm", "sglang", "plugin"), 0)
     for family, source in whole_tiles.items():
         options = ["-f", weights, *["--activations", inputs] * bool(inputs)]
-        loaders = quantized(source, tmp_path / family, *options)["opens_in"]
+        report = quantized(source, tmp_path / family, *options)
+        loaders = report["opens_in"] + ["plugin"] * (report["vllm_plugin_refusal"] is None)
         assert opens(plain, tmp_path / family, family, bool(inputs)) == ("transformers" in loaders)
         counts = {loader: count + (loader in loaders) for loader, count in counts.items()}
     assert cells == [("none", "dense", "all")[count] for count in counts.values()]
