@@ -68,7 +68,8 @@ V4_NAMES = (
 
 def mixtral_names(model, *pairs):
     views = one_by_one(model, "w1", "w3", "w2")
-    return renamed(views, (r"\.mlp\.(?!fc)", ".block_sparse_moe."), *pairs)
+    names = (r"\.mlp\.(?!fc)", ".block_sparse_moe."), (r"gate\.e_score", "e_score")
+    return renamed(views, *names, *pairs)
 
 
 def v4_views(model):
