@@ -170,3 +170,23 @@ def test_what_cannot_be_unpacked_is_refused_before_any_change():
     assert_same(offloaded(IDS).logits, logits(model))
     with pytest.raises(TypeError, match="model"):
         ng.dequantize_model("folder")
+
+
+@pytest.mark.parametrize("part", ["", "model.layers"])
+def test_packing_again_forgets_the_inputs_that_the_old_checkpoint_declared(tmp_path, part):
+    packed_model("mixtral", weights="mxfp4", activations="mxfp8").save_pretrained(tmp_path)
+    model = ng.from_pretrained(tmp_path)
+    ng.dequantize_model(model.get_submodule(part))
+    ng.quantize_model(model, "fp8")
+    model.save_pretrained(tmp_path)
+    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert not any(each.get("input_activations") for each in groups["config_groups"].values())
+
+
+def test_a_part_that_transformers_keeps_no_ties_for():
+    class Part(transformers.PreTrainedModel):
+        """Like Inkling's audio model, it never calls `post_init`."""
+
+    model, twin = packed_and_twin("llama")
+    model.part = Part(transformers.PreTrainedConfig())
+    assert_same(logits(ng.dequantize_model(model)), logits(twin))

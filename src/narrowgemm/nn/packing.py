@@ -27,6 +27,9 @@ from narrowgemm.nn.walking import Layer, Report, replace, require_layers
 
 # Set on a layer that was packed with `share_scales=False`, so that saving need not ask again.
 OWN_SCALE = "keeps_own_global_scale"
+# Set on every layer that is packed here. It may have been loaded packed and then unpacked, and
+# saving must not give it the quantised inputs that its old checkpoint declared.
+OWN_INPUTS = "keeps_own_inputs"
 
 
 def quantize_model(
@@ -144,8 +147,9 @@ def finish_packing(model: Module, selection: Selection, options: Options) -> Rep
         from narrowgemm.integrations.transformers.internals import untie
 
         untie(model, tied)  # type: ignore[arg-type]
-    if not options.share_scales:
-        for layer in selection.layers:
+    for layer in selection.layers:
+        vars(layer.module)[OWN_INPUTS] = True
+        if not options.share_scales:
             vars(layer.module)[OWN_SCALE] = True
     for layer in (each for each in selection.optional if not each.is_table):
         parent, _, child = layer.names[0].rpartition(".")

@@ -17,7 +17,7 @@ from narrowgemm.nn.originals import (
     packed_matrices,
     packed_modules,
 )
-from narrowgemm.nn.packing import OWN_SCALE
+from narrowgemm.nn.packing import OWN_INPUTS, OWN_SCALE
 from narrowgemm.nn.peft_support import follow_conversions
 from narrowgemm.nn.weighted import Weighted, packed_holder
 from narrowgemm.operands.stored_bits import PLAIN_TYPES
@@ -25,7 +25,7 @@ from narrowgemm.operands.stored_bits import PLAIN_TYPES
 # What a packed module has beyond a plain Module. The float module's own then come back.
 _PACKED_ATTRIBUTES = (
     *("_holder", "format", "activations", "recipe", "in_features", "out_features"),
-    *("activation", "num_experts", "float_class", "_row_format", ORIGINAL, OWN_SCALE),
+    *("activation", "num_experts", "float_class", "_row_format", ORIGINAL, OWN_SCALE, OWN_INPUTS),
 )
 
 

@@ -80,6 +80,8 @@ def retie(model: PreTrainedModel, own_name: Callable[[str], str]) -> None:
 
     `own_name` gives the model's name for a Parameter inside an adapter's wrapper.
     """
+    if not hasattr(model, "all_tied_weights_keys"):  # as in `untie`
+        return
     leaders: dict[torch.Tensor, str] = {}
     ties = dict(model.all_tied_weights_keys)
     known = {*ties, *ties.values()}

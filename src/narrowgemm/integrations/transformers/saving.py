@@ -36,7 +36,7 @@ from narrowgemm.nn.embedding import Embedding
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import GroupedLinear, Linear
 from narrowgemm.nn.offloading import Offload, offloads, onloaded
-from narrowgemm.nn.packing import OWN_SCALE
+from narrowgemm.nn.packing import OWN_INPUTS, OWN_SCALE
 from narrowgemm.nn.recipes.history import is_history
 from narrowgemm.nn.weighted import packed_holder
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
@@ -216,7 +216,7 @@ def _layers_of(module: Dense | Experts) -> tuple[Dense | GroupedLinear, ...]:
 def _packed_entries(
     name: str, module: Dense | Experts, carried: Carried | None
 ) -> Iterator[tuple[Place, _Entry]]:
-    declared = carried.inputs if carried else {}
+    declared = carried.inputs if carried and OWN_INPUTS not in vars(module) else {}
     if isinstance(module, Dense):
         own = declared.get(f"{name}.weight") if isinstance(module, Linear) else None
         inputs = _inputs(module.activations, module.input_scale, own)
