@@ -195,6 +195,27 @@ def test_bits_go_to_the_layer_that_matters():
         assert [i for i, each in enumerate(layers) if str(each.format) == "fp8_row"] == expected
     layers = packed_copy(model, {"layers.2": "mxfp4"}, calibration=batches, bits=5.5)[0].layers
     assert [str(each.format) for each in layers] == ["nvfp4", "fp8_row", "mxfp4", "nvfp4"]
+    layers = packed_copy(model, {"layers.2": "nvfp4"}, calibration=batches, bits=5.5)[0].layers
+    assert [str(each.format) for each in layers] == ["nvfp4", "fp8_row", "nvfp4", "nvfp4"]
+
+
+def test_a_head_that_bits_widen_keeps_its_inputs_in_float():
+    config = transformers.BertConfig(**FAMILIES["BertForMaskedLM"])
+    model, batches = transformers.BertModel(config), [torch.randint(1, 48, (40, 2))]
+    model = packed_copy(model, "nvfp4", "nvfp4", include="head", calibration=batches, bits=16)[0]
+    assert (str(model.pooler.dense.format), model.pooler.dense.activations) == ("fp8_row", None)
+    assert str(model.encoder.layer[0].output.dense.activations) == "fp8_row"
+
+
+@pytest.mark.parametrize("task", ["CAUSAL_LM", None])
+def test_under_peft_the_generation_settings_are_set_aside_and_kept(task):
+    peft = pytest.importorskip("peft")
+    model = tiny("LlamaForCausalLM")
+    (own := model.generation_config).eos_token_id = list(range(48))
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(task_type=task))
+    text = generation.generate(wrapped, 8, 0, torch.device("cpu"), lambda: None)
+    assert text.shape == (1, 8)
+    assert wrapped.generation_config is model.generation_config is own
 
 
 def with_nan(x):

@@ -1,7 +1,8 @@
 """Calibration text that a causal language model of transformers writes for itself."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,19 +44,27 @@ def generate(
     """
     generator = torch.Generator().manual_seed(seed)
     count, length = shape_for(model, tokens)
-    own = model.generation_config
     openings = _openings(model, count, generator).to(device)
-    # The model's own settings would stop sequences early, or narrow their choice of tokens.
-    model.generation_config = type(own)()
-    try:
-        with _GroupedDecoding():
-            parts = [
-                _continued(model, each, length, generator, on_step)
-                for each in openings.split(_SEQUENCES)
-            ]
-    finally:
-        model.generation_config = own
+    with _without_settings(model), _GroupedDecoding():
+        parts = [
+            _continued(model, each, length, generator, on_step)
+            for each in openings.split(_SEQUENCES)
+        ]
     return torch.cat(parts).cpu()
+
+
+@contextlib.contextmanager
+def _without_settings(model: Any) -> Iterator[None]:
+    """The model's own settings would stop sequences early, or narrow their choice of tokens.
+
+    In a wrapper such as PEFT's, they belong to a model inside it.
+    """
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if (own := vars(module).get("generation_config")) is not None:
+                undo.callback(setattr, module, "generation_config", own)
+                module.generation_config = type(own)()
+        yield
 
 
 def _openings(model: Any, count: int, generator: torch.Generator) -> Tensor:

@@ -23,7 +23,7 @@ class Budget:
     """It raises at once if `bits` cannot be met. `name` is what messages call that argument.
 
     Args:
-        groups: layers that must keep one format. Only those that are all in `format` may change.
+        groups: layers that must keep one format. A group keeps its own if the mix names any of it.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Budget:
         self._offers = [
             (group, _bits(group, packings, WIDER_FORMAT) - _bits(group, packings))
             for group in groups
-            if all(each.format == format for layer in group for each in packings[layer])
+            if not any(each.is_named for layer in group for each in packings[layer])
         ]
         self._offers = [(group, cost) for group, cost in self._offers if cost <= self._spare]
         self.candidates = {layer for group, _ in self._offers for layer in group}

@@ -85,7 +85,7 @@ class Calibration:
         self._read = functools.lru_cache(maxsize=2)(store.read_matrices)
         self._input_amaxes = self._shared_input_amaxes()
         for layer in self._budget.spend(self._gain_of) if self._budget else ():
-            self.packings[layer] = (self._options.packing(WIDER_FORMAT),) * len(layer.matrices)
+            self.packings[layer] = tuple(map(self._widened, self.packings[layer]))
         self._report()
 
     def __call__(
@@ -108,6 +108,11 @@ class Calibration:
 
     def _module(self, layer: Layer) -> Module:
         return self._model.get_submodule(layer.names[0])
+
+    def _widened(self, packing: Packing) -> Packing:
+        """A layer whose inputs stay in float, such as a task's head, keeps them so."""
+        wider = self._options.packing(WIDER_FORMAT)
+        return wider if packing.activations else wider._replace(activations=None)
 
     def _find_ties(self) -> dict[Layer, list[Layer]]:
         by_weight = defaultdict(list)

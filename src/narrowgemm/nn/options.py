@@ -29,11 +29,16 @@ _USUAL_INPUTS = {
 
 
 class Packing(NamedTuple):
-    """How one matrix, or one stack of experts' matrices, is packed."""
+    """How one matrix, or one stack of experts' matrices, is packed.
+
+    Attributes:
+        is_named: a name of the mix gave it its format, so a budget of bits may not change that.
+    """
 
     format: Format
     activations: Format | None = None
     scale_rule: str | None = None
+    is_named: bool = False
 
 
 class Spelling(NamedTuple):

@@ -109,7 +109,7 @@ def _choose(
             continue
         around = [part for other, _ in group for part in parts[other]]
         packing = options.packing(formats[names[0]] if names else options.format, around)
-        packings[layer] = (*packings.get(layer, ()), packing)
+        packings[layer] = (*packings.get(layer, ()), packing._replace(is_named=bool(names)))
     return packings, optional
 
 
