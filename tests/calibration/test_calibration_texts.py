@@ -53,6 +53,29 @@ def test_a_json_array_and_plain_text(tmp_path):
 def test_a_long_file_is_read_up_to_a_whole_line(tmp_path, monkeypatch):
     monkeypatch.setattr(texts, "MAX_CHARACTERS", 10)
     assert contents(tmp_path, "data.jsonl", b'"a"\n"b"\n"cdefgh"\n') == ["a", "b"]
+    with pytest.raises(ValueError, match="no text that ends within its first 10 characters"):
+        contents(tmp_path, "data.jsonl", b'"abcdefghijkl"\n')
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_long_array_is_read_up_to_a_whole_item(tmp_path, monkeypatch, indent):
+    records = ['a\\",[', {"text": "}],"}, {"messages": CHAT}]
+    data = json.dumps(records, indent=indent) + "\n\n"
+    found = []
+    for limit in range(data.index("{"), len(data)):
+        monkeypatch.setattr(texts, "MAX_CHARACTERS", limit)
+        if (each := contents(tmp_path, "data.json", data.encode())) not in found:
+            found.append(each)
+    assert found == [['a\\",[', "}],", CHAT][:count] for count in (1, 2, 3)]
+
+
+def test_lines_of_chats_in_a_json_file(tmp_path):
+    assert contents(tmp_path, "data.json", f"{json.dumps(CHAT)}\n".encode() * 2) == [CHAT] * 2
+
+
+def test_half_of_a_surrogate_pair_does_not_reach_the_tokenizer():
+    documents = [texts.Document("", json.loads(r'"a\ud83db"'))]
+    assert texts.sample_sequences(documents, Characters(), 9, 9, seed=0) == [[1, *b"a?b"]]
 
 
 @pytest.mark.parametrize(

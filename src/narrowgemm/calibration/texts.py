@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Texts are cut into pieces of this many characters, and a chat is cut short at as many, so that no
 # one document crowds out the others.
 _PIECE = 16 * LENGTH
+# A JSON string, whose end may be cut off, or a bracket or comma outside one.
+_STRING_OR_MARK = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{},]')
 # ShareGPT's names for the speakers.
 _ROLES = {"human": "user", "gpt": "assistant"}
 _EXPECTED = 'expected a string, or an object with "text", "messages", or "prompt" and "completion"'
@@ -36,8 +39,8 @@ def read_documents(file: Path) -> list[Document]:
         raise ValueError(f"{file} is not UTF-8 text: {error.reason}; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{file} is not UTF-8 text: it holds null bytes; save it as UTF-8")
-    if file.suffix.lower() in _JSON_SUFFIXES or _starts_with_record(text):
-        records = _records(file, text.rpartition("\n")[0] if is_cut else text)
+    if file.suffix.lower() in _JSON_SUFFIXES or isinstance(_first_line(text), dict):
+        records = _records(file, text, is_cut)
         documents = {where: _document(where, record) for where, record in records}
     else:
         documents = {str(file): text.strip()}
@@ -45,7 +48,8 @@ def read_documents(file: Path) -> list[Document]:
         Document(where, piece) for where, whole in documents.items() for piece in _pieces(whole)
     ]
     if not pieces:
-        raise ValueError(f"{file} holds no text")
+        within = f" that ends within its first {MAX_CHARACTERS:,} characters" * is_cut
+        raise ValueError(f"{file} holds no text{within}")
     return pieces
 
 
@@ -60,6 +64,8 @@ def sample_sequences(
     sequences: list[list[int]] = []
     for where, content in order:
         text = _rendered(where, content, tokenizer)[:_PIECE]
+        # JSON can spell half of a surrogate pair, as scraped text does, and tokenizers refuse one.
+        text = text.encode(errors="replace").decode()
         ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         ids = ids[len(start) if ids[:1] == start else 0 :][:tokens]
         step = length - len(start)
@@ -77,23 +83,38 @@ def _pieces(whole: str | Chat) -> list[str | Chat]:
     return [piece for piece in pieces if piece.strip()]
 
 
-def _starts_with_record(text: str) -> bool:
+def _first_line(text: str) -> Any:
+    """Its value, if it is JSON."""
     try:
-        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
+        return json.loads(text.lstrip().partition("\n")[0])
     except (ValueError, RecursionError):
-        return False
+        return None
 
 
-def _records(file: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Of JSON lines, or of one JSON array in a .json file."""
-    if file.suffix.lower() == ".json" and text.lstrip().startswith("["):
-        for number, record in enumerate(_parsed(str(file), text), 1):
+def _records(file: Path, text: str, is_cut: bool) -> Iterator[tuple[str, Any]]:
+    """Of JSON lines, or of one JSON array in a .json file. A record that is cut is left out."""
+    has_lines = "\n" in text.strip() and _first_line(text) is not None
+    if file.suffix.lower() == ".json" and text.lstrip().startswith("[") and not has_lines:
+        array = _whole_items(text) if is_cut else text
+        for number, record in enumerate(_parsed(str(file), array), 1):
             yield f"{file}, item {number}", record
         return
-    for number, line in enumerate(io.StringIO(text), 1):
+    for number, line in enumerate(io.StringIO(text.rpartition("\n")[0] if is_cut else text), 1):
         if line.strip():
             where = f"{file}, line {number}"
             yield where, _parsed(where, line)
+
+
+def _whole_items(start: str) -> str:
+    """Closes the start of a JSON array after its last whole item."""
+    depth, end = 0, start.index("[") + 1
+    for found in _STRING_OR_MARK.finditer(start):
+        depth += (found[0] in ("[", "{")) - (found[0] in ("]", "}"))
+        if depth == 1 and found[0] == ",":
+            end = found.start()
+        elif depth == 0:  # only white space was cut
+            return start
+    return start[:end] + "]"
 
 
 def _parsed(where: str, text: str) -> Any:
