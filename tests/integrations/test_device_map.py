@@ -160,3 +160,14 @@ def test_auto_fills_the_gpu_by_packed_size_and_then_the_cpu(folders):
     assert set(model.hf_device_map.values()) == {0, "cpu"}
     assert layer < held_bytes(model, "cuda") <= limit[0]
     assert torch.equal(logits(model, "cuda"), logits(whole, "cuda"))
+
+
+@pytest.mark.parametrize("table", ["cpu", "disk"])
+def test_an_offloaded_head_that_shares_a_packed_table_is_counted_once(tmp_path, table):
+    model = tiny_model("llama", num_hidden_layers=1)
+    expected = [model.num_parameters(exclude_embeddings=each) for each in (False, True)]
+    ng.quantize_model(model, include="head")
+    ng.save_pretrained(model, tmp_path / "model")
+    device_map = spread("cpu", "cpu") | {"lm_head": "disk", "model.embed_tokens": table}
+    model = ng.from_pretrained(tmp_path / "model", device_map=device_map, offload_folder=tmp_path)
+    assert [model.num_parameters(exclude_embeddings=each) for each in (False, True)] == expected

@@ -111,12 +111,26 @@ def _num_parameters(
     count = method(model, only_trainable, exclude_embeddings)
     if only_trainable:
         return count
-    seen = set()
+    seen, repeated = set(), _head_tied_across_devices(model)
     for layer in packed_layers(model).values():
         codes, scales, _ = layer._holder.parts(layer)
         if id(codes) not in seen:  # tied layers count once, as the first of them
             seen.add(id(codes))
             count -= codes.numel() + scales.numel()
-            if not (exclude_embeddings and isinstance(layer, torch.nn.Embedding)):
+            is_excluded = exclude_embeddings and isinstance(layer, torch.nn.Embedding)
+            if not is_excluded and layer is not repeated:
                 count += math.prod(codes.shape[:-2]) * layer.out_features * layer.in_features
     return count
+
+
+def _head_tied_across_devices(model: Any) -> Module | None:
+    """Offloaded, or on another device, a tied head has tensors of its own for the same table."""
+    is_tied = getattr(model.config, "tie_word_embeddings", False)
+    if not is_tied or (head := model.get_output_embeddings()) is None:
+        return None
+    pair = packed_layers(torch.nn.ModuleList([head, model.get_input_embeddings()])).values()
+    if len(pair) != 2 or len({layer.format for layer in pair}) > 1:
+        return None
+    own, table = [layer._holder.parts(layer)[0] for layer in pair]
+    is_apart = own is not table and (own.is_meta or own.device != table.device)
+    return next(iter(pair)) if is_apart else None
