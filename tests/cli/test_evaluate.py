@@ -116,6 +116,10 @@ def test_the_window_fits_a_short_context(tmp_path, text):
     assert "takes 16" in run(folder, "--window", 17, status=2).stderr
 
 
+def test_a_dtype_that_no_model_runs_in_is_refused(plain):
+    assert "--dtype" in run(plain, "--dtype", "int8", status=2).stderr
+
+
 def test_a_file_from_windows_gives_the_same_figure(plain, text):
     expected = report_of(plain, "--text", text)
     text.write_text(TEXT + "\n\n", encoding="utf-8-sig", newline="\r\n")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import weakref
 
 import pytest
@@ -203,3 +204,11 @@ def test_on_a_gpu_it_is_repeatable_and_gains(tmp_path, family):
         for name in ("first", "plain")
     ]
     assert own < 0.7 * plain
+
+
+def test_a_layer_that_text_never_reaches_is_named_when_it_needs_an_input_scale(tmp_path):
+    source = float_folder(tmp_path / "float", "Gemma3ForConditionalGeneration")
+    options = ("--activations", "nvfp4", "--include", "towers")
+    result = invoke(source, tmp_path / "out", *SHORT, *options)
+    assert result.exit_code == 1
+    assert re.search(r"vision_tower\S+ has none", " ".join(result.output.split()))

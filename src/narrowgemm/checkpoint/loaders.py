@@ -49,12 +49,19 @@ def judge(
                 "share_scales=False to save a folder that those servers refuse"
             )
     is_for_servers = wanted not in (Loader.narrowgemm, Loader.transformers)
-    if is_for_servers and any(layer.lacks_calibration for layer in contents.packed.values()):
+    lacking = [name for name, layer in contents.packed.items() if layer.lacks_calibration]
+    if is_for_servers and lacking:
+        advice = "there is none. Pass --calibrate, or quantize_model's calibration"
+        if any(layer.input_scale is not None for layer in contents.packed.values()):
+            advice = (
+                f"{lacking[0]} has none. Calibration finds none for a layer that its data never "
+                "reaches, such as a vision tower's on text: leave such layers in float"
+            )
         raise CheckpointError(
             "nvfp4 activations need calibration: vLLM and SGLang take a global scale for each "
-            "layer's input from the checkpoint, and there is none. Pass --calibrate, or "
-            "quantize_model's calibration. Or leave the activations out, or name a loader that "
-            "finds those scales as it runs, with --for narrowgemm or loader='narrowgemm'"
+            f"layer's input from the checkpoint, and {advice}. Or leave the activations out, or "
+            "name a loader that finds those scales as it runs, with --for narrowgemm or "
+            "loader='narrowgemm'"
         )
     hazards = Hazards(unshared, view.split_layers(contents), view.packed_tables(contents))
     verdicts = {

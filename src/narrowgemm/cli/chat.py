@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from narrowgemm.integrations.transformers.conversation import Conversation, Reply
 
 _OWN = "the model's"
-_DTYPES = ("float32", "bfloat16", "float16")
 _CLEAR = "/clear"
 # Every control character but the tab and the line feed. A terminal takes them as commands.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -62,7 +61,8 @@ def chat(
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help=f"One of {', '.join(_DTYPES)}.", show_default=_OWN)
+        str | None,
+        typer.Option(help=f"One of {', '.join(options.MODEL_DTYPES)}.", show_default=_OWN),
     ] = None,
     revision: Revision = None,
     device: options.Device = None,
@@ -71,7 +71,7 @@ def chat(
     """Talk to a model. Each line is a message; replies go to stdout, and their speed to stderr."""
     with options.parsing():
         place = options.as_device(device)
-        require_one_of("--dtype", dtype, (None, *_DTYPES))
+        require_one_of("--dtype", dtype, (None, *options.MODEL_DTYPES))
         settings = _settings(temperature, top_p, top_k, repetition_penalty)
     with options.parsing(), handling_files():
         from narrowgemm.integrations.transformers.conversation import Conversation

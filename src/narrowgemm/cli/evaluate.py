@@ -20,7 +20,7 @@ from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.cli import options
 from narrowgemm.cli.checkpoints import Model, Revision, handling_files, with_hub_options
 from narrowgemm.cli.report import plain_table, print_parts
-from narrowgemm.errors import WrongResultError
+from narrowgemm.errors import WrongResultError, require_one_of
 from narrowgemm.evaluation import texts
 from narrowgemm.evaluation.scores import logits_of, score
 from narrowgemm.progress import progress_bar
@@ -57,7 +57,7 @@ def evaluate(
     dtype: Annotated[
         str | None,
         typer.Option(
-            help="float32, bfloat16 or float16.",
+            help=f"One of {', '.join(options.MODEL_DTYPES)}.",
             show_default="float32 on a CPU, and the checkpoint's on a GPU",
         ),
     ] = None,
@@ -69,6 +69,7 @@ def evaluate(
     """Give a model's perplexity, and its KL divergence and top-1 agreement with the float model."""
     with options.parsing(), handling_files():
         place = options.as_device(device)
+        require_one_of("--dtype", dtype, (None, *options.MODEL_DTYPES))
         dtype = dtype or ("float32" if place.type == "cpu" else None)
         if text is None:
             content, tokens = texts.default_text(), tokens or texts.DEFAULT_TOKENS

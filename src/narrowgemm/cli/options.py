@@ -18,6 +18,7 @@ from narrowgemm.hardware.target import Target
 # These end the help of every option that takes a format, or a backend.
 FORMATS = f"One of {', '.join(NAMED_FORMATS)}."
 BACKENDS = f"One of {', '.join(BACKEND_NAMES)}."
+MODEL_DTYPES = ("float32", "bfloat16", "float16")
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of the text.")]
 Backend = Annotated[
