@@ -137,6 +137,14 @@ def test_experts_that_are_not_quantised_alike(mixture):
     assert_refused(edit_tensors(mixture, one_in_float), "not all quantised alike")
 
 
+def test_shards_of_a_table_that_share_a_scale(tmp_path):
+    folder = exported(varied_model("qwen3_moe"), tmp_path, "fp8_tensor")
+    codes = torch.ones(4, 32).to(torch.float8_e4m3fn)
+    table = {f"{BLOCK}.table.shard_{i}.weight": codes.clone() for i in range(2)}
+    table[f"{BLOCK}.table.weight_scale"] = torch.ones(1)
+    assert_refused(edit_tensors(folder, lambda tensors: tensors.update(table)), "share the scale")
+
+
 def test_codes_that_vllm_transposes(tmp_path):
     assert_refused(
         saved(varied_model("gpt2", activation_function="relu"), tmp_path, "fp8_row"),

@@ -17,7 +17,7 @@ from narrowgemm.errors import UnsupportedError
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.integrations.vllm import NAME
 
-OLDEST_VLLM, NEWEST_TESTED_VLLM = Version("0.36"), Version("0.36")
+OLDEST_VLLM, NEWEST_TESTED_VLLM = Version("0.35"), Version("0.36")
 
 
 class NarrowgemmConfig(QuantizationConfig):

@@ -19,6 +19,7 @@ from narrowgemm.checkpoint.faults import CheckpointError, raise_any
 from narrowgemm.checkpoint.packed import PackedWeight, Prescaled
 from narrowgemm.checkpoint.reader import Entry
 from narrowgemm.checkpoint.shards import Stored
+from narrowgemm.errors import UnsupportedError
 from narrowgemm.torch_internals import pytree
 
 # Quark keeps a KV cache's scales as those of the projections' outputs.
@@ -42,12 +43,14 @@ class Stream:
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self._entries = entries
-        self._owners = {
-            part: name
-            for name, entry in entries.items()
-            if isinstance(entry, PackedWeight | Prescaled)
-            for part in _stored_parts(entry)
-        }
+        self._owners: dict[str, str] = {}
+        for name, entry in entries.items():
+            for part in _stored_parts(entry) if isinstance(entry, PackedWeight | Prescaled) else ():
+                if (other := self._owners.setdefault(part, name)) != name:
+                    raise UnsupportedError(
+                        f"{name} and {other} share the scale {part}, as the shards of one table "
+                        "do. narrowgemm.from_pretrained reads that, and its vLLM plugin does not"
+                    )
         self._unused = {
             entry.data.name.removesuffix(entry.scheme.data) + entry.scheme.unused
             for entry in entries.values()

@@ -28,7 +28,11 @@ def combine_sampled_and_draft_tokens_cpu(ids, slots, last, starts, lengths, prom
 
 
 def post_update_cpu(slots, done, last, _counts, sampled, taken, rejected, starts, tokens, total):
+    if starts is None:  # an earlier pipeline stage, which has already counted its tokens
+        starts = torch.zeros(len(slots) + 1, dtype=torch.long)
     for i, (slot, a, b) in spans(slots, starts):
+        if slot < 0:
+            continue
         if taken[i]:
             last[slot] = tokens[slot, total[slot]] = sampled[i, 0]
             total[slot] += 1

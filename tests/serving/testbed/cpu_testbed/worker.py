@@ -2,6 +2,7 @@
 
 import torch
 from vllm import _cpu_ops, _custom_ops
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.determinism import batch_invariant
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -16,4 +17,5 @@ for name, operator in vars(operators).items():
 _custom_ops.topk_softmax = operators.topk_softmax
 batch_invariant.init_batch_invariance = lambda *_: None  # it would put Triton kernels in torch
 CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
+FixFunctionalizationPass.__call__ = lambda *_: None  # it rewrites calls to the missing extensions
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
