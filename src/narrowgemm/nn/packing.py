@@ -4,7 +4,6 @@ import dataclasses
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ from narrowgemm.calibration.store import Store
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.calibrated import Calibration, shapes_of_calibration
 from narrowgemm.nn.configuring import check_before_packing, configure
+from narrowgemm.nn.marks import OWN_INPUTS, OWN_SCALE
+from narrowgemm.nn.migration import PackIfStoredPacked, unpack_experts_stored_in_float
 from narrowgemm.nn.offloading import hand_over, offloads
 from narrowgemm.nn.optional_parts import is_pretrained
 from narrowgemm.nn.options import Options, Packing
@@ -22,14 +23,7 @@ from narrowgemm.nn.packer import Packer
 from narrowgemm.nn.pretrained import serve_pipelines
 from narrowgemm.nn.rounding import Rounding, to_nearest
 from narrowgemm.nn.selection import Selection, select_layers
-from narrowgemm.nn.stored import keys_for
 from narrowgemm.nn.walking import Layer, Report, replace, require_layers
-
-# Set on a layer that was packed with `share_scales=False`, so that saving need not ask again.
-OWN_SCALE = "keeps_own_global_scale"
-# Set on every layer that is packed here. It may have been loaded packed and then unpacked, and
-# saving must not give it the quantised inputs that its old checkpoint declared.
-OWN_INPUTS = "keeps_own_inputs"
 
 
 def quantize_model(
@@ -155,6 +149,8 @@ def finish_packing(model: Module, selection: Selection, options: Options) -> Rep
         parent, _, child = layer.names[0].rpartition(".")
         hook = PackIfStoredPacked(child, options.format, options.activations)
         model.get_submodule(parent).register_load_state_dict_pre_hook(hook)
+    if any(layer.experts for layer in selection.layers):
+        model.register_load_state_dict_pre_hook(unpack_experts_stored_in_float)
     converted = {
         name: _description(layer, packings)
         for layer, packings in selection.packings.items()
@@ -176,24 +172,3 @@ def _description(layer: Layer, packings: tuple[Packing, ...]) -> str:
     inputs = " and ".join(dict.fromkeys(str(each.activations or "float") for each in packings))
     formats = f"{weights} weights" + ("" if inputs == "float" else f", {inputs} inputs")
     return f"{type(layer.module).__name__} with {formats}"
-
-
-@dataclass(frozen=True)
-class PackIfStoredPacked:
-    """A hook before `load_state_dict`, on the parent of a layer that was left in float by choice.
-
-    In version 1 `state_dict`s such layers are packed. Pickled models hold this class.
-    """
-
-    child: str
-    format: Format
-    activations: Format | None
-
-    def __call__(self, parent: Module, state: Mapping[str, Any], prefix: str, *rest: Any) -> None:
-        codes = keys_for(self.format, self.activations).data
-        if any(f"{prefix}{self.child}.{part}{codes}" in state for part in ("", "down.")):
-            module = parent.get_submodule(self.child)
-            packing = Packing(self.format, self.activations)
-            layers = select_layers(module).layers
-            packer = Packer({layer: [packing] * len(layer.matrices) for layer in layers})
-            replace(parent, [(layer.module, packer.pack(layer)) for layer in layers])

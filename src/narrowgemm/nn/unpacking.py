@@ -8,6 +8,7 @@ from torch.nn import Module, Parameter
 
 from narrowgemm.nn.embedding import Embedding
 from narrowgemm.nn.linear import Linear
+from narrowgemm.nn.marks import OWN_INPUTS, OWN_SCALE
 from narrowgemm.nn.offloading import follow_class, offloads
 from narrowgemm.nn.originals import (
     ORIGINAL,
@@ -17,7 +18,6 @@ from narrowgemm.nn.originals import (
     packed_matrices,
     packed_modules,
 )
-from narrowgemm.nn.packing import OWN_INPUTS, OWN_SCALE
 from narrowgemm.nn.peft_support import follow_conversions
 from narrowgemm.nn.weighted import Weighted, packed_holder
 from narrowgemm.operands.stored_bits import PLAIN_TYPES

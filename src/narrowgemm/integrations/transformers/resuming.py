@@ -21,6 +21,7 @@ from narrowgemm.integrations.transformers.conversions import derivations
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.nn import stored
 from narrowgemm.nn.experts import Experts
+from narrowgemm.nn.migration import holds_own_codes
 from narrowgemm.nn.weighted import Weighted, packed_holder
 
 _SCALE = ".weight_scale"
@@ -35,6 +36,8 @@ def as_state_dict(
     Args:
         own: the model's tensors, by name.
     """
+    if holds_own_codes(model, given):
+        return given
     try:
         skeleton = Skeleton(internals.class_of(model), model.config)
     except TypeError:  # its class needs more than a config, and so could not have been saved

@@ -35,8 +35,8 @@ from narrowgemm.integrations.transformers.skeleton_view import SkeletonView
 from narrowgemm.nn.embedding import Embedding
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.linear import GroupedLinear, Linear
+from narrowgemm.nn.marks import OWN_INPUTS, OWN_SCALE
 from narrowgemm.nn.offloading import Offload, offloads, onloaded
-from narrowgemm.nn.packing import OWN_INPUTS, OWN_SCALE
 from narrowgemm.nn.recipes.history import is_history
 from narrowgemm.nn.weighted import packed_holder
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
