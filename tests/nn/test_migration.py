@@ -40,6 +40,6 @@ def test_a_float_models_state_is_an_error_that_unpacks_nothing():
     state = model.state_dict()
     ng.quantize_model(model, "mxfp4")
     before = packed_formats(model)
-    with pytest.raises(RuntimeError, match="Missing key.*experts.gate_up.weight_e2m1"):
+    with pytest.raises(RuntimeError, match=r"Missing key.*experts.gate_up.weight_e2m1"):
         model.load_state_dict(state)
     assert packed_formats(model) == before
