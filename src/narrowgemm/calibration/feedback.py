@@ -30,7 +30,7 @@ _DAMPING = 0.002
 _PRIOR_TOKENS = 16
 
 
-class Outcome(NamedTuple):
+class RoundedBatch(NamedTuple):
     codes: Tensor  # [matrices, N, K], unpacked
     scales: Tensor  # [matrices, N, blocks], as `scales.candidates` stores them
     losses: Tensor  # trace(G E H E^T) / 2 of each matrix
@@ -46,7 +46,7 @@ class _Factor(NamedTuple):
 
 def round_matrices(
     weights: Tensor, curvatures: Sequence[Curvature], scales: SearchedScales | FixedScales
-) -> Outcome:
+) -> RoundedBatch:
     """`weights` are [matrices, N, K], in fp32."""
     count, rows, length = weights.shape
     width = scales.width
@@ -74,7 +74,7 @@ def round_matrices(
         misses = misses @ by_rows.diagonal[:, :, None]
     codes = _untiled(round_to_codes(elements, element_of(scales.format)))
     row_places = row_order.argsort()[:, :rows]
-    return Outcome(
+    return RoundedBatch(
         _taken(codes, row_places, column_order.argsort()[:, :length]),
         _taken(_untiled(stored), row_places, block_order.argsort()),
         misses.square().sum((0, 2, 3, 4)) * traces / (2 * rows * length),

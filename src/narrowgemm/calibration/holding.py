@@ -55,7 +55,7 @@ def wrapped(modules: Iterable[Module], wrapper: Callable[..., Any]) -> Iterator[
         yield
 
 
-class Holder:
+class Lender:
     """The matrices of the `layers` that lie in blocks are lent only while they are needed.
 
     Args:

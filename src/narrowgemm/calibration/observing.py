@@ -11,20 +11,20 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm.calibration.curvature import Curvature, Routed
-from narrowgemm.calibration.holding import Holder, wrapped
+from narrowgemm.calibration.holding import Lender, wrapped
 from narrowgemm.calibration.replay import probed
-from narrowgemm.calibration.rounding import Request, Result, batch_size, round_all
-from narrowgemm.calibration.targets import Target
+from narrowgemm.calibration.rounding import RoundedMatrix, RoundingTask, batch_size, round_all
+from narrowgemm.calibration.targets import TargetLayer
 from narrowgemm.formats.format import Format
 
 # For each of a target's weights and each of its formats, the result of each matrix.
-Results = dict[tuple[Target, int, Format], list[Result]]
+Results = dict[tuple[TargetLayer, int, Format], list[RoundedMatrix]]
 # For each of a target's weights, each matrix's tokens and the amax of its input.
-Sightings = dict[tuple[Target, int], list[tuple[int, float | None]]]
+Sightings = dict[tuple[TargetLayer, int], list[tuple[int, float | None]]]
 
 
 @contextlib.contextmanager
-def checking_inputs(targets: Sequence[Target]) -> Iterator[None]:
+def checking_inputs(targets: Sequence[TargetLayer]) -> Iterator[None]:
     """Within it, the first layer that is given NaN or Inf raises."""
     names = {module: target.name for target in targets for module in target.modules}
 
@@ -41,17 +41,17 @@ def checking_inputs(targets: Sequence[Target]) -> Iterator[None]:
 
 
 class Observer:
-    def __init__(self, targets: Sequence[Target], holder: Holder) -> None:
-        self._holder = holder
+    def __init__(self, targets: Sequence[TargetLayer], lender: Lender) -> None:
+        self._lender = lender
         self._targets = {module: target for target in targets for module in target.modules}
-        self._dense: dict[Target, Curvature] = defaultdict(Curvature)
-        self._routed: dict[Target, Routed] = defaultdict(Routed)
+        self._dense: dict[TargetLayer, Curvature] = defaultdict(Curvature)
+        self._routed: dict[TargetLayer, Routed] = defaultdict(Routed)
 
     @property
     def is_empty(self) -> bool:
         return not self._dense and not self._routed
 
-    def targets_in(self, block: Module) -> list[Target]:
+    def targets_in(self, block: Module) -> list[TargetLayer]:
         return list(dict.fromkeys(filter(None, map(self._targets.get, block.modules()))))
 
     @contextlib.contextmanager
@@ -77,27 +77,27 @@ class Observer:
                 rows = None if gradient is None else gradient.reshape(-1, gradient.shape[-1])
                 self._dense[target].add(arguments[0].reshape(-1, arguments[0].shape[-1]), rows)
 
-    def finish(self, targets: Sequence[Target]) -> tuple[Results, Sightings]:
+    def finish(self, targets: Sequence[TargetLayer]) -> tuple[Results, Sightings]:
         """Rounds targets that will be called no more, and forgets their curvatures."""
         results: Results = defaultdict(list)
         sightings: Sightings = defaultdict(list)
 
-        def round_together(matrices: list[tuple[Target, int, Tensor, Curvature]]) -> None:
-            keys, requests = [], []
+        def round_together(matrices: list[tuple[TargetLayer, int, Tensor, Curvature]]) -> None:
+            keys, tasks = [], []
             for target, index, values, curvature in matrices:
                 if not curvature.is_finite:
                     raise ValueError(f"the gradient at {target.name} holds NaN or Inf")
                 sightings[target, index].append((curvature.tokens, curvature.input_amax))
                 for format in (weight := target.weights[index]).formats:
                     keys.append((target, index, format))
-                    requests.append(Request(values, curvature, weight, format))
-            for key, result in zip(keys, round_all(requests), strict=True):
+                    tasks.append(RoundingTask(values, curvature, weight, format))
+            for key, result in zip(keys, round_all(tasks), strict=True):
                 results[key].append(result)
 
         with contextlib.ExitStack() as held:
             dense = []
             for target in (each for each in targets if each.activation is None):
-                parameters = held.enter_context(self._holder.originals(target.modules[0]))
+                parameters = held.enter_context(self._lender.originals(target.modules[0]))
                 curvature = self._dense.pop(target, Curvature())
                 dense.append((target, 0, target.weights[0].k_last(parameters), curvature))
             round_together(dense)
@@ -106,15 +106,17 @@ class Observer:
                 round_together(matrices)
         return results, sightings
 
-    def _experts(self, target: Target) -> Iterator[list[tuple[Target, int, Tensor, Curvature]]]:
+    def _experts(
+        self, target: TargetLayer
+    ) -> Iterator[list[tuple[TargetLayer, int, Tensor, Curvature]]]:
         """A few experts at a time, since each has its own H."""
         assert target.activation is not None
-        with self._holder.originals(target.modules[0]) as parameters:
+        with self._lender.originals(target.modules[0]) as parameters:
             stacks = gate_up, down = [weight.k_last(parameters) for weight in target.weights]
             bias = parameters.get(f"{target.weights[0].name}_bias")
             routed = self._routed.pop(target, Routed())
             pairs = enumerate(routed.curvatures(gate_up, bias, down, target.activation))
-            size = batch_size(gate_up.shape[1:], self._holder.device)
+            size = batch_size(gate_up.shape[1:], self._lender.device)
             while batch := list(itertools.islice(pairs, size)):
                 yield [
                     (target, index, stacks[index][expert], curvature)

@@ -27,7 +27,7 @@ def probed(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass
-class Call:
+class BlockCall:
     """One call of a block. Its dicts go by the index among the flattened arguments or results."""
 
     block: Module
@@ -43,7 +43,7 @@ class Tape:
 
     def __init__(self, blocks: Iterable[Module], file: IO[bytes]) -> None:
         self._blocks, self._file, self._is_inside = list(blocks), file, False
-        self._batches: list[list[Call]] = []
+        self._batches: list[list[BlockCall]] = []
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -52,7 +52,7 @@ class Tape:
         with wrapped(self._blocks, self._record):
             yield
 
-    def rounds(self) -> list[list[Call]]:
+    def rounds(self) -> list[list[BlockCall]]:
         """The calls in an order for `replay`. Those of one round are of one block."""
         rounds, stacks = [], [list(calls) for calls in self._batches]
         while stacks := [calls for calls in stacks if calls]:
@@ -63,7 +63,7 @@ class Tape:
             rounds.append(taken)
         return rounds
 
-    def replay(self, call: Call) -> None:
+    def replay(self, call: BlockCall) -> None:
         """Runs the block forwards and backwards, and passes its inputs' gradients on."""
         self._file.seek(call.span[0])
         inputs = torch.load(io.BytesIO(self._file.read(call.span[1])), weights_only=True)
@@ -111,7 +111,7 @@ class Tape:
         self._batches[-1].append(call)
         return pytree.tree_unflatten(results, structure)
 
-    def _stored(self, block: Module, arguments: list[Any], structure: Any) -> Call:
+    def _stored(self, block: Module, arguments: list[Any], structure: Any) -> BlockCall:
         """Masks and positions stay in memory, since all blocks share them."""
         tensors = {i: each for i, each in enumerate(arguments) if isinstance(each, Tensor)}
         edges = {i: get_gradient_edge(each) for i, each in tensors.items() if each.requires_grad}
@@ -120,7 +120,7 @@ class Tape:
         torch.save(stored, buffer)
         span = self._file.seek(0, io.SEEK_END), self._file.write(buffer.getbuffer())
         kept = [None if i in stored else each for i, each in enumerate(arguments)]
-        return Call(block, kept, structure, span, edges)
+        return BlockCall(block, kept, structure, span, edges)
 
 
 def _backward(pairs: Iterable[tuple[Any, Tensor | None]], retain: bool = False) -> None:

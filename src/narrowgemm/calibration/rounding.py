@@ -22,14 +22,14 @@ from narrowgemm.ops.quantization import quantize
 _BATCH_VALUES = {"cpu": 1 << 23, "other": 1 << 29}
 
 
-class Request(NamedTuple):
+class RoundingTask(NamedTuple):
     values: Tensor  # [N, K]
     curvature: Curvature
     weight: Weight
     format: Format
 
 
-class Result(NamedTuple):
+class RoundedMatrix(NamedTuple):
     packed: ScaledTensor
     loss: float  # summed over the tokens
 
@@ -41,52 +41,52 @@ def batch_size(shape: Sequence[int], device: torch.device) -> int:
     return max(1, budget // ((rows + length) * length))
 
 
-def round_all(requests: Sequence[Request]) -> list[Result]:
+def round_all(tasks: Sequence[RoundingTask]) -> list[RoundedMatrix]:
     results, alike = {}, defaultdict(list)
-    for index, request in enumerate(requests):
-        inputs = request.curvature.inputs
-        if inputs is None or request.curvature.tokens < FEWEST_TOKENS:
-            results[index] = Result(_nearest(request), 0.0)
+    for index, task in enumerate(tasks):
+        inputs = task.curvature.inputs
+        if inputs is None or task.curvature.tokens < FEWEST_TOKENS:
+            results[index] = RoundedMatrix(_nearest(task), 0.0)
         else:
-            alike[request.values.shape, inputs.device, request.format].append(index)
+            alike[task.values.shape, inputs.device, task.format].append(index)
     for (shape, device, _), indices in alike.items():
         size = batch_size(shape, device)
         for first in range(0, len(indices), size):
             batch = indices[first : first + size]
-            results |= zip(batch, _round_batch([requests[i] for i in batch], device), strict=True)
-    return [results[index] for index in range(len(requests))]
+            results |= zip(batch, _round_batch([tasks[i] for i in batch], device), strict=True)
+    return [results[index] for index in range(len(tasks))]
 
 
-def _round_batch(requests: Sequence[Request], device: torch.device) -> list[Result]:
-    format, shape = requests[0].format, requests[0].values.shape
-    weights = torch.stack([each.values.to(device) for each in requests]).float()
+def _round_batch(tasks: Sequence[RoundingTask], device: torch.device) -> list[RoundedMatrix]:
+    format, shape = tasks[0].format, tasks[0].values.shape
+    weights = torch.stack([each.values.to(device) for each in tasks]).float()
     scales: SearchedScales | FixedScales
     if is_searched(format):
-        shared = weights.new_tensor([each.weight.shared_amax or 0.0 for each in requests])
+        shared = weights.new_tensor([each.weight.shared_amax or 0.0 for each in tasks])
         found = global_scale_for(format, weights.abs().amax((1, 2)).maximum(shared))
         scales = SearchedScales(format, found, device)
-        global_scales = [None] * len(requests) if found is None else list(found)
+        global_scales = [None] * len(tasks) if found is None else list(found)
     else:
-        nearest = [_nearest(each).to(device) for each in requests]
+        nearest = [_nearest(each).to(device) for each in tasks]
         grids = torch.stack([_scale_grid(each) for each in nearest])
         scales = FixedScales(format, grids, *shape)
         global_scales = [each.global_scale for each in nearest]
-    outcome = round_matrices(weights, [each.curvature for each in requests], scales)
+    outcome = round_matrices(weights, [each.curvature for each in tasks], scales)
     results = []
-    for index, request in enumerate(requests):
+    for index, task in enumerate(tasks):
         data = pack(outcome.codes[index], element_of(format))
         stored = outcome.scales[index] if is_searched(format) else linear_scale(nearest[index])
         packed = ScaledTensor(data, stored, format, global_scale=global_scales[index], shape=shape)
         loss = float(outcome.losses[index])
         # Feedback can carry a weight that is near the end of its dtype's range past that end.
-        if not float(outcome.amaxes[index]) < finite_limit(request.values.dtype):
-            packed, loss = _nearest(request), 0.0
-        results.append(Result(packed, loss))
+        if not float(outcome.amaxes[index]) < finite_limit(task.values.dtype):
+            packed, loss = _nearest(task), 0.0
+        results.append(RoundedMatrix(packed, loss))
     return results
 
 
-def _nearest(request: Request) -> ScaledTensor:
-    values, _, weight, format = request
+def _nearest(task: RoundingTask) -> ScaledTensor:
+    values, _, weight, format = task
     amax = weight.shared_amax
     shared = None if amax is None else global_scale_for(format, values.new_ones(()).float() * amax)
     rule = weight.formats[format]

@@ -12,12 +12,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from narrowgemm.calibration import generation
 from narrowgemm.calibration.batches import arguments_for, batches_of, each_batch
-from narrowgemm.calibration.holding import Holder
+from narrowgemm.calibration.holding import Lender
 from narrowgemm.calibration.observing import Observer, checking_inputs
 from narrowgemm.calibration.outputs import backpropagate
 from narrowgemm.calibration.replay import Tape
 from narrowgemm.calibration.store import Store
-from narrowgemm.calibration.targets import Finding, Target
+from narrowgemm.calibration.targets import Finding, TargetLayer
 from narrowgemm.formats.format import Format
 from narrowgemm.progress import progress_bar
 
@@ -30,7 +30,11 @@ def key_of(target: int, weight: int, format: Format) -> str:
 
 
 def calibrate(
-    holder: Holder, targets: Sequence[Target], source: int | Iterable[Any], seed: int, store: Store
+    lender: Lender,
+    targets: Sequence[TargetLayer],
+    source: int | Iterable[Any],
+    seed: int,
+    store: Store,
 ) -> dict[str, list[Finding]]:
     """Leaves the rounded weights in `store`, and the model as it was.
 
@@ -40,47 +44,52 @@ def calibrate(
     Returns:
         For each target's name, a finding for each of its weights.
     """
-    with _repeatable(holder.device), holder.running(), progress_bar() as progress:
-        run = _Run(holder, targets, seed, store, progress)
+    with _repeatable(lender.device), lender.running(), progress_bar() as progress:
+        run = _Run(lender, targets, seed, store, progress)
         if len(run.findings) < len(targets):
             batches = run.write_text(source) if isinstance(source, int) else each_batch(source)
             modules = [module for target in targets for module in target.modules]
             with tempfile.TemporaryFile(dir=store.folder) as file:
-                tape = Tape([*holder.blocks, *modules], file)
+                tape = Tape([*lender.blocks, *modules], file)
                 run.round_blocks(tape, run.record(tape, list(batches)))
     return {name: [Finding(*each) for each in found] for name, found in run.findings.items()}
 
 
 class _Run:
     def __init__(
-        self, holder: Holder, targets: Sequence[Target], seed: int, store: Store, progress: Progress
+        self,
+        lender: Lender,
+        targets: Sequence[TargetLayer],
+        seed: int,
+        store: Store,
+        progress: Progress,
     ) -> None:
-        self._holder, self._targets, self._seed, self._store = holder, targets, seed, store
+        self._lender, self._targets, self._seed, self._store = lender, targets, seed, store
         self._progress, self._task = progress, progress.add_task("")
-        self._observer = Observer(targets, holder)
+        self._observer = Observer(targets, lender)
         self._indices = {target: index for index, target in enumerate(targets)}
         state: Any = store.read(_STATE) if store.has(_STATE) else (0, None, {})
         self._rounds_done, self._gradients, self.findings = state
 
     def write_text(self, tokens: int) -> list[Any]:
-        model = self._holder.model
+        model = self._lender.model
         if not self._store.has(_TEXT):
             self._begin("Writing calibration text", generation.steps_for(model, tokens))
-            with self._holder.holding_what_fits(), self._checking("as it writes calibration text"):
+            with self._lender.holding_what_fits(), self._checking("as it writes calibration text"):
                 text = generation.generate(
-                    model, tokens, self._seed, self._holder.device, self._advance
+                    model, tokens, self._seed, self._lender.device, self._advance
                 )
             self._store.write(_TEXT, text)
-        return batches_of(self._store.read(_TEXT).tolist(), self._holder.device)
+        return batches_of(self._store.read(_TEXT).tolist(), self._lender.device)
 
     def record(self, tape: Tape, batches: list[Any]) -> int:
         """Returns the number of rows in all the outputs."""
         if not batches:
             raise ValueError("calibration has no batch; expected at least one")
-        model, generator, rows = self._holder.model, torch.Generator().manual_seed(self._seed), 0
+        model, generator, rows = self._lender.model, torch.Generator().manual_seed(self._seed), 0
         self._begin("Running the model", len(batches))
         for number, batch in enumerate(batches):
-            args, kwargs = arguments_for(model, batch, self._holder.device)
+            args, kwargs = arguments_for(model, batch, self._lender.device)
             with self._checking(f"in batch {number} of calibration"), tape.recording():
                 rows += backpropagate(
                     model(*args, **kwargs), kwargs.get("attention_mask"), generator
@@ -102,7 +111,7 @@ class _Run:
             self._gradients = None
         self._begin("Rounding blocks", len(rounds), self._rounds_done)
         for number in range(self._rounds_done, len(rounds)):
-            with self._holder.holding(block := rounds[number][0].block):
+            with self._lender.holding(block := rounds[number][0].block):
                 for call in rounds[number]:
                     with observer.watching(block):
                         tape.replay(call)
@@ -114,7 +123,7 @@ class _Run:
             if target.name not in self.findings:
                 self._finish([target], rows)
 
-    def _finish(self, targets: list[Target], rows: int) -> None:
+    def _finish(self, targets: list[TargetLayer], rows: int) -> None:
         results, sightings = self._observer.finish(targets)
         for target in targets:
             self.findings[target.name] = []

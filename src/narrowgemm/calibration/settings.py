@@ -28,7 +28,7 @@ _KEYWORDS = Names()
 
 
 @dataclass(frozen=True)
-class Settings:
+class CalibrationSettings:
     tokens: int = DEFAULT_TOKENS
     seed: int = 0
     bits: float | None = None
@@ -53,7 +53,7 @@ class Settings:
             raise ValueError(f"{name} needs {self.names.calibration}, which is not given")
 
 
-def checked_source(calibration: Any, model: Module, settings: Settings) -> Any:
+def checked_source(calibration: Any, model: Module, settings: CalibrationSettings) -> Any:
     """`quantize_model`'s `calibration`."""
     expected = f"{GENERATED!r}, or an iterable of the model's batches"
     if calibration is None:

@@ -31,7 +31,7 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class TargetLayer:
     """A dense layer, with any that are tied to it; or experts, which have an `activation`."""
 
     name: str

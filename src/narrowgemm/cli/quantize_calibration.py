@@ -14,7 +14,7 @@ import torch
 from narrowgemm.calibration import texts
 from narrowgemm.calibration.batches import batches_of
 from narrowgemm.calibration.scales import takes_input_scale
-from narrowgemm.calibration.settings import GENERATED, Names, Settings
+from narrowgemm.calibration.settings import GENERATED, CalibrationSettings, Names
 from narrowgemm.calibration.store import Store
 from narrowgemm.checkpoint.contents import Contents
 from narrowgemm.checkpoint.faults import CheckpointError
@@ -37,7 +37,7 @@ _FLAGS = Names("--calibrate or --calibration-data", "--calibration-tokens", "--s
 class CalibrationJob:
     """`documents` are those of the user's file. Without them, the model writes its own text."""
 
-    settings: Settings
+    settings: CalibrationSettings
     documents: list[texts.Document] | None
 
 
@@ -53,7 +53,7 @@ def calibration_job(
     is_generated: bool, file: Path | None, tokens: int, seed: int, bits: float | None
 ) -> CalibrationJob | None:
     """From the command's options. It reads the file, so that a fault in it shows at once."""
-    settings = Settings(tokens, seed, bits, _FLAGS)
+    settings = CalibrationSettings(tokens, seed, bits, _FLAGS)
     if not is_generated and file is None:
         settings.require_unused()
         return None

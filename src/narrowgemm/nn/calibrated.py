@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm import conventions
-from narrowgemm.calibration.holding import Holder, Streamed
+from narrowgemm.calibration.holding import Lender, Streamed
 from narrowgemm.calibration.run import calibrate, key_of
 from narrowgemm.calibration.scales import input_scale_for, takes_input_scale
-from narrowgemm.calibration.settings import Settings
+from narrowgemm.calibration.settings import CalibrationSettings
 from narrowgemm.calibration.store import Store
-from narrowgemm.calibration.targets import FEWEST_TOKENS, Target, Weight
+from narrowgemm.calibration.targets import FEWEST_TOKENS, TargetLayer, Weight
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.budget import WIDER_FORMAT, Budget, Packings
 from narrowgemm.nn.fused import activate
@@ -42,7 +42,7 @@ class Calibration:
     """
 
     def __init__(
-        self, model: Module, packings: Packings, options: Options, settings: Settings
+        self, model: Module, packings: Packings, options: Options, settings: CalibrationSettings
     ) -> None:
         self._model, self._options, self._settings = model, options, settings
         order = {name: i for i, (name, _) in enumerate(model.named_modules(remove_duplicate=False))}
@@ -71,14 +71,14 @@ class Calibration:
         streamed: Mapping[Module, Streamed] | None = None,
         device: torch.device | None = None,
     ) -> None:
-        """`source` is "generated", or batches. See `Holder` for the last two arguments."""
+        """`source` is "generated", or batches. See `Lender` for the last two arguments."""
         modules = [self._module(layer) for tied in self._ties.values() for layer in tied]
         streamed = _offloaded(self._model) if streamed is None else streamed
-        holder = Holder(self._model, modules, streamed, device)
-        amaxes = self._shared_amaxes(holder)
+        lender = Lender(self._model, modules, streamed, device)
+        amaxes = self._shared_amaxes(lender)
         targets = [self._target(layer, amaxes.get(layer)) for layer in self._ties]
         batches = self._settings.tokens if isinstance(source, str) else source
-        findings = calibrate(holder, targets, batches, self._settings.seed, store)
+        findings = calibrate(lender, targets, batches, self._settings.seed, store)
         self._findings = {layer: findings[layer.names[0]] for layer in self._ties}
         self._indices = {layer: index for index, layer in enumerate(self._ties)}
         # The command asks for one expert at a time, of two stacks by turns.
@@ -134,18 +134,18 @@ class Calibration:
         fused = [[self._leaders[name] for name in group] for group in groups]
         return merged([*([layer] for layer in self._ties), *fused])
 
-    def _shared_amaxes(self, holder: Holder) -> dict[Layer, float]:
+    def _shared_amaxes(self, lender: Lender) -> dict[Layer, float]:
         """For the layers that share a global scale. It reads and checks every weight."""
         shared: dict[Layer, float] = {}
         for group in self._fused:
-            amaxes = {layer: self._checked_amax(layer, holder) for layer in group}
+            amaxes = {layer: self._checked_amax(layer, lender) for layer in group}
             scaled = [each for each in group if self.packings[each][0].format.scale == "e4m3"]
             if self._options.share_scales and len(scaled) > 1:
                 shared |= dict.fromkeys(scaled, max(amaxes[each] for each in scaled))
         return shared
 
-    def _checked_amax(self, layer: Layer, holder: Holder) -> float:
-        with holder.originals(self._module(layer)) as parameters:
+    def _checked_amax(self, layer: Layer, lender: Lender) -> float:
+        with lender.originals(self._module(layer)) as parameters:
             amaxes = {each.name: float(amax_of(parameters[each.name])) for each in layer.matrices}
         for name in (name for name, amax in amaxes.items() if not math.isfinite(amax)):
             where = f"{layer.names[0]}.{name}".lstrip(".")
@@ -153,7 +153,7 @@ class Calibration:
             raise ValueError(f"{where} holds NaN or Inf; expected finite values, or it in {skip}")
         return max(amaxes.values())
 
-    def _target(self, layer: Layer, shared_amax: float | None) -> Target:
+    def _target(self, layer: Layer, shared_amax: float | None) -> TargetLayer:
         may_widen = self._budget is not None and layer in self._budget.candidates
         wider = [self._options.packing(WIDER_FORMAT)] * may_widen
         weights = tuple(
@@ -166,7 +166,7 @@ class Calibration:
             for matrix, packing in zip(layer.matrices, self.packings[layer], strict=True)
         )
         modules = tuple(map(self._module, self._ties[layer]))
-        return Target(layer.names[0], modules, weights, _activation(layer))
+        return TargetLayer(layer.names[0], modules, weights, _activation(layer))
 
     def _shared_input_amaxes(self) -> dict[tuple[Layer, int], float | None]:
         """Fused layers have one input. Experts share the largest, which suits one that saw none."""

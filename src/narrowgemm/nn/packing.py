@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from narrowgemm.calibration.settings import DEFAULT_TOKENS, Settings, checked_source
+from narrowgemm.calibration.settings import DEFAULT_TOKENS, CalibrationSettings, checked_source
 from narrowgemm.calibration.store import Store
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.calibrated import Calibration, shapes_of_calibration
@@ -89,7 +89,7 @@ def quantize_model(
         scale_rule=scale_rule,
         share_scales=share_scales,
     )
-    settings = Settings(calibration_tokens, seed, bits)
+    settings = CalibrationSettings(calibration_tokens, seed, bits)
     source = checked_source(calibration, model, settings)
     selection = select_layers(model, options)
     require_layers(selection.layers, selection.left, "pack")
