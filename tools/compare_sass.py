@@ -1,8 +1,8 @@
 """Compares the machine code (SASS) of the CUDA kernels in two source trees. It needs no GPU.
 
-    git worktree add /tmp/before main
-    python tools/compare_sass.py /tmp/before            # against this tree, every case
-    python tools/compare_sass.py /tmp/before -k rebased --keep /tmp/sass
+    git worktree add ../before main
+    python tools/compare_sass.py ../before            # against this tree, every case
+    python tools/compare_sass.py ../before -k rebased --keep ../sass
 
 A change that leaves every case's instructions and launch geometry identical cannot change a
 kernel's speed. Each case is a public call on meta tensors, so each tree picks its own tile.

@@ -44,7 +44,7 @@ def test_perplexity_is_that_of_the_models_own_loss(folder, tmp_path):
     text = bench("--suite", "perplexity", "--model", folder, *options, "--json").stdout
     rows = json.loads(text)["results"]
     cases = [(row["format"], row["scale_rule"]) for row in rows]
-    assert cases == [("float32", None), ("nvfp4", "amax"), ("mxfp4", "floor")]
+    assert cases == [("float32", None), ("nvfp4", "mse"), ("mxfp4", "floor")]
     model, window = ng.from_pretrained(folder), language.LanguageModel(folder).windows[0][None]
     for row in rows[0], rows[2]:
         if row["scale_rule"]:
