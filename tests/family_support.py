@@ -54,6 +54,7 @@ FAMILIES = {
 # Each of these serves a test or two.
 RARE_FAMILIES = {
     "Dinov2Model": VISION,
+    "CTRLLMHeadModel": {"vocab_size": 48, "n_embd": 64, "dff": 96, "n_layer": 1, "n_head": 2},
     "Zamba2ForCausalLM": TOKENS
     | BLOCKS
     | {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"], "adapter_rank": 32}

@@ -58,6 +58,9 @@ HIDDEN_SIZE_NAMES = ("hidden_size", "hidden_dim")
 # For each class of module, the child whose weight it rewrites in place, which a packed weight
 # does not allow. RWKV divides these by a power of two before inference.
 REWRITTEN_CHILDREN = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
+# Models whose forward replaces an fp32 buffer with a 16-bit one. compressed-tensors turns that
+# assignment into a copy, so in transformers' own loader the buffer stays fp32, and a call raises.
+RECASTING_MODEL_TYPES = ("ctrl",)
 
 # Embeddings, which are left in float by default.
 

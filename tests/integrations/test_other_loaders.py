@@ -129,6 +129,8 @@ def test_it_is_the_config_that_stops_a_silent_misreading(plain, tmp_path, family
         ("LlamaForCausalLM", BF16, ["-f", "fp8_row", "--activations", "fp8_1x128"], False),
         ("LlamaForCausalLM", BF16, ["--skip", "lm_head"], True),
         ("ViTForImageClassification", FP32, ["-f", "fp8_row"], True),
+        ("CTRLLMHeadModel", BF16, ["-f", "fp8_row"], False),
+        ("CTRLLMHeadModel", FP32, ["-f", "fp8_row"], True),
         ("LlamaForCausalLM", BF16, ["--no-share-scales"], True),
         ("LlamaForCausalLM", BF16, ["-f", "fp8_1x128"], True),
         ("LlamaForCausalLM", BF16, ["-f", "fp8_row", "--skip", "k_proj", "--skip", "mlp"], True),

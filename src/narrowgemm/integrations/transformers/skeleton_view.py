@@ -17,7 +17,7 @@ from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.conventions import DOWN
+from narrowgemm.conventions import DOWN, RECASTING_MODEL_TYPES
 from narrowgemm.formats.format import NVFP4, element_of, scale_grid
 from narrowgemm.integrations.transformers import internals
 from narrowgemm.integrations.transformers.rearranging import rearranged_stacks
@@ -202,6 +202,8 @@ class SkeletonView(ModelView):
         if contents.packed and (name := internals.unsplittable(self.skeleton.converters, dense)):
             yield f"it cannot split {name} in a quantised checkpoint"
         is_fp32 = self.skeleton.config.dtype == torch.float32
+        if dense and not is_fp32 and self.skeleton.config.model_type in RECASTING_MODEL_TYPES:
+            yield "it keeps in fp32 a buffer that this model casts as it runs"
         for own, layer in dense.items():
             length = layer.activations and layer.activations.block
             if isinstance(length, int) and layer.shape[1] % length:
