@@ -148,11 +148,11 @@ def multiply(
     # RESIDUE_FACTOR. The other operand, its partner, is divided by as much.
     if CONFIG.dot == "bf16" and CONFIG.a.least_exact_scale > 0:  # noqa: SIM102, known at compile time
         if _has_tiny_scales(a, work, CONFIG.a):
-            mended = _accumulate(accumulator, a, b, work, k, CONFIG, "residue", "partner")
+            with_residue = _accumulate(accumulator, a, b, work, k, CONFIG, "residue", "partner")
             if CONFIG.batch_invariant:  # a neighbour's scales must not change a token's result
                 is_tiny = _has_tiny_scales(a, work, CONFIG.a, BY_ROW=True)
-                mended = tl.where(is_tiny[None, :], mended, accumulator)
-            accumulator = mended
+                with_residue = tl.where(is_tiny[None, :], with_residue, accumulator)
+            accumulator = with_residue
     if CONFIG.dot == "bf16" and CONFIG.b.least_exact_scale > 0:  # noqa: SIM102
         if _has_tiny_scales(b, work, CONFIG.b):
             accumulator = _accumulate(accumulator, a, b, work, k, CONFIG, "partner", "residue")

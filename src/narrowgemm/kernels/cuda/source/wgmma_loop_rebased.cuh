@@ -113,6 +113,7 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
         wgmma_wait<0>();
         FOR_UNROLLED (float& value : partial) fence_register(value);
         if (m + SUBTILE_M == WIDTH) release_tokens(tokens.empty());
+        // An explicit fmaf stays fused in batch-invariant builds, which pass --fmad=false.
         FOR_UNROLLED (int i = 0; i < SUBTILE_M / 2; ++i) {
           acc[m / 2 + i] = fmaf(partial[i], scales[i / 2 % 2], acc[m / 2 + i]);
           fence_register(acc[m / 2 + i]);

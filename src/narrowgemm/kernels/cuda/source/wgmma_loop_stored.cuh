@@ -88,6 +88,7 @@ DEVICE void multiply_subtile(float* acc, float (&partial)[SUBTILE_N / 2], bool a
   wgmma_wait<0>();
   FOR_UNROLLED (float& value : partial) fence_register(value);
   after_wgmma();
+  // An explicit fmaf stays fused in batch-invariant builds, which pass --fmad=false.
   FOR_UNROLLED (int i = 0; i < SUBTILE_N / 2; ++i)
     fence_register(acc[i] =
                        fmaf(partial[i], factors[(n + 2 * i) / SCALE_BLOCK_N][i / 2 % 2], acc[i]));
