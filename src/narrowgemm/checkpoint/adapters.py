@@ -1,6 +1,5 @@
 """The folder of a PEFT adapter."""
 
-import dataclasses
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -68,7 +67,7 @@ class Adapter:
 
 def open_adapter(path: Location, options: HubOptions = DEFAULTS) -> Adapter:
     """`options` are those of its base model, whose subfolder and variant do not apply."""
-    return Adapter(find_folder(path, None, _for_another(options)))
+    return Adapter(find_folder(path, None, options.for_another_model()))
 
 
 def open_model(
@@ -80,7 +79,7 @@ def open_model(
     except OnlyAnAdapter as found:
         adapter = Adapter(found.folder)
     try:
-        reader = Reader(*adapter.base(), _for_another(options))
+        reader = Reader(*adapter.base(), options.for_another_model())
         if (reader.folder / ADAPTER_CONFIG).exists():
             raise CheckpointError(f"{reader.folder} has an adapter of its own beside its weights")
     except CheckpointError as error:
@@ -94,10 +93,6 @@ def open_model(
 def tokenizer_folder(reader: Reader, adapter: Adapter | None) -> Path:
     """Training may have added tokens or a chat template, so an adapter's tokenizer comes first."""
     return adapter.folder if adapter is not None and adapter.has_tokenizer else reader.folder
-
-
-def _for_another(options: HubOptions) -> HubOptions:
-    return dataclasses.replace(options, subfolder="", variant=None)
 
 
 def _is_any(name: str, patterns: tuple[str, ...]) -> bool:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from narrowgemm.checkpoint.contents import PackedLayer
 from narrowgemm.checkpoint.documents import Section
 from narrowgemm.checkpoint.schemes import Method, Scheme, declared_cache, fp8_blocks
@@ -24,7 +26,9 @@ _PACKINGS = {
     NAMED_FORMATS["mxfp6_e2m3"]: "mxfp6-pack-quantized",
     NAMED_FORMATS["mxfp8"]: "mxfp8-quantized",
 }
-_SCALE_DTYPES = {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+# The dtype in which this layout stores each type of scale. A config names only the narrow ones.
+SCALE_DTYPE = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.uint8, "fp32": torch.float32}
+_SCALE_DTYPE_NAMES = {scale: str(SCALE_DTYPE[scale]) for scale in ("e4m3", "e8m0")}
 # A repeated group can make a match take for ever, and no exporter writes one.
 _REPEATED_GROUP = re.compile(r"(?<!\\)\)[*+{]")
 
@@ -107,7 +111,7 @@ def _read_format(arguments: Section) -> Format:
         raise arguments.unknown("symmetric", "true")
     strategies = ("tensor", "channel", "token", "block", "group", "tensor_group")
     strategy, bits = arguments.choice("strategy", strategies), arguments.get("num_bits", int)
-    if bits == 8 and arguments.entries.get("scale_dtype") != _SCALE_DTYPES["e8m0"]:
+    if bits == 8 and arguments.entries.get("scale_dtype") != _SCALE_DTYPE_NAMES["e8m0"]:
         if strategy in ("block", "group"):
             return fp8_blocks(arguments, "group_size" if strategy == "group" else "block_structure")
         arguments.choice("strategy", strategies[:3])
@@ -172,8 +176,8 @@ def _arguments(format: Format, row: str, as_groups: bool) -> dict[str, Any]:
         "num_bits": element_of(format).bits,
         "symmetric": True,
     }
-    if format.scale in _SCALE_DTYPES:
-        arguments["scale_dtype"] = _SCALE_DTYPES[format.scale]
+    if format.scale in _SCALE_DTYPE_NAMES:
+        arguments["scale_dtype"] = _SCALE_DTYPE_NAMES[format.scale]
     if isinstance(format.block, str):
         return arguments | {"strategy": row if format.block == "row" else "tensor"}
     if not as_groups:

@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import ModuleType
 from typing import Any, Self
@@ -64,6 +64,10 @@ class HubOptions:
             if name not in KEYWORDS:
                 raise unknown_keyword(name, "this function", KEYWORDS)
         return cls.take_from(dict(keywords))
+
+    def for_another_model(self) -> Self:
+        """Without the subfolder and the variant, which belong to one model."""
+        return replace(self, subfolder="", variant=None)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"token": False if self.token is False else None, "proxies": None}

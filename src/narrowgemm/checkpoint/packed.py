@@ -16,6 +16,14 @@ from narrowgemm.formats.layouts import unswizzle
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale_shape
 
 
+def bad_block_scales(scale: Tensor, scale_type: str) -> Tensor:
+    """Which are negative, NaN or Inf. A block's scale may be zero, as for a block of zeros."""
+    if scale.dtype.itemsize > 1:
+        return ~(scale.isfinite() & (scale >= 0))
+    codes = scale.view(torch.uint8)  # which saves decoding them to four times the memory
+    return (codes >= 0x7F) & (codes != 0x80) if scale_type == "e4m3" else codes == 0xFF
+
+
 @dataclass(frozen=True)
 class PackedWeight:
     """Where the parts of a weight are stored. `shape` counts elements, and has K last."""
@@ -77,17 +85,12 @@ class PackedWeight:
         return self._faults(whole) if whole else []
 
     def block_scale_faults(self) -> list[str]:
-        """A block's scale may be zero, as for a block of zeros, but not negative, NaN or Inf."""
         format = self.scheme.stored_format
         if format.block == "tensor":
             return []
         # The padding of swizzled scales may hold anything.
         scale = self.read_scales()[0] if self.scheme.swizzled else self.scale.read()
-        if scale.dtype.itemsize > 1:
-            is_bad = ~(scale.isfinite() & (scale >= 0))
-        else:  # on the codes, which saves decoding them to four times the memory
-            codes = scale.view(torch.uint8)
-            is_bad = (codes >= 0x7F) & (codes != 0x80) if format.scale == "e4m3" else codes == 0xFF
+        is_bad = bad_block_scales(scale, format.scale)
         if not is_bad.any():
             return []
         first = torch.unravel_index(is_bad.view(torch.uint8).argmax(), is_bad.shape)

@@ -59,10 +59,10 @@ def plan(
 
 
 def _roles_by_name(tensors: Mapping[str, Stored], options: Options) -> dict[str, Role]:
-    check_skip(options.spelling.skip, options.skip, tensors)
+    check_skip(options.arguments.skip, options.skip, tensors)
     modules = {name: _module_of(name) for name in tensors}
     skipped = {
-        modules[name]: f"{options.spelling.skip} names {pattern!r}"
+        modules[name]: f"{options.arguments.skip} names {pattern!r}"
         for pattern in options.skip
         for name in tensors
         if matches(pattern, [name])

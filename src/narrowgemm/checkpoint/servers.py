@@ -112,9 +112,8 @@ def plugin_refusal(contents: Contents, split: Sequence[str]) -> str | None:
         for layer in contents.packed.values():
             if "gpt2" in types and layer.format.element == "e4m3":
                 yield "it transposes GPT-2's FP8 weights, and not their scales"
-        if contents.config.get("tie_word_embeddings"):
-            for name in filter(contents.packed.__contains__, conventions.OUTPUT_HEADS):
-                yield f"it ties {name} to the embedding"
+        for name in _tied_heads(contents):
+            yield f"it ties {name} to the embedding"
         kinds: dict[tuple[str, bool], set[object]] = {}
         for name in (*contents.packed, *contents.floats):
             if (member := as_member(f"{name}.weight")) and "expert" in member.module:
@@ -169,9 +168,8 @@ def _misreadings_of_both(contents: Contents, hazards: Hazards) -> Iterator[str]:
         yield f"it expects {name} inside a larger tensor"
     for name in hazards.tables:
         yield f"it has no packed form of the embedding {name}"
-    if contents.config.get("tie_word_embeddings"):
-        for name in filter(packed.__contains__, conventions.OUTPUT_HEADS):
-            yield f"it ties {name} to the embedding, and skips the packed one"
+    for name in _tied_heads(contents):
+        yield f"it ties {name} to the embedding, and skips the packed one"
     for group in hazards.unshared:
         yield f"it gives {group[0]} and the layers fused with it one global scale"
     for _, row, names in named_siblings([*packed, *sorted(contents.floats)]):
@@ -259,6 +257,12 @@ def _is_router(name: str, mixtures: set[str]) -> bool:
 
 def _is_head(name: str) -> bool:
     return not {*conventions.OUTPUT_HEADS, *conventions.TASK_HEADS}.isdisjoint(name.split("."))
+
+
+def _tied_heads(contents: Contents) -> list[str]:
+    """The packed heads that the config ties to the embedding."""
+    is_tied = contents.config.get("tie_word_embeddings")
+    return [name for name in conventions.OUTPUT_HEADS if is_tied and name in contents.packed]
 
 
 def _vllm_packs_head(contents: Contents, head: PackedLayer) -> bool:

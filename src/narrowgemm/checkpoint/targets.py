@@ -12,10 +12,8 @@ from narrowgemm import conventions
 from narrowgemm.checkpoint.contents import Contents, PackedLayer
 from narrowgemm.checkpoint.experts import as_member
 from narrowgemm.checkpoint.model_view import ModelView
+from narrowgemm.nn.names import IN_BLOCK
 from narrowgemm.nn.siblings import named_siblings
-
-# A name from its list of blocks on, as in "layers.3.mlp.gate".
-_IN_BLOCK = re.compile(r"[^.]+\.\d+(\..*|$)")
 
 
 def targeted_groups(
@@ -42,7 +40,7 @@ def _endings(names: Iterable[str], others: Iterable[str]) -> list[str]:
         for name, each in members.items()
         if not (_is_in_experts(name) and each and each.expert)
     ]
-    tails = {found[0] for name in firsts if (found := _IN_BLOCK.search(name))}
+    tails = {found[0] for name in firsts if (found := IN_BLOCK.search(name))}
     taken = {name[dot.end() :] for name in others for dot in re.finditer(r"^|\.", name)}
     return [rf"re:(.*\.)?{re.escape(tail)}$" for tail in sorted(tails - taken)]
 
@@ -79,7 +77,7 @@ def _patterns(floats: Iterable[str], packed: Collection[str]) -> list[str]:
         root = next((prefix for prefix in _prefixes(name) if prefix not in holders), None)
         if root is None:
             continue
-        if in_block := _IN_BLOCK.search(root):
+        if in_block := IN_BLOCK.search(root):
             tails.add(in_block[0])
         elif root != name:  # a part such as "visual"
             tails.add(root.rpartition(".")[2])

@@ -81,7 +81,7 @@ def evaluate(
         keywords = {"activations": bool(inputs), "revision": revision, **vars(hub)}
         models = [own := _language_model(model, dtype, place, **keywords)]
         if against is not None:
-            hub = dataclasses.replace(hub, subfolder="", variant=None)  # those are MODEL's
+            hub = hub.for_another_model()
             opened.append(open_model(against, None, hub))
             models.append(_language_model(against, own.dtype, place, **vars(hub)))
         size = _window_size(window, models)

@@ -20,9 +20,9 @@ from narrowgemm.cli.quantize_run import Job, run
 from narrowgemm.cli.report import print_parts
 from narrowgemm.formats.format import NAMED_FORMATS
 from narrowgemm.formats.rules import MODEL_RULES
-from narrowgemm.nn.options import INCLUDABLE, OTHER_LAYERS, Options, Spelling
+from narrowgemm.nn.options import INCLUDABLE, OTHER_LAYERS, ArgumentNames, Options
 
-_FLAGS = Spelling("--format", "--activations", "--skip", "--include")
+_FLAGS = ArgumentNames("--format", "--activations", "--skip", "--include")
 _INPUT_FORMATS = [name for name, each in NAMED_FORMATS.items() if not activations_refusal(each)]
 _CALIBRATION = "Calibration"
 
@@ -126,7 +126,7 @@ def quantize(
             include=include or [],
             scale_rule=scale_rule,
             share_scales=share_scales,
-            spelling=_FLAGS,
+            arguments=_FLAGS,
         )
         _check_held(chosen)
         if not 1e-9 <= shard_gb <= 1e6:

@@ -1,7 +1,6 @@
 """`dequantize_model`."""
 
 import copy
-import sys
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn import Module
 
 from narrowgemm.errors import wrong_type
 from narrowgemm.integrations.peft.internals import unwrapped
+from narrowgemm.nn.optional_parts import is_pretrained
 from narrowgemm.nn.originals import Original, original_of, packed_modules
 from narrowgemm.nn.unpacking import unpack
 
@@ -37,8 +37,7 @@ def dequantize_model(model: Model) -> Model:
     """
     if not isinstance(model, Module):
         raise wrong_type("model", model, "a torch.nn.Module")
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    pretrained: list[Any] = [module for module in model.modules() if isinstance(module, base)]
+    pretrained: list[Any] = list(filter(is_pretrained, model.modules()))
     fallbacks: dict[Module, Original] = {}
     for each in pretrained:
         fallbacks |= _from_config(each, fallbacks)

@@ -149,7 +149,7 @@ class Calibration:
             amaxes = {each.name: float(amax_of(parameters[each.name])) for each in layer.matrices}
         for name in (name for name, amax in amaxes.items() if not math.isfinite(amax)):
             where = f"{layer.names[0]}.{name}".lstrip(".")
-            skip = self._options.spelling.skip
+            skip = self._options.arguments.skip
             raise ValueError(f"{where} holds NaN or Inf; expected finite values, or it in {skip}")
         return max(amaxes.values())
 

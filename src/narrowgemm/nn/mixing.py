@@ -54,7 +54,7 @@ def _check_one_format(candidate: Candidate, patterns: Mapping[int, str], options
         format = formats[patterns[index]] if index in patterns else options.format
         if format != formats[pattern]:
             raise ValueError(
-                f"{options.spelling.weights} gives {formats[pattern]} to "
+                f"{options.arguments.weights} gives {formats[pattern]} to "
                 f"{candidate.parts[first][0]} and {format} to {names[0]}. A block's experts run "
                 "together, so their gate and up projections take one format, and their down "
                 "projections one. Name all of them, as 'experts' or 'experts.down_proj' does"
@@ -70,7 +70,7 @@ def require_effect(
         packed: for each name of a packed matrix, the name of the mix that it took its format from.
         left: why each other module is left.
     """
-    formats, option = dict(options.named), options.spelling.weights
+    formats, option = dict(options.named), options.arguments.weights
     for pattern, format in options.named:
         winners = [winner for name, winner in packed.items() if matches(pattern, [name])]
         if any(winner is not None and formats[winner] == format for winner in winners):

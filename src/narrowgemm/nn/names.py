@@ -9,6 +9,10 @@ from typing import TypeVar
 from narrowgemm.errors import require_one_of, wrong_type
 
 Kind = TypeVar("Kind", bound=Hashable)
+Value = TypeVar("Value")
+
+# Finds a name from its list of blocks on, as in "layers.3.mlp.gate".
+IN_BLOCK = re.compile(r"[^.]+\.\d+(\..*|$)")
 
 
 def as_patterns(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
@@ -33,6 +37,13 @@ def require_match(argument: str, pattern: str, names: Collection[str], expected:
     if not matches(pattern, names):
         spellings = {each for name in names for each in (name, *name.split(".")) if each}
         require_one_of(f"a name in {argument}", pattern, spellings, expected)
+
+
+def enclosing(name: str, by_module: Mapping[str, Value]) -> Value | None:
+    """The entry for this module, or else for the nearest one around it. "" is the whole model."""
+    while name and name not in by_module:
+        name = name.rpartition(".")[0]
+    return by_module.get(name)
 
 
 def gathered(kinds: Mapping[str, Kind]) -> list[tuple[str, Kind, list[str]]]:

@@ -41,7 +41,7 @@ class Packing(NamedTuple):
     is_named: bool = False
 
 
-class Spelling(NamedTuple):
+class ArgumentNames(NamedTuple):
     """What messages call the options."""
 
     weights: str = "weights"
@@ -50,7 +50,7 @@ class Spelling(NamedTuple):
     include: str = "include"
 
 
-KEYWORDS = Spelling()
+KEYWORDS = ArgumentNames()
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Options:
     scale_rule: str | None = None
     share_scales: bool = True
     include: tuple[str, ...] = ()
-    spelling: Spelling = KEYWORDS
+    arguments: ArgumentNames = KEYWORDS
 
     @classmethod
     def of(
@@ -82,26 +82,26 @@ class Options:
         include: str | Iterable[str] = (),
         scale_rule: str | None = None,
         share_scales: bool = True,
-        spelling: Spelling = KEYWORDS,
+        arguments: ArgumentNames = KEYWORDS,
     ) -> Self:
         """The arguments are those of `quantize_model`."""
         given = weights if isinstance(weights, Mapping) else {OTHER_LAYERS: weights}
-        if "" in as_patterns(spelling.weights, given):
-            raise ValueError(f"a name in {spelling.weights} is empty; expected a layer's, or '*'")
-        named = {name: as_format(format, spelling.weights) for name, format in given.items()}
+        if "" in as_patterns(arguments.weights, given):
+            raise ValueError(f"a name in {arguments.weights} is empty; expected a layer's, or '*'")
+        named = {name: as_format(format, arguments.weights) for name, format in given.items()}
         if not isinstance(share_scales, bool):
             raise wrong_type("share_scales", share_scales, "a bool")
-        for word in (include := as_patterns(spelling.include, include)):
-            require_one_of(spelling.include, word, INCLUDABLE)
+        for word in (include := as_patterns(arguments.include, include)):
+            require_one_of(arguments.include, word, INCLUDABLE)
         options = cls(
             named.pop(OTHER_LAYERS, NVFP4),
             tuple(named.items()),
-            None if activations is None else as_format(activations, spelling.activations),
-            as_patterns(spelling.skip, skip),
+            None if activations is None else as_format(activations, arguments.activations),
+            as_patterns(arguments.skip, skip),
             scale_rule,
             share_scales,
             include,
-            spelling,
+            arguments,
         )
         if not any(scale_rule in list(rules_for(format)) for format in options.formats):
             as_rule(scale_rule, options.format)  # which raises, unless it is None

@@ -43,13 +43,13 @@ def select_layers(
         stored_names: what a checkpoint calls the model's tensors. The options may use either name.
     """
     is_for_saving, options, stored = options is not None, options or Options(), stored_names or {}
-    skipped = {each: f"{options.spelling.skip} names {each!r}" for each in options.skip}
+    skipped = {each: f"{options.arguments.skip} names {each!r}" for each in options.skip}
     found, left = walk(model, skipped | ADAPTERS, _trained_layer)
     all_parts = optional_parts(model)
     parts = {layer: parts_around(layer.names, all_parts) for layer in found}
     candidates = _candidates(parts, options, stored)
     known = [*modules_of(model), *stored.values(), *_names(candidates.values())]
-    check_skip(options.spelling.skip, options.skip, known)
+    check_skip(options.arguments.skip, options.skip, known)
     _leave(left, _excluded(model, candidates, skipped))
     candidates = {key: each for key, each in candidates.items() if key[0].names[0] not in left}
     named = covering_names(candidates, options)

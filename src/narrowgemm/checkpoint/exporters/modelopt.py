@@ -1,6 +1,5 @@
 """`quant_method` "modelopt": NVIDIA's Model Optimizer."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +10,7 @@ from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import MODELOPT_CONFIG
 from narrowgemm.checkpoint.schemes import Method, Scheme, declared_cache, spelt, uniform
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4, Format, block_sides
+from narrowgemm.nn.names import IN_BLOCK, enclosing
 
 NAME = "modelopt"
 _FP8_TENSOR, _FP8_ROW, _FP8_TILES, _MXFP8 = (
@@ -34,8 +34,6 @@ ALGORITHMS = {
 }
 _MIXED = "MIXED_PRECISION"
 _GROUP_SIZES = (16, 32, 64, 128, 256)
-# From the list of blocks on, as in "layers.3.mlp".
-_IN_BLOCK = re.compile(r"[^.]+\.\d+(\..*|$)")
 
 
 def has_own_file(config: Section) -> bool:
@@ -69,9 +67,12 @@ def read_method(section: Section | None, config: Section) -> Method:
     by_ending = _by_ending(schemes)
 
     def choose(layer: str) -> Scheme | None:
-        """The entries have the loaded model's names, whose prefix the tensors may not have."""
-        ending = _IN_BLOCK.search(layer)
-        return _enclosing(layer, schemes) or _enclosing(ending[0] if ending else "", by_ending)
+        """An entry may name the module that holds a layer, such as all of a block's experts.
+
+        The entries have the loaded model's names, whose prefix the tensors may not have.
+        """
+        ending = IN_BLOCK.search(layer)
+        return enclosing(layer, schemes) or enclosing(ending[0] if ending else "", by_ending)
 
     spellings = {each: variants(each) for each in dict.fromkeys(schemes.values())}
     return Method(NAME, list(spellings), choose, cache, spellings)
@@ -104,13 +105,6 @@ def _by_ending(schemes: Mapping[str, Scheme]) -> dict[str, Scheme]:
     """Without their prefixes, where those that then have one name agree."""
     found = defaultdict(set)
     for name, scheme in schemes.items():
-        if ending := _IN_BLOCK.search(name):
+        if ending := IN_BLOCK.search(name):
             found[ending[0]].add(scheme)
     return {ending: alike.pop() for ending, alike in found.items() if len(alike) == 1}
-
-
-def _enclosing(layer: str, schemes: Mapping[str, Scheme]) -> Scheme | None:
-    """An entry may name the module that holds a layer, such as all of a block's experts."""
-    while layer and layer not in schemes:
-        layer = layer.rpartition(".")[0]
-    return schemes.get(layer)

@@ -26,6 +26,7 @@ from transformers import PreTrainedModel
 from narrowgemm.checkpoint.folders import Location
 from narrowgemm.checkpoint.shards import Stored, tensors_in
 from narrowgemm.integrations.transformers.internals import tied_weights
+from narrowgemm.nn.names import enclosing
 from narrowgemm.nn.offloading import offloads
 
 DISK = "disk"
@@ -197,16 +198,9 @@ def destinations(
         if (module := model.get_submodule(name)) not in by_module:
             hook = hooks.get(module)
             runs_on = device if hook is None else torch.device(hook.execution_device)
-            disk = folder if hook is not None and _mapped_to(model, name) == DISK else None
-            by_module[module] = Destination(module, runs_on, hooks, disk)
+            is_on_disk = hook is not None and enclosing(name, vars(model)["hf_device_map"]) == DISK
+            by_module[module] = Destination(module, runs_on, hooks, folder if is_on_disk else None)
     return {name: by_module[model.get_submodule(name)] for name in loaded_on}
-
-
-def _mapped_to(model: PreTrainedModel, name: str) -> Any:
-    device_map = vars(model)["hf_device_map"]
-    while name and name not in device_map:
-        name = name.rpartition(".")[0]
-    return device_map.get(name)
 
 
 def _complete_store(model: PreTrainedModel, store: Any, offloaded: Container[Module]) -> None:

@@ -97,24 +97,6 @@ def _without(ties: dict[str, str], names: set[str]) -> dict[str, str]:
     return {follower: leader for follower, leader in ties.items() if not names & {follower, leader}}
 
 
-def converted(
-    converter: WeightConverter,
-    target: str,
-    tensors: dict[str, torch.Tensor],
-    patterns: dict[str, str],
-    model: PreTrainedModel,
-) -> dict[str, torch.Tensor]:
-    """What loading makes of `tensors`, by the model's names. `target` is the first of those.
-
-    `patterns` has the source pattern that each tensor matches. Experts must come in order.
-    """
-    converter = copy.deepcopy(converter)  # it gathers the tensors in itself
-    for name, tensor in tensors.items():
-        converter.add_tensor(target, name, patterns[name], tensor.clone)  # type: ignore[arg-type]
-    results = converter.convert(target, model=model, config=model.config)
-    return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
-
-
 def is_expected_leftover(model: PreTrainedModel, name: str) -> bool:
     """Whether the model's class says that its checkpoints may hold this tensor to no purpose."""
     return any(re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ())

@@ -17,7 +17,7 @@ from narrowgemm.checkpoint.experts import row_format, stacks_for
 from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.integrations.transformers.internals import converted
+from narrowgemm.integrations.transformers.conversions import Derivation
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.integrations.transformers.sources import Source
 
@@ -112,9 +112,9 @@ def _follow_rows(weights: Mapping[str, _Kind], skeleton: Skeleton) -> dict[Place
         numbered[name] = torch.stack([numbers, ~numbers], -1).view(*weight.shape[:-1], 2)
     own, converter = skeleton.conversion_of(next(iter(weights)))
     assert converter is not None
-    patterns = {name: skeleton.renamed(name)[1] or "" for name in weights}
+    derivation = Derivation(own, converter, {name: skeleton.renamed(name)[1] for name in weights})
     try:
-        results = converted(converter, own, numbered, patterns, skeleton.model)
+        results = derivation.run(skeleton.model, lambda name: numbered[name].clone())
     except Exception:  # a conversion that needs real weights may raise anything
         return {}
     found = {}

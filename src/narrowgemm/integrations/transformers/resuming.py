@@ -103,7 +103,7 @@ class _Weight:
         # Tiles that an expert's projections cut through are saved as a scale for each row.
         own_rows = _block_of(torch.arange(len(target), device="cpu"), height)
         own_rows = torch.arange(len(scale), device="cpu") if len(scale) == len(target) else own_rows
-        kind = {"fp32": torch.float32, "e4m3": torch.float8_e4m3fn}.get(format.scale, torch.uint8)
+        kind = compressed.SCALE_DTYPE[format.scale]
         if (
             data is None
             or (data.shape, data.dtype.itemsize) != (target.shape, 1)

@@ -1,6 +1,5 @@
 """vLLM's linear layers and output head, on a packed weight. vLLM's own loaders shard it."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -117,7 +116,7 @@ class NarrowgemmLinearMethod(LinearMethodBase):
             description=f"{self.parts.format} {list(self.parts.shape)}",
             activations=self.parts.activations,
             operands=self.parts.operands(layer, bias),
-            run=functools.partial(self._run_on_zeros),
+            run=self._run_on_zeros,
         )
 
     @property

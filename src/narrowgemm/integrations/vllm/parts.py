@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from narrowgemm.checkpoint import compressed
 from narrowgemm.checkpoint.experts import row_format
 from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.packed import bad_block_scales
 from narrowgemm.checkpoint.schemes import Scheme
 from narrowgemm.errors import UnsupportedError
 from narrowgemm.formats.format import (
@@ -30,8 +32,6 @@ from narrowgemm.integrations.vllm.spelling import TensorRole, suffixes_of
 from narrowgemm.nn.inputs import require_invariant_input
 from narrowgemm.nn.linear import Operands
 from narrowgemm.operands.scaled_tensor import assemble, linear_scale_shape
-
-_SCALE_DTYPE = {"e4m3": torch.float8_e4m3fn, "e8m0": torch.uint8, "fp32": torch.float32}
 
 
 def require_whole_blocks(layer: str, format: Format, length: int, share: int) -> None:
@@ -102,7 +102,7 @@ class Parts:
             return torch.ones(*self.stack, len(self.widths), dtype=torch.float32)
         if role == TensorRole.scale:
             shape = linear_scale_shape(self.format, self.shape)
-            return torch.zeros(shape, dtype=_SCALE_DTYPE[self.format.scale])
+            return torch.zeros(shape, dtype=compressed.SCALE_DTYPE[self.format.scale])
         row_bytes = element_of(self.format).row_bytes(self.length)
         return torch.zeros(*self.shape[:-1], row_bytes, dtype=self._code_dtype)
 
@@ -120,7 +120,7 @@ class Parts:
             )
         if role == TensorRole.data:
             return tensor
-        tensor = tensor.float() if scale == "fp32" else tensor.view(_SCALE_DTYPE[scale])
+        tensor = tensor.float() if scale == "fp32" else tensor.view(compressed.SCALE_DTYPE[scale])
         if self.is_one_per_member(role):
             return tensor.reshape(1)
         if self.format.block == "row":
@@ -170,15 +170,10 @@ class Parts:
         return stored.reciprocal() if self.scheme.divides and owner == NVFP4 else stored
 
     def _check_scales(self, role: TensorRole, scales: Tensor) -> None:
-        """A block's scale may be zero, as for a block of zeros."""
-        if scales.dtype.itemsize == 1:
-            codes = scales.view(torch.uint8)
-            is_e4m3 = self.format.scale == "e4m3"
-            is_good = (codes < 0x7F) | (codes == 0x80) if is_e4m3 else codes != 0xFF
-        else:
-            is_signed_well = scales > 0 if self.is_one_per_member(role) else scales >= 0
-            is_good = scales.isfinite() & is_signed_well
-        if not is_good.all():
+        is_bad = bad_block_scales(scales, self.format.scale)
+        if self.is_one_per_member(role):  # only a block's scale may be zero
+            is_bad |= scales == 0
+        if is_bad.any():
             raise CheckpointError(
                 f"{self.label}.{self.names[role]} was loaded with a scale that is NaN, infinite, "
                 "negative or zero. `narrowgemm inspect` lists such scales"
