@@ -94,6 +94,13 @@ def compressed_nvfp4():
     return nvfp4(".weight_global_scale", data=".weight_packed", divides=True)
 
 
+def with_factors(matrix):
+    """NVFP4 with a factor on each column, as AWQ leaves it."""
+    factors = torch.rand(matrix.shape[1]) + 0.5
+    parts, values = nvfp4()(matrix / factors)
+    return parts | {".pre_quant_scale": factors}, values * factors
+
+
 def beside(encode, **extra):
     """Also stores these values, each under a dot and its keyword."""
 

@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 from checkpoint_support import tiny_model
+from device_map_support import AS_GPU, OUTER, held_bytes
 from hub_support import files_of
 from transformers import AutoModelForSequenceClassification
 
@@ -14,9 +15,6 @@ import narrowgemm as ng
 pytest.importorskip("accelerate")
 
 TOKENS = torch.arange(3, 15).view(2, 6)
-OUTER = ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head")
-# accelerate takes any device but the string "cpu" for an accelerator, and so offloads that too.
-AS_GPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +35,6 @@ def spread(outer, *layers):
 @torch.no_grad()
 def logits(model, device="cpu"):
     return model(TOKENS.to(device)).logits.cpu()
-
-
-def held_bytes(module, device):
-    return sum(each.nbytes for each in module.parameters() if each.device.type == device)
 
 
 @pytest.mark.parametrize(

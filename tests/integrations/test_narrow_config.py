@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from checkpoint_support import MODELOPT, edit_json, logits, packed_formats, tiny_model
+from device_map_support import AS_GPU, OUTER, held_bytes
 from hub_support import files_of
 from published_support import CONFIGS, float_model, is_available, text_logits
 from safetensors.torch import load_file, save_file
@@ -18,10 +19,6 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 import narrowgemm as ng
 from narrowgemm.checkpoint.shards import Stored
-
-OUTER = ("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head")
-# accelerate takes any device but the string "cpu" for an accelerator, and so offloads that too.
-AS_GPU = torch.device("cpu")
 
 
 def both_ways(folder, *arguments, kind=AutoModelForCausalLM, loading=None, **options):
@@ -266,10 +263,6 @@ def mixture(tmp_path_factory):
     (model := tiny_model("mixtral", num_hidden_layers=3)).save_pretrained(folder)
     ng.quantize_model(model)
     return folder, model
-
-
-def held_bytes(module, device):
-    return sum(each.nbytes for each in module.parameters() if each.device.type == device)
 
 
 @torch.no_grad()

@@ -30,6 +30,7 @@ from published_support import (
     renamed,
     text_logits,
     torchao,
+    with_factors,
     with_k_last,
 )
 from safetensors.torch import load_file
@@ -291,11 +292,6 @@ def test_a_replica_runs_packed_and_survives_saving(tmp_path, name):
 
 @pytest.mark.parametrize("layers", ["o_proj", r"experts\.1\.down_proj"])
 def test_awqs_factors_unpack_only_the_layers_that_have_them(tmp_path, layers):
-    def with_factors(matrix):
-        factors = torch.rand(matrix.shape[1]) + 0.5
-        parts, values = nvfp4()(matrix / factors)
-        return parts | {".pre_quant_scale": factors}, values * factors
-
     rules = {layers: with_factors, PROJECTIONS: nvfp4()}
     reference, count = written(tmp_path / "a", Replica("qwen3_moe", modelopt("NVFP4_AWQ"), rules))
     with pytest.warns(UserWarning, match=f"{layers}.*AWQ left a factor"):

@@ -22,6 +22,7 @@ from published_support import (
     quark_step,
     swizzled,
     torchao,
+    with_factors,
     with_k_last,
 )
 from serving_support import (
@@ -44,12 +45,6 @@ NVFP4_STACKS = nvfp4("_weight_scale_2", "_weight_scale", data="")
 TORCHAO_NVFP4 = nvfp4("._weight_per_tensor_scale", "._weight_scale", "._weight_qdata")
 LLAMA4 = {"num_local_experts": 3, "num_experts_per_tok": 1, "intermediate_size_mlp": 32}
 LLAMA4 |= {"head_dim": 32, "attention_chunk_size": 128, "use_qk_norm": False}
-
-
-def with_factors(matrix):
-    factors = torch.rand(matrix.shape[1]) + 0.5
-    parts, values = nvfp4()(matrix / factors)
-    return parts | {".pre_quant_scale": factors}, values * factors
 
 
 def written(folder, architecture, quantization, rules, views=one_by_one, arrange=dict):
