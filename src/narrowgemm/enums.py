@@ -96,6 +96,7 @@ class Precision(Choice):
     exact = auto()
     high = auto()
     fast = auto()
+    fp8 = auto()
 
 
 # Tuples, for `require_one_of`: torch.compile cannot iterate over an enum in every version.
