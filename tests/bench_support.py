@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from narrowgemm.bench import ceilings, grouped, layers, timing
+from narrowgemm.bench.expert_set import ExpertShape
 from narrowgemm.cli.app import app
 
 SMALL = ["--shape", "64x128", "-m", "3"]
@@ -20,7 +21,7 @@ def brief(monkeypatch):
     monkeypatch.setitem(ceilings._READ_BYTES, "cpu", 2**16)
     monkeypatch.setitem(ceilings._PRODUCT_SIDES, "cpu", (16, 64))
     monkeypatch.setitem(grouped._STACKS, "cpu", [(4, 256, 128)])
-    monkeypatch.setitem(layers._LAYERS, "cpu", [layers.LayerShape(9, 32, 64, 8)])
+    monkeypatch.setitem(layers._LAYERS, "cpu", [ExpertShape("", 9, 64, 32, 8)])
 
 
 def bench(*arguments, device="cpu"):

@@ -12,7 +12,8 @@ import torch
 from bench_support import bench, brief, report, results  # noqa: F401
 
 import narrowgemm as ng
-from narrowgemm.bench import peers
+from narrowgemm.bench import expert_set, peers
+from narrowgemm.bench.expert_set import DrawnExperts, ExpertShape
 from narrowgemm.bench.peers import deepgemm
 
 pytestmark = pytest.mark.usefixtures("brief")
@@ -31,7 +32,9 @@ class Config:
 class Layer(torch.nn.Module):
     def __init__(self, *, shape_n, shape_k, weight_config, input_config, num_experts, torch_dtype):
         super().__init__()
-        self.format = {16: "nvfp4", 32: "mxfp4"}[weight_config["group_size"]]
+        self.format = {16: "nvfp4", 32: "mxfp4", 128: "fp8_128x128"}[weight_config["group_size"]]
+        self.inputs = input_config and {0: "fp8_row", 128: "fp8_1x128"}[input_config["group_size"]]
+        assert (self.format, self.inputs) not in [("nvfp4", "fp8_row"), ("fp8_128x128", None)]
         self.stack, self.humming_config = (num_experts,) if num_experts else (), Config()
 
     def load_from_tensors(self, tensors):
@@ -49,6 +52,7 @@ class Layer(torch.nn.Module):
 
     def forward(self, x, *, compute_config, tuning_config, expert_layout=None):
         assert json.loads(tuning_config) == json.loads(compute_config) | {"shape_m": len(x)}
+        x = ng.quantize(x, self.inputs).dequantize() if self.inputs else x
         if expert_layout is None:
             return (x.float() @ self.values.T).bfloat16()
         spans = zip(self.values, itertools.pairwise(expert_layout), strict=True)
@@ -86,6 +90,7 @@ def modules(monkeypatch):
     fakes = {
         "humming": SimpleNamespace(__version__="1.2"),
         "humming.kernel.humming": SimpleNamespace(HummingKernel=SimpleNamespace()),
+        "humming.forward": SimpleNamespace(may_process_input=lambda config, x: None),
         "humming.layer": SimpleNamespace(HummingLayer=Layer),
         "humming.tune": SimpleNamespace(get_heuristics_config=lambda _, **options: options),
         "deep_gemm": SimpleNamespace(
@@ -114,6 +119,39 @@ def test_a_peer_is_checked_and_timed_on_our_bytes(peer, formats, cells):
         assert result["speedup"] == result["microseconds"] / row["microseconds"]
     cases = [(each["format"], each["case"]) for each in found["summary"] if each["against"] == peer]
     assert cases == [(row["format"], row["name"]) for row in found["results"]]
+
+
+@pytest.mark.parametrize("cells", [DENSE, GROUPED], ids=["dense", "grouped"])
+def test_at_precision_fp8_humming_rounds_its_tokens(cells):
+    formats = ["-f", "mxfp4", "-f", "nvfp4", "-f", "fp8_128x128"]
+    found = report(*FP4, "--precision", "fp8", *formats, *cells)
+    assert list(found["peers"]) == ["Humming FP8"]
+    for row in found["results"]:
+        result = row["peers"]["Humming FP8"]
+        assert (result["status"], result["note"]) == ("timed", "")
+        # Against our NVFP4 weights, its MXFP4 ones would be off by a tenth.
+        assert 0.015 < result["product_error"] < 0.035
+
+
+def test_rounding_tokens_excuses_no_wrong_result(monkeypatch):
+    right = Layer.forward
+    monkeypatch.setattr(Layer, "forward", lambda *given, **options: right(*given, **options) * 1.1)
+    (row,) = results(*FP4, "--precision", "fp8", "-f", "nvfp4", *DENSE)
+    assert row["peers"]["Humming FP8"]["status"] == "wrong"
+
+
+def test_the_experts_suite_times_each_layers_products_beside_the_peer(modules, monkeypatch):
+    built, layer = [], DrawnExperts(ExpertShape("tiny", 4, 256, 128, 2), [3])
+    modules["humming.kernel.humming"].HummingKernel.prepare_kernels = lambda _, **given: (
+        built.append(json.loads(given["tuning_config"]))
+    )
+    monkeypatch.setattr(expert_set, "draw", lambda seed: [layer])
+    found = report(*FP4, "--suite", "experts", "-f", "mxfp4")
+    assert built == [{"shape_m": 6, "gemm_type": "grouped_contiguous"}] * 2
+    _, *products = found["results"]
+    assert [(row["m"], row["n"], row["k"]) for row in products] == [(6, 256, 256), (6, 256, 128)]
+    (summary,) = [each for each in found["summary"] if each["against"] == "Humming"]
+    assert (summary["case"], summary["cells"]) == ("products", 2)
 
 
 def test_the_summary_leaves_out_a_shape_that_is_refused():

@@ -4,17 +4,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from narrowgemm.bench import timing
+from narrowgemm.bench.checks import grouped_truth
 from narrowgemm.bench.peers.base import Peer, RefusalError
 from narrowgemm.bench.rows import PeerResult
 from narrowgemm.bench.setup import Setup
+from narrowgemm.bench.stacks import values_of
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 from narrowgemm.passes.relative_error import RelativeError
-
-# Norm-wise. It is looser than our own bound, since some peers add split-K partials in 16 bits.
-_PEER_TOLERANCE = 2.0**-6
 
 
 class Times(NamedTuple):
@@ -36,32 +36,44 @@ class _Attempt(NamedTuple):
 class Rival:
     """A peer, with its own form of each copy of the weights."""
 
-    def __init__(self, peer: Peer, weights: Sequence[ScaledTensor]) -> None:
-        self.peer, self._weights = peer, weights
+    def __init__(self, setup: Setup, peer: Peer, weights: Sequence[ScaledTensor]) -> None:
+        self._setup, self.peer, self._weights = setup, peer, weights
 
     @functools.cached_property
     def _prepared(self) -> list[Any]:
         return [self.peer.prepare(each) for each in self._weights]
 
-    def attempts(self, a: Operand, sizes: Tensor | None, truth: Tensor) -> dict[str, _Attempt]:
-        modes = ("dense",) if sizes is None else self.peer.grouped_modes
+    @functools.cached_property
+    def _other_values(self) -> Tensor | None:
+        """As a stack, if the peer runs on other weights than ours."""
+        weights = self.peer.stand_in(self._weights[0])
+        if weights is self._weights[0]:
+            return None
+        return values_of(weights) if weights.ndim == 3 else weights.dequantize(torch.float32)[None]
+
+    def attempts(self, a: Operand, sizes: Sequence[Tensor], truth: Tensor) -> dict[str, _Attempt]:
+        modes = self.peer.grouped_modes if sizes else ("dense",)
         return {mode: self._attempt(a, sizes, truth, mode) for mode in modes}
 
-    def _attempt(self, a: Operand, sizes: Tensor | None, truth: Tensor, mode: str) -> _Attempt:
-        peer, (n, k) = self.peer, self._weights[0].shape[-2:]
+    def _attempt(self, a: Operand, sizes: Sequence[Tensor], truth: Tensor, mode: str) -> _Attempt:
+        peer = self.peer
         if peer.absence:
             return _Attempt("missing", peer.absence)
-        if n % peer.n_multiple or k % peer.k_multiple:
+        if not peer.takes(*self._weights[0].shape[-2:]):
             sides = f"N to be a multiple of {peer.n_multiple}, and K of {peer.k_multiple}"
             return _Attempt("refused", f"needs {sides}")
+        if (values := self._other_values) is not None:
+            truth = grouped_truth(a, values, sizes[0] if sizes else torch.tensor([len(a)]))
         try:
-            calls, rows = peer.enter(self._prepared, a, sizes, mode)
+            entered = [peer.enter(self._prepared, a, each, mode) for each in sizes or [None]]
+            calls = timing.in_turn([each.calls for each in entered])
             error = RelativeError()
-            error.add(calls[0]()[rows], truth)
-            if not error.value <= _PEER_TOLERANCE:
-                allowed = f"{_PEER_TOLERANCE:.2e} is allowed"
+            error.add(calls[0]()[entered[0].rows], truth)
+            if not error.value <= peer.tolerance:
+                allowed = f"{peer.tolerance:.2e} is allowed"
                 return _Attempt("wrong", f"is off by {error.value:.2e}, where {allowed}")
-            return _Attempt("timed", "", error.value, timing.device_sampler(calls, a.device))
+            sampler = timing.device_sampler(calls, a.device, self._setup.calls_per_graph)
+            return _Attempt("timed", "", error.value, sampler)
         except RefusalError as refusal:
             return _Attempt("refused", str(refusal))
         except Exception as failure:
@@ -74,7 +86,7 @@ class Contest:
     def __init__(self, setup: Setup, weights: Sequence[ScaledTensor]) -> None:
         self._setup = setup
         self._rivals = [
-            Rival(peer, weights) for peer in setup.peers if weights[0].format in peer.formats
+            Rival(setup, peer, weights) for peer in setup.peers if weights[0].format in peer.formats
         ]
 
     def run(
@@ -83,17 +95,18 @@ class Contest:
         plain: timing.Contender,
         a: Operand,
         truth: Tensor,
-        sizes: Tensor | None = None,
+        sizes: Sequence[Tensor] = (),
         default: timing.Contender | None = None,
     ) -> Times:
-        """`truth` is the product of `a` and the first copy; `sizes` counts each expert's rows.
+        """`truth` is the product of `a` and the first copy, under the first of any `sizes`.
 
-        `default` is our own product without the option that `ours` has.
+        Each of those counts every expert's rows, and calls rotate through them as through the
+        copies. `default` is our own product without the option that `ours` has.
         """
-        device = self._setup.device
+        device, least_calls = self._setup.device, self._setup.calls_per_graph
         attempts = {rival.peer.name: rival.attempts(a, sizes, truth) for rival in self._rivals}
         own = [ours, plain] if default is None else [ours, plain, default]
-        samplers = [timing.device_sampler(each, device) for each in own] + [
+        samplers = [timing.device_sampler(each, device, least_calls) for each in own] + [
             attempt.sampler
             for modes in attempts.values()
             for attempt in modes.values()

@@ -9,21 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowgemm.bench.checks import check_product
+from narrowgemm.bench.checks import (
+    E4M3_ROUNDING,
+    check_product,
+    check_rows,
+    grouped_truth,
+    spans_of,
+)
 from narrowgemm.bench.contest import Contest
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.setup import BenchJob, Setup
-from narrowgemm.bench.timing import rotation
+from narrowgemm.bench.stacks import Stack, StackShape
+from narrowgemm.bench.timing import in_turn
 from narrowgemm.formats.format import Format
 from narrowgemm.hardware.features import offer_for, supports
 from narrowgemm.hardware.target import Target
 from narrowgemm.operands.groups import Groups
-from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.products import explain, grouped_gemm
-from narrowgemm.ops.quantization import quantize
 from narrowgemm.passes.relative_error import RelativeError
 
-Stack = tuple[int, int, int]  # experts, N, K
 PlainGrouped = Callable[[Tensor, Tensor], Tensor]
 
 _STACKS = {"cuda": [(128, 1536, 2048), (32, 4096, 7168)], "cpu": [(32, 1024, 1024)]}
@@ -50,56 +54,65 @@ def jobs(
     ]
 
 
-def quantized_stack(plain: Tensor, format: Format, error: RelativeError) -> ScaledTensor:
-    packed = quantize(plain, format)
-    for expert in range(len(plain)):
-        error.add_quantized(packed[expert], plain[expert])
-    return packed
-
-
 def _measure(
-    setup: Setup, stack: Stack, format: Format, cells: Sequence[tuple[RoutingPattern, int]]
+    setup: Setup, shape: StackShape, format: Format, cells: Sequence[tuple[RoutingPattern, int]]
 ) -> Iterator[ProductRow]:
-    experts, n, k = stack
-    quantization_error, plain = RelativeError(), rotation([setup.randn(*stack)])
-    packed = rotation([quantized_stack(plain[0], format, quantization_error)])
-    contest = Contest(setup, packed)
+    stack = Stack(setup, shape, format)
+    contest = Contest(setup, stack.packed)
     for routing, rows in cells:
-        sizes, x = _sizes(routing, rows, experts), setup.randn(rows, k)
-        spans, sizes_on_device = _spans(sizes.tolist()), sizes.to(setup.device)
-        a, groups = setup.tokens_from(x), Groups.from_sizes(sizes_on_device)
-        multiply: Callable[..., Tensor] = functools.partial(
-            grouped_gemm, a, groups=groups, **setup.options
-        )
-        kernel = explain(a, packed[0], groups, **setup.options).kernel
-        error, result = RelativeError(), multiply(packed[0])
-        truths = [
-            check_product(error, result[span], a[span], packed[0][expert], kernel, setup.precision)
-            for expert, span in spans
-        ]
+        sizes = _sizes(routing, rows, shape[0]).to(setup.device)
+        yield product_row(setup, str(routing), stack, contest, [sizes], thorough=True)
 
-        plain_multiply = plain_grouped(setup, sizes)
-        ours = [functools.partial(multiply, weights) for weights in packed]
-        theirs = [functools.partial(plain_multiply, x, weights) for weights in plain]
-        times = contest.run(ours, theirs, a, torch.cat(truths), sizes_on_device)
-        moved = packed[0].nbytes * len(spans) / experts + result.nbytes
-        yield ProductRow(
-            name=str(routing),
-            format=str(format),
-            activations=setup.activations_name,
-            experts=experts,
-            m=rows,
-            n=n,
-            k=k,
-            kernel=kernel,
-            bits_per_weight=8 * packed[0].nbytes / plain[0].numel(),
-            quantization_error=quantization_error.value,
-            product_error=error.value,
-            microseconds=times.ours,
-            plain_microseconds=times.plain,
-            limit_microseconds=setup.limit(a, packed[0], moved, 2 * rows * n * k),
-            peers=times.peers,
+
+def product_row(
+    setup: Setup, name: str, stack: Stack, contest: Contest, sizes: Sequence[Tensor], thorough: bool
+) -> ProductRow:
+    """Calls rotate through `sizes`, each of which shares equally many rows out among the experts.
+
+    Every row is checked norm-wise. The bound on each element takes far longer to work out, so
+    unless `thorough`, only the first group is held to it.
+    """
+    (experts, n, k), weights, rows = stack.shape, stack.packed[0], int(sizes[0].sum())
+    x, groups = setup.randn(rows, k), [Groups.from_sizes(each) for each in sizes]
+    a = setup.tokens_from(x)
+    multiply: Callable[..., Tensor] = functools.partial(grouped_gemm, a, **setup.options)
+    kernel = explain(a, weights, groups[0], **setup.options).kernel
+    result, truth = multiply(weights, groups[0]), grouped_truth(a, stack.values, sizes[0])
+    for expert, span in spans_of(sizes[0])[: None if thorough else 1]:
+        check_product(
+            RelativeError(), result[span], a[span], weights[expert], kernel, setup.precision
         )
+    allowed = 2e-5 + torch.finfo(setup.dtype).eps
+    allowed += E4M3_ROUNDING * setup.may_use_fp8_cores(a, weights)
+    error = check_rows(result, truth, allowed, f"a {stack.format} product on {kernel}")
+
+    ours = [[functools.partial(multiply, b, each) for b in stack.packed] for each in groups]
+    plain_multiplies = [plain_grouped(setup, each) for each in sizes]
+    theirs = [[functools.partial(each, x, b) for b in stack.plain] for each in plain_multiplies]
+    times = contest.run(in_turn(ours), in_turn(theirs), a, truth, sizes)
+    moved = stack.live_bytes(live_experts(sizes)) + result.nbytes
+    return ProductRow(
+        name=name,
+        format=str(stack.format),
+        activations=setup.activations_name,
+        experts=experts,
+        m=rows,
+        n=n,
+        k=k,
+        kernel=kernel,
+        bits_per_weight=8 * weights.nbytes / (experts * n * k),
+        quantization_error=stack.quantization_error.value,
+        product_error=error,
+        microseconds=times.ours,
+        plain_microseconds=times.plain,
+        limit_microseconds=setup.limit(a, weights, moved, 2 * rows * n * k),
+        peers=times.peers,
+    )
+
+
+def live_experts(sizes: Sequence[Tensor]) -> float:
+    """How many have rows, on average."""
+    return int(torch.stack(list(sizes)).count_nonzero()) / len(sizes)
 
 
 def _sizes(routing: RoutingPattern, rows: int, experts: int) -> Tensor:
@@ -110,15 +123,6 @@ def _sizes(routing: RoutingPattern, rows: int, experts: int) -> Tensor:
     return chosen.bincount(minlength=experts)
 
 
-def _spans(sizes: list[int]) -> list[tuple[int, slice]]:
-    ends = itertools.accumulate(sizes)
-    return [
-        (i, slice(end - size, end))
-        for i, (size, end) in enumerate(zip(sizes, ends, strict=True))
-        if size
-    ]
-
-
 def plain_grouped(setup: Setup, sizes: Tensor) -> PlainGrouped:
     """torch's fused product where it has one; elsewhere a loop, told the sizes for free."""
     feature, target = "torch.grouped_mm.bf16", Target.of(setup.device)
@@ -126,7 +130,7 @@ def plain_grouped(setup: Setup, sizes: Tensor) -> PlainGrouped:
     if setup.dtype == torch.bfloat16 and supports(feature, target) and offer and not offer.loops:
         ends = sizes.cumsum(0).to(setup.device, torch.int32)
         return lambda x, weights: F.grouped_mm(x, weights.mT, offs=ends)
-    spans = _spans(sizes.tolist())
+    spans = spans_of(sizes)
     return lambda x, weights: torch.cat(
         [F.linear(x[span], weights[expert]) for expert, span in spans]
     )

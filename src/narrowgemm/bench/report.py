@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from narrowgemm.bench.ceilings import Ceilings
+from narrowgemm.bench.experts import LAYER
 from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, Row, SpeedRow
 from narrowgemm.bench.suites import Suite
 from narrowgemm.bench.training import TrainingRow
 
-PLAIN, DEFAULT = "torch", "default"
+PLAIN, DEFAULT, LIMIT = "torch", "default", "limit"
 _ROW_TYPES = {
     "quantize": QuantizeRow,
     "host": HostRow,
@@ -49,7 +50,8 @@ class BenchReport:
     ceilings: Ceilings | None = None
     peers: dict[str, str | None] = field(default_factory=dict)
     model: str | None = None
-    seed: int | None = None  # that drew the cells of the serving suite
+    seed: int | None = None  # that drew the cells of the serving or the experts suite
+    given_ceilings: bool = False  # or else this run measured them
     backward: bool = False  # whether each time includes the input's gradient
 
     @property
@@ -58,9 +60,9 @@ class BenchReport:
 
 
 class Summary(NamedTuple):
-    """Our speed relative to torch's, a peer's, or our own without `batch_invariant`.
+    """Our speed relative to torch's, a peer's, the limit, or our own without `batch_invariant`.
 
-    `case` names the routing, the MoE layer, or a part of the serving suite.
+    `case` names the routing, the MoE layer, or a part of a drawn suite.
     """
 
     format: str
@@ -79,6 +81,8 @@ def summarize(report: BenchReport) -> list[Summary]:
         rivals = {PLAIN: row.speedup, **{peer: row.speedup_over(peer) for peer in row.peers}}
         if row.default_microseconds:
             rivals[DEFAULT] = row.speedup_over_default
+        if report.suite == Suite.experts:
+            rivals[LIMIT] = row.share_of_limit
         for case in _cases_of(row, report.suite):
             for rival, ratio in rivals.items():
                 ratios.setdefault((row.format, case, rival), []).append((ratio, row.shape))
@@ -93,6 +97,8 @@ def summarize(report: BenchReport) -> list[Summary]:
 def _cases_of(row: ProductRow, suite: str) -> list[str]:
     if suite in (Suite.serving, Suite.sweep):
         return [case for case, holds in _LAYER_CASES.items() if holds(row)]
+    if suite == Suite.experts:
+        return ["layers" if row.name.endswith(LAYER) else "products"]
     return [row.name if row.experts else ""]
 
 
@@ -149,7 +155,7 @@ def _typed(kind: Any, value: Any, where: str) -> Any:
     if expected is dict:
         return _record(kind, value, where)
     # The other numbers are sizes, times and rates.
-    may_be_zero = where.endswith(("_error", ".seed", ".backward"))
+    may_be_zero = where.endswith(("_error", ".seed", ".backward", ".given_ceilings"))
     if isinstance(value, int | float) and not (0 < value < math.inf or may_be_zero):
         raise ValueError(f"{where} is {value}; expected a positive number")
     return value

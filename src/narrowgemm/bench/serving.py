@@ -1,9 +1,7 @@
 """Whole `ng.nn.Linear` layers, any quantiser included, at the token counts that a server sees."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +10,7 @@ from torch import Tensor
 from narrowgemm import reference
 from narrowgemm.bench import serving_set
 from narrowgemm.bench.checks import check_product
+from narrowgemm.bench.compiling import compile_ahead
 from narrowgemm.bench.contest import Contest
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.serving_set import DrawnLayer, Projection
@@ -25,7 +24,7 @@ from narrowgemm.nn.settings import Settings
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.products import explain
 from narrowgemm.ops.quantization import quantize
-from narrowgemm.ops.warming import Rehearsal, rehearse
+from narrowgemm.ops.warming import Rehearsal
 from narrowgemm.passes.relative_error import RelativeError
 
 LEAST_BACKWARD_TOKENS = 64
@@ -212,17 +211,9 @@ def _check_gradient(dx: Tensor, dy: Tensor, weights: ScaledTensor) -> None:
 
 def _compile(setup: Setup, trials: Sequence[LayerTrial]) -> Iterator[ProductRow]:
     packed = [quantize(trial.matrix(), trial.format) for trial in trials]
-    with ThreadPoolExecutor() as pool:
-        for peer in setup.peers:
-            for trial, weights in zip(trials, packed, strict=True):
-                # A peer's failure is left for the cell that meets it again, which reports it.
-                with contextlib.suppress(Exception):
-                    if trial.format in peer.formats:
-                        for build in peer.builds(weights, trial.tokens):
-                            pool.submit(build)
-        rehearsals = [
-            Rehearsal(trial.rehearse, weights, weights.device, sorted(set(trial.tokens)))
-            for trial, weights in zip(trials, packed, strict=True)
-        ]
-        rehearse(rehearsals, shows_progress=False)
+    rehearsals = [
+        Rehearsal(trial.rehearse, weights, weights.device, sorted(set(trial.tokens)))
+        for trial, weights in zip(trials, packed, strict=True)
+    ]
+    compile_ahead(setup, rehearsals, [(each.operands, each.tokens) for each in rehearsals])
     yield from ()

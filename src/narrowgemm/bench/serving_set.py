@@ -6,7 +6,7 @@ only for `Random.random`, so nothing else is used. Changing a table here changes
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 LAYERS_DRAWN = 5
@@ -83,7 +83,10 @@ def draw(seed: int, among: Sequence[Projection] | None = None) -> list[DrawnLaye
     left, drawn = list(among or projections()), []
     for _ in range(min(LAYERS_DRAWN, len(left))):
         projection = left.pop(int(uniform() * len(left)))
-        spans = itertools.pairwise(TOKEN_EDGES)
-        tokens = [int(low * (high / low) ** uniform()) for low, high in spans]
-        drawn.append(DrawnLayer(projection, tokens))
+        drawn.append(DrawnLayer(projection, log_uniform_counts(uniform, TOKEN_EDGES)))
     return drawn
+
+
+def log_uniform_counts(uniform: Callable[[], float], edges: Sequence[int]) -> list[int]:
+    """One from each edge up to, but not including, the next."""
+    return [int(low * (high / low) ** uniform()) for low, high in itertools.pairwise(edges)]

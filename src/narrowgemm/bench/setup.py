@@ -11,7 +11,7 @@ from torch import Tensor
 from narrowgemm.bench.ceilings import Ceilings, measure_ceilings
 from narrowgemm.bench.peers.base import Peer
 from narrowgemm.bench.rows import Row
-from narrowgemm.bench.timing import SETTLE_SECONDS
+from narrowgemm.bench.timing import CALLS_PER_GRAPH, SETTLE_SECONDS
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand
@@ -33,6 +33,8 @@ class Setup:
     peers: Sequence[Peer] = ()
     settle_seconds: float = SETTLE_SECONDS  # for which a GPU rests before each row
     batch_invariant: bool = False  # if so, the default is timed beside it
+    calls_per_graph: int = CALLS_PER_GRAPH  # at least
+    peaks: Ceilings | None = None  # if given, they are not measured
 
     @property
     def options(self) -> dict[str, Any]:
@@ -45,7 +47,7 @@ class Setup:
 
     @cached_property
     def ceilings(self) -> Ceilings:
-        return measure_ceilings(self.device, self.dtype)
+        return self.peaks or measure_ceilings(self.device, self.dtype)
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
@@ -53,9 +55,12 @@ class Setup:
     def tokens_from(self, x: Tensor) -> Operand:
         return x if self.activations is None else quantize(x, self.activations)
 
+    def may_use_fp8_cores(self, a: Operand, b: Operand) -> bool:
+        return may_use_fp8_cores(Call(a, b, precision=self.precision))
+
     def limit(self, a: Operand, b: Operand, other_bytes: float, operations: float) -> float:
         """The roofline in microseconds, for `operations` that move `a` and `other_bytes` more."""
-        fp8_cores = may_use_fp8_cores(Call(a, b, precision=self.precision))
+        fp8_cores = self.may_use_fp8_cores(a, b)
         return self.ceilings.least_microseconds(a.nbytes + other_bytes, operations, fp8_cores)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from narrowgemm.bench import (
     decoding,
     dense,
+    experts,
     grouped,
     host,
     language,
@@ -30,6 +31,7 @@ class Suite(StrEnum):
     serving = "serving"
     sweep = "sweep"
     grouped = "grouped"
+    experts = "experts"
     quantize = "quantize"
     host = "host"
     training = "training"
@@ -39,11 +41,17 @@ class Suite(StrEnum):
 
     @property
     def times_products(self) -> bool:
-        return self in (Suite.dense, Suite.models, Suite.grouped) or self.times_layers
+        return (
+            self in (Suite.dense, Suite.models, Suite.grouped, Suite.experts) or self.times_layers
+        )
 
     @property
     def times_layers(self) -> bool:
         return self in (Suite.serving, Suite.sweep)
+
+    @property
+    def is_drawn(self) -> bool:
+        return self in (Suite.serving, Suite.experts)
 
     @property
     def runs_model(self) -> bool:
@@ -80,7 +88,7 @@ class SuiteOptions(NamedTuple):
 
     @property
     def drawn_seed(self) -> int | None:
-        return (self.seed or 0) if self.suite is Suite.serving else None
+        return (self.seed or 0) if self.suite.is_drawn else None
 
     @property
     def model_name(self) -> str | None:
@@ -107,6 +115,8 @@ def jobs(setup: Setup, selection: SuiteOptions) -> tuple[list[BenchJob], int]:
     if suite is Suite.grouped:
         products = grouped.jobs(setup, quick, tokens, routings or list(RoutingPattern))
         return products + ([] if routings else layers.jobs(setup, quick, tokens)), 0
+    if suite is Suite.experts:
+        return experts.jobs(setup, experts.drawn_layers(setup, quick, selection.seed or 0)), 0
     if selection.drawn_seed is not None:
         drawn = serving.drawn_layers(setup, quick, selection.drawn_seed)
         return serving.jobs(setup, drawn, selection.backward), 0
@@ -168,13 +178,13 @@ def _check(setup: Setup, selection: SuiteOptions) -> None:
 
 def _check_layer_options(setup: Setup, selection: SuiteOptions) -> None:
     suite, least = selection.suite, serving.LEAST_BACKWARD_TOKENS
-    if selection.seed is not None and suite is not Suite.serving:
-        raise ValueError("--seed draws the cells of --suite serving; give that too")
-    if suite is Suite.serving and (selection.tokens or selection.shapes):
-        raise ValueError(
-            "--suite serving draws its cells from --seed; "
-            "to choose --tokens or --shape, give --suite sweep"
-        )
+    if selection.seed is not None and not suite.is_drawn:
+        raise ValueError("--seed draws the cells of --suite serving and experts; give one too")
+    if suite.is_drawn and (selection.tokens or selection.shapes):
+        choices = "--tokens or --shape, give --suite sweep"
+        if suite is Suite.experts:
+            choices = "--tokens, give --suite grouped"
+        raise ValueError(f"--suite {suite} draws its cells from --seed; to choose {choices}")
     if suite.times_layers and setup.backend:
         raise ValueError(f"--suite {suite} calls ng.nn.Linear, so it takes no --backend")
     if setup.batch_invariant and not suite.times_layers:

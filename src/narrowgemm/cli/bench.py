@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ import typer
 
 from narrowgemm import __version__
 from narrowgemm.bench import suites
+from narrowgemm.bench.ceilings import Ceilings
 from narrowgemm.bench.grouped import RoutingPattern
 from narrowgemm.bench.language import DEFAULT_MODEL
 from narrowgemm.bench.peers import peers_for
@@ -49,6 +51,8 @@ _MANY_ROWS: dict[str, dict[str, Any]] = {
     "cuda": {"seconds": 0.04, "settle_seconds": 0.1},
     "cpu": {"seconds": 0.3},
 }
+# Expert layers take up to milliseconds, and that suite sets the length of each loop itself.
+_LONG_CALLS: dict[str, Any] = {"seconds": 0.0, "settle_seconds": 0.03, "calls_per_graph": 1}
 
 
 class Dtype(StrEnum):
@@ -65,14 +69,15 @@ def bench(
         Suite,
         typer.Option(
             help="Dense products on a grid or on models' shapes; layers as a server meets them, "
-            "or in a sweep of M; grouped products and MoE layers; "
+            "or in a sweep of M; grouped products and MoE layers, "
+            "on a grid or as a server meets them; "
             "quantize; the host's time; a training step; a real model's perplexity, or its speed "
             "in generate; or decode with Llama 8B's shapes."
         ),
     ] = Suite.dense,
     seed: Annotated[
         int | None,
-        typer.Option(min=0, help="Draws the layers and token counts to serve.", show_default="0"),
+        typer.Option(min=0, help="Draws the cells of serving and experts.", show_default="0"),
     ] = None,
     backward: Annotated[
         bool,
@@ -157,6 +162,14 @@ def bench(
     peers: Annotated[
         bool, typer.Option("--peers", help="Time Humming and DeepGEMM too, where installed.")
     ] = False,
+    peaks: Annotated[
+        tuple[float, float] | None,
+        typer.Option(
+            metavar="TB/S TFLOP/S",
+            help="The rates that set the limit.",
+            show_default="as this run measures them",
+        ),
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(help="Draw speed against M, in this SVG or PNG file.")
     ] = None,
@@ -181,7 +194,7 @@ def bench(
         plain = DTYPES[dtype or (Dtype.fp32 if place.type == "cpu" else Dtype.bf16)]
         wanted = [as_format(name, "--format") for name in formats or suite.default_formats]
         narrow = None if activations is None else as_format(activations, "--activations")
-        rivals = peers_for(place, narrow or plain, wanted, plain) if peers else []
+        rivals = peers_for(place, narrow or plain, wanted, plain, precision) if peers else []
         seconds = 0.1 if place.type == "cuda" else 0.3 if quick or weights else 1.5
         setup = Setup(
             device=place,
@@ -193,9 +206,12 @@ def bench(
             precision=precision,
             peers=rivals,
             batch_invariant=batch_invariant,
+            peaks=_ceilings(peaks, suite),
         )
         if suite.times_layers:
             setup = dataclasses.replace(setup, **_MANY_ROWS[place.type])
+        if suite is Suite.experts:
+            setup = dataclasses.replace(setup, **_LONG_CALLS)
         selection = SuiteOptions(
             suite=suite,
             quick=quick,
@@ -233,6 +249,16 @@ def _shape(text: str) -> Shape:
     return int(sides[1]), int(sides[2])
 
 
+def _ceilings(peaks: tuple[float, float] | None, suite: Suite) -> Ceilings | None:
+    if peaks is None:
+        return None
+    if not (suite.times_products or suite is Suite.quantize):
+        raise ValueError(f"--suite {suite} has no limit, so it takes no --peaks")
+    if not all(0 < rate < math.inf for rate in peaks):
+        raise ValueError(f"--peaks is {peaks[0]} {peaks[1]}; expected two positive numbers")
+    return Ceilings(bytes_per_second=peaks[0] * 1e12, flops=peaks[1] * 1e12)
+
+
 def _saved_report(context: typer.Context, path: Path, plot: Path | None) -> BenchReport:
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
@@ -262,6 +288,7 @@ def _empty_report(setup: Setup, selection: SuiteOptions) -> BenchReport:
         suite=str(suite),
         precision=setup.precision,
         ceilings=setup.ceilings if suite.times_products or suite is Suite.quantize else None,
+        given_ceilings=setup.peaks is not None,
         model=selection.model_name,
         seed=selection.drawn_seed,
         backward=selection.backward,

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
-from narrowgemm.bench.report import PLAIN, BenchReport, summarize
+from narrowgemm.bench.report import LIMIT, PLAIN, BenchReport, Summary, summarize
 from narrowgemm.bench.rows import HostRow, PerplexityRow, ProductRow, QuantizeRow, SpeedRow
 from narrowgemm.bench.training import TrainingRow
 from narrowgemm.cli.report import plain_table, print_parts, printable
@@ -105,11 +105,15 @@ def _summary(report: BenchReport) -> Table:
     words |= {"format": lambda each: each.format, "speed over": lambda each: each.against}
     numbers: Columns = {
         "cells": lambda each: f"{each.cells} of {each.cells + each.cells_left_out}",
-        "geometric mean": lambda each: f"{each.geometric_mean:.2f}x",
-        "worst": lambda each: f"{each.worst:.2f}x",
+        "geometric mean": lambda each: _ratio(each, each.geometric_mean),
+        "worst": lambda each: _ratio(each, each.worst),
         "at": lambda each: each.worst_cell,
     }
     return _table(summaries, words, numbers)
+
+
+def _ratio(summary: Summary, value: float) -> str:
+    return f"{value:.0%}" if summary.against == LIMIT else f"{value:.2f}x"
 
 
 def _quantize_parts(report: BenchReport) -> Iterator[Table | str]:
@@ -193,7 +197,8 @@ def _ceilings(report: BenchReport) -> Iterator[str]:
     if ceilings := report.ceilings:
         fp8 = f", {_rate(ceilings.fp8_flops, 'FLOP')} in FP8" if ceilings.fp8_flops else ""
         bandwidth, plain = _rate(ceilings.bytes_per_second, "B"), _rate(ceilings.flops, "FLOP")
-        yield f"The limit is from this run: {bandwidth}, {plain} in a plain product{fp8}."
+        source = "as given" if report.given_ceilings else "from this run"
+        yield f"The limit is {source}: {bandwidth}, {plain} in a plain product{fp8}."
 
 
 def _rate(per_second: float, unit: str) -> str:

@@ -33,10 +33,22 @@ class Peer(ABC):
     grouped_modes: tuple[str, ...]
     n_multiple: int
     k_multiple: int
+    rounds_tokens = False  # to E4M3, inside its call, as `precision="fp8"` may
+    # Norm-wise. It is looser than our own bound, since some peers add split-K partials in 16 bits.
+    tolerance = 2.0**-6
 
     @property
     def offer(self) -> str:
-        return f"{kind_name(self.tokens)} tokens by {' or '.join(map(str, self.formats))} weights"
+        weights = f"{' or '.join(map(str, self.formats))} weights"
+        condition = " at --precision fp8" * self.rounds_tokens
+        return f"{kind_name(self.tokens)} tokens by {weights}{condition}"
+
+    def takes(self, n: int, k: int) -> bool:
+        return n % self.n_multiple == 0 and k % self.k_multiple == 0
+
+    def stand_in(self, weights: ScaledTensor) -> ScaledTensor:
+        """What it multiplies in place of `weights`: those, unless it lacks their format."""
+        return weights
 
     @functools.cached_property
     def absence(self) -> str | None:
@@ -55,7 +67,7 @@ class Peer(ABC):
         return None if self.absence else importlib.import_module(self.module).__version__
 
     def builds(self, weights: ScaledTensor, tokens: Sequence[int]) -> list[Callable[[], object]]:
-        """Functions that compile its dense kernels for these token counts, safely in parallel."""
+        """Functions that compile its kernels for these numbers of rows, safely in parallel."""
         return []
 
     @abstractmethod
