@@ -32,7 +32,7 @@ def sweep(cell: str, device: torch.device, target: ng.Target) -> Iterator[str]:
     call = Call(a, copies[0], precision=precision)
     problem = forms_of(call, check(call)).plain
     work = wgmma_cost.Workload.of(problem, target)
-    chosen = wgmma_tiles.choose_cooperative(problem, target)
+    chosen = wgmma_tiles.choose_dense(problem, target)
     tiles = [wgmma_tiles.refined(work, tile) for tile in wgmma_tiles.candidates(work)]
     with ThreadPoolExecutor() as pool:
         list(pool.map(image_of, [tile.variant([problem], target.arch, False) for tile in tiles]))

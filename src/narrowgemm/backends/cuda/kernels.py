@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from narrowgemm.backends.base import Compilation, Kernel, Launch, ListLaunch, largest
-from narrowgemm.backends.cuda import mma_tiles, wgmma_invariance, wgmma_tiles
+from narrowgemm.backends.cuda import mma_tiles, wgmma_grouped, wgmma_invariance, wgmma_tiles
 from narrowgemm.backends.cuda.preparation import pass_variants, prepare_tokens, with_padded_scales
 from narrowgemm.enums import GateLayout, Layout, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
@@ -170,9 +170,11 @@ class Wgmma(Family):
         return None if has_wide_scales(problem) else super()._scale_refusal(problem)
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
-        if problem.batch_invariant and problem.layout == Layout.dense:
+        if problem.layout != Layout.dense:
+            return wgmma_grouped.choose(problem, target)
+        if problem.batch_invariant:
             return wgmma_invariance.choose_dense(problem, target)
-        return wgmma_tiles.choose_cooperative(problem, target)
+        return wgmma_tiles.choose_dense(problem, target)
 
     def _overreads_scales(self, problem: Problem) -> bool:
         scale = problem.b.scale

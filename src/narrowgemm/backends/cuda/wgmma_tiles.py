@@ -1,14 +1,13 @@
 """Chooses the tile of wgmma.cu.
 
 A dense product takes the tile of wgmma_menus.py that is fastest for its M, by the model in
-wgmma_cost.py. The groups' sizes stay on the GPU, so a grouped product goes by rules, from the size
-that is expected.
+wgmma_cost.py. wgmma_grouped.py chooses for the other layouts.
 """
 
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, assert_never
+from typing import assert_never
 
 from narrowgemm.backends.cuda import wgmma_menus
 from narrowgemm.backends.cuda.wgmma_cost import Workload, nanoseconds
@@ -21,12 +20,9 @@ from narrowgemm.kernels.cuda.tokens import expected_rows
 from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.problem import Problem
 
-_GROUPED_BLOCK_MS = (8, 16, 32, 64, 128, 256)
 
-
-def choose_cooperative(problem: Problem, target: Target) -> WgmmaTile:
-    work = Workload.of(problem, target)
-    return _choose_dense(work) if problem.layout == Layout.dense else _choose_grouped(work)
+def choose_dense(problem: Problem, target: Target) -> WgmmaTile:
+    return _choose_dense(Workload.of(problem, target))
 
 
 def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
@@ -36,27 +32,7 @@ def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
     rows = work.m if problem.layout == Layout.dense else 2 * work.m
     block_m = min(256 if holds_256 else 128, max(64, rows))
     block_n = 128 if work.main_loop is MainLoop.stored else 64
-    return _with_smaller_widths(work, WgmmaTile(block_m, block_n, sms=work.sms, consumers=2))
-
-
-def _choose_grouped(work: Workload) -> WgmmaTile:
-    """A tile holds twice the expected group, and has smaller widths for groups that need less."""
-    block_n = max(work.min_block_n, 128)
-    fitting = [block_m for block_m in _GROUPED_BLOCK_MS if _fits(work, block_m, block_n)]
-    wanted = 16 if work.m <= 4 else max(32, 2 * work.m)
-    block_m = next((each for each in fitting if each >= wanted), fitting[-1])
-    # With fewer tokens, a tile loads fewer scales, and a group's last tile wastes less.
-    if block_m == 256 and work.main_loop is MainLoop.stored and work.n >= 256:
-        block_m, block_n = 128, 256
-    # Four consumer warpgroups have too few registers to decode during their own wgmma. But they
-    # overlap each other, and so they win if there are enough tiles of that size for every SM.
-    has_many_tiles = work.matrices * ceil_div(work.n, 256) >= 3 * work.sms
-    if has_many_tiles and block_m in (32, 64) and _fits_four_warpgroups(work):
-        # They lose where K leaves the rows of scales unaligned.
-        block_n = 256 if work.k % work.block_k == 0 else block_n
-    elif block_m <= 32 and work.min_block_n <= 64:
-        return _with_smaller_widths(work, _tile(work, block_m, 64, blocks_per_sm=2))
-    return _with_smaller_widths(work, _tile(work, block_m, block_n))
+    return with_smaller_widths(work, WgmmaTile(block_m, block_n, sms=work.sms, consumers=2))
 
 
 @functools.lru_cache(maxsize=16384)
@@ -86,7 +62,7 @@ def refined(work: Workload, tile: WgmmaTile) -> WgmmaTile:
     """Adds to a dense product's tile what the cost model does not see."""
     if work.main_loop is MainLoop.stored:
         may_be_far_from_full = work.m <= 256 or tile.blocks_per_sm > 1
-        return _with_smaller_widths(work, tile) if may_be_far_from_full else tile
+        return with_smaller_widths(work, tile) if may_be_far_from_full else tile
     is_large = tile.block_m >= 192 and (tile.block_n, tile.split_k) == (128, 1)
     if not is_large or work.main_loop is not MainLoop.dequantized:
         return tile
@@ -106,7 +82,7 @@ def _menu_for_any_size(work: Workload) -> list[list[WgmmaTile]]:
     offered: Sequence[wgmma_menus.TileSeries]
     if work.main_loop is MainLoop.stored:
         offered = wgmma_menus.STORED
-    elif _can_permute(work):
+    elif can_permute(work):
         offered = wgmma_menus.FP4 + wgmma_menus.FP4_INVARIANT * work.batch_invariant
     else:
         offered = wgmma_menus.NATURAL + wgmma_menus.NATURAL_INVARIANT * work.batch_invariant
@@ -121,7 +97,7 @@ def _menu_for_any_size(work: Workload) -> list[list[WgmmaTile]]:
                 token_order=series.token_order,
             )
             for block_m in reversed(series.block_ms)
-            if _fits(work, block_m, series.block_n)
+            if fits(work, block_m, series.block_n)
         ]
         for series in offered
         if work.can_prepermute or series.token_order is not TokenOrder.prepermuted
@@ -129,7 +105,7 @@ def _menu_for_any_size(work: Workload) -> list[list[WgmmaTile]]:
     return [tiles for tiles in fitting if tiles]
 
 
-def _can_permute(work: Workload) -> bool:
+def can_permute(work: Workload) -> bool:
     """Whether the tokens may take a permuted order.
 
     That halves the epilogue's buffer, so accumulators wait in registers for their turn, and the
@@ -138,17 +114,7 @@ def _can_permute(work: Workload) -> bool:
     return work.dequantizes_fp4 and work.min_block_n < 256
 
 
-def _tile(work: Workload, block_m: int, block_n: int, **options: Any) -> WgmmaTile:
-    """Two warps can keep up with permuting at most 64 tokens in place.
-
-    Permuting changes the order of a sum, so batch-invariant groups of any size go without it.
-    """
-    permutes = _can_permute(work) and block_m <= 64 and not work.batch_invariant
-    order = TokenOrder.permuted_in_place if permutes else TokenOrder.natural
-    return WgmmaTile(block_m, block_n, sms=work.sms, token_order=order, **options)
-
-
-def _fits(work: Workload, block_m: int, block_n: int) -> bool:
+def fits(work: Workload, block_m: int, block_n: int) -> bool:
     """Whether the tile holds whole output blocks, and its accumulators fit the registers."""
     if block_n % work.min_block_n:
         return False
@@ -158,19 +124,19 @@ def _fits(work: Workload, block_m: int, block_n: int) -> bool:
         case MainLoop.rebased:
             return block_n <= 128 and block_m <= (128 if work.is_gated else 256)
         case MainLoop.dequantized:
-            if block_n == 256 and not _fits_four_warpgroups(work):  # only where the output needs it
+            if block_n == 256 and not fits_four_warpgroups(work):  # only where the output needs it
                 return work.min_block_n == 256 and block_m == 64
             return block_m * block_n <= (256 * 128 if block_n <= 192 else 64 * 256)
         case _:
             assert_never(work.main_loop)
 
 
-def _fits_four_warpgroups(work: Workload) -> bool:
+def fits_four_warpgroups(work: Workload) -> bool:
     """Whether the decoder needs few enough registers for a block_n of 256, at any width."""
     return work.dequantizes_fp4 and not work.has_running_scales
 
 
-def _with_smaller_widths(work: Workload, tile: WgmmaTile) -> WgmmaTile:
+def with_smaller_widths(work: Workload, tile: WgmmaTile) -> WgmmaTile:
     return replace(tile, smaller_widths=_smaller_widths(work, tile))
 
 
