@@ -70,7 +70,7 @@ class Config:
             random.choice(list(Arrangement)),
             random.choice(["sizes", "ends", "starts"]),
             random.choice([torch.int32, torch.int64]),
-            random.choice(["exact", "high", "high", "fast"]),
+            random.choice(["exact", "high", "high", "fast", "fp8"]),
             out,
             can_swizzle(out) and random.random() < 0.3,
             sometimes(0.4, [BF16, FP16, FP32]),

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import emulator
 import pytest
@@ -13,7 +14,9 @@ import torch
 import torch.utils._pytree as pytree
 
 import narrowgemm as ng
+from narrowgemm.backends.cuda import wgmma_rounding
 from narrowgemm.formats.format import NAMED_FORMATS, as_format, element_of
+from narrowgemm.kernels.cuda.main_loops import rounding_main_loop
 from narrowgemm.operands.scaled_tensor import linear_scale_shape, tensors_of
 from narrowgemm.problem import operand_spec
 
@@ -37,6 +40,10 @@ UNNAMED = [
 ]
 
 
+def _can_round(problem, target):
+    return rounding_main_loop(problem) is not None
+
+
 @dataclasses.dataclass(frozen=True)
 class Site:
     """A kernel on a device. Its methods take operands from anywhere."""
@@ -51,7 +58,11 @@ class Site:
 
     def _call(self, function, arguments, options):
         options = {name: self.put(value) for name, value in options.items()}
-        with emulator.emulating() if self.is_emulated else contextlib.nullcontext():
+        # Tests' products are too small for rounding to pay, so "fp8" rounds wherever it can.
+        with (
+            emulator.emulating() if self.is_emulated else contextlib.nullcontext(),
+            mock.patch.object(wgmma_rounding, "pays", _can_round),
+        ):
             return function(*self.put(arguments), backend=self.kernel, **options)
 
     def gemm(self, *arguments, **options):

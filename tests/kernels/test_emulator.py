@@ -11,7 +11,7 @@ import narrowgemm as ng
 from narrowgemm.kernels.cuda import compiler
 
 pytestmark = pytest.mark.emulated
-LOOP = "wgmma_loop_dequantized.cuh"
+LOOP = "wgmma_loop_decoded.cuh"
 
 
 def check(kernel, first=BF16, second="nvfp4", m=20, precision="high"):

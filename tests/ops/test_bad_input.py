@@ -65,7 +65,7 @@ def cases(*rows):
     (
         {"precision": "low"},
         ValueError,
-        "precision is 'low'; expected one of 'exact', 'high', 'fast'",
+        "precision is 'low'; expected one of 'exact', 'high', 'fast', 'fp8'",
     ),
     ({"precision": ["high"]}, ValueError, r"precision is \['high'\]"),
     ({"backend": "cutlass"}, ValueError, "backend is 'cutlass'.*'triton'"),

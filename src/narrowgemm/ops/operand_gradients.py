@@ -47,7 +47,8 @@ def multiply(
         epilogue=epilogue,
         out_dtype=dtype,
         out=out,
-        precision=like.precision,
+        # "fp8" is about a layer's tokens, and does not extend to rounding its gradients.
+        precision="high" if like.precision == "fp8" else like.precision,
         backend=backend,
     )
     return run_plain(call)

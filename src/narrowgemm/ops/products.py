@@ -90,7 +90,8 @@ def gemm(
         epilogue: alpha, beta, c, an activation, or a format for the result.
         out_dtype: by default a plain operand's 16- or 32-bit dtype, else bf16. FP8 saturates.
         out: is overwritten and returned. It may share memory only with `c`.
-        precision: "exact", "high" or "fast".
+        precision: "exact", "high", "fast", or "fp8", which may round 16-bit tokens and the weights
+            to E4M3 where that is faster.
         backend: forces a backend, or one kernel by the name that `explain` gives it.
         batch_invariant: gives each row of `a` the same bits, whatever other rows share the call.
 

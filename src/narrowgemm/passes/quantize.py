@@ -23,6 +23,7 @@ from narrowgemm.operands.scaled_tensor import (
     broadcastable,
     linear_scale,
 )
+from narrowgemm.passes import quantize_rows
 from narrowgemm.passes.amax import amax_by_owner, amax_of_rows
 
 LARGEST_FUSED_BLOCK = 128 * 128
@@ -61,8 +62,11 @@ def quantize(
     stored_as = Format(format.element, "row", format.scale) if spans_groups else format
     result = allocate(x, stored_as, global_scale, scale_layout, groups)
     dynamic = global_scale is None and result.global_scale is not None
+    is_bare = global_scale is seed is groups is fused is None and not rule.searches
     if x.numel() == 0:
         _fill_with_ones(result, dynamic)
+    elif is_bare and (launch := quantize_rows.launch_for(x, format)):
+        launch(x.data_ptr(), result.data.data_ptr(), result.scale.data_ptr())
     else:
         task = _task(
             x, result, format, rule, dynamic=dynamic, seed=seed, groups=groups, known_amax=amax

@@ -10,6 +10,7 @@ from narrowgemm import reference
 from narrowgemm.enums import Precision
 from narrowgemm.formats.codec import encode
 from narrowgemm.formats.elements import E4M3, FLOAT8_ELEMENTS
+from narrowgemm.formats.format import MXFP4, NVFP4
 from narrowgemm.operands.call import Call, c_of
 from narrowgemm.operands.epilogue import Epilogue
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
@@ -17,6 +18,10 @@ from narrowgemm.problem import operand_spec
 
 _FP32_EPS = 2.0**-23
 _FP8_CORES_EPS = 2.0**-6
+# Under precision="fp8": the most that rounding to E4M3 changes a normal number by, and what the
+# tensor cores lose when they are promoted only every 512 of K.
+_E4M3_EPS = 2.0**-4
+_SELDOM_PROMOTED_EPS = 2.0**-4
 _LEAST_BF16 = 2.0**-133
 
 
@@ -37,12 +42,16 @@ def expectation(call: Call, dtype: torch.dtype, fp8_cores: bool | None = None) -
     bare = call._replace(a=a, b=b, bias=None, epilogue=Epilogue(alpha))
     if fp8_cores is None:
         fp8_cores = may_use_fp8_cores(call)
-    bounds = ((a.shape[-1] + 16) * _FP32_EPS + fp8_cores * _FP8_CORES_EPS) * _reference(bare)
+    magnitudes = _reference(bare)
+    bounds = ((a.shape[-1] + 16) * _FP32_EPS + fp8_cores * _FP8_CORES_EPS) * magnitudes
 
     if call.precision == Precision.fast:
         a_loss, b_loss = _underflow(call.a, a), _underflow(call.b, b)
         bounds += _reference(bare._replace(a=a_loss, b=b + b_loss))
         bounds += _reference(bare._replace(b=b_loss))
+    if fp8_cores and _may_round(call):
+        rounded = bare._replace(a=a + _token_loss(a), b=b + _weight_loss(call.b, b))
+        bounds += (1 + _SELDOM_PROMOTED_EPS) * _reference(rounded) - magnitudes
     if call.bias is not None or c is not None or isinstance(alpha, Tensor) or alpha != 1:
         # A term is rounded at most four times: its factor, the multiplication and two additions.
         terms = bare._replace(
@@ -70,7 +79,30 @@ def may_use_fp8_cores(call: Call) -> bool:
         rebased = call.precision == Precision.fast and _is_mx(operand)
         return rebased or operand_spec(operand).is_plain_fp8
 
-    return call.precision != Precision.exact and fits(call.a) and fits(call.b)
+    return _may_round(call) or (call.precision != Precision.exact and fits(call.a) and fits(call.b))
+
+
+def _may_round(call: Call) -> bool:
+    is_16_bit = isinstance(call.a, Tensor) and call.a.dtype in (torch.bfloat16, torch.float16)
+    return call.precision == Precision.fp8 and is_16_bit
+
+
+def _token_loss(magnitudes: Tensor) -> Tensor:
+    """The most that each loses as E4M3, when its row's amax becomes at least 224."""
+    if not magnitudes.numel():
+        return magnitudes
+    least_step = magnitudes.nan_to_num(0, 0).amax(-1, keepdim=True) * (E4M3.smallest / 224)
+    return (magnitudes * _E4M3_EPS).maximum(magnitudes.minimum(least_step / 2))
+
+
+def _weight_loss(operand: Operand, magnitudes: Tensor) -> Tensor:
+    """Likewise, when its row's largest block scale becomes at least 32. MXFP4 only underflows."""
+    is_fp4 = isinstance(operand, ScaledTensor) and operand.format in (NVFP4, MXFP4)
+    if not is_fp4 or not magnitudes.numel():
+        return torch.zeros_like(magnitudes)
+    assert isinstance(operand, ScaledTensor)
+    underflow = magnitudes.minimum(_largest_scales(operand) * (E4M3.smallest / 32 / 2))
+    return underflow if operand.format == MXFP4 else underflow.maximum(magnitudes * _E4M3_EPS)
 
 
 def _is_mx(operand: Operand) -> bool:
@@ -85,6 +117,16 @@ def _underflow(operand: Operand, magnitudes: Tensor) -> Tensor:
     if not _is_mx(operand) or not magnitudes.numel():
         return torch.zeros_like(magnitudes)
     assert isinstance(operand, ScaledTensor)
+    largest = _largest_scales(operand)
+    # E5M2 reaches beyond E4M3, so its rows need a larger scale still.
+    excess = magnitudes.nan_to_num(0, 0).amax(-1, keepdim=True) / (largest * E4M3.max)
+    largest = largest * excess.nan_to_num(1).clamp(min=1).log2().ceil().exp2()
+    step = (largest * E4M3.smallest).clamp(min=_LEAST_BF16)
+    return magnitudes.minimum(step).where(magnitudes % step != 0, 0)
+
+
+def _largest_scales(operand: ScaledTensor) -> Tensor:
+    """Of each row, times any global scale."""
     ones = encode(torch.ones(operand.shape, device=operand.device), operand.format.element)
     unit = ScaledTensor(
         ones,
@@ -94,12 +136,7 @@ def _underflow(operand: Operand, magnitudes: Tensor) -> Tensor:
         scale_layout=operand.scale_layout,
         shape=operand.shape,
     )
-    largest = reference.dequantize(unit).abs().nan_to_num(0).amax(-1, keepdim=True)
-    # E5M2 reaches beyond E4M3, so its rows need a larger scale still.
-    excess = magnitudes.nan_to_num(0, 0).amax(-1, keepdim=True) / (largest * E4M3.max)
-    largest = largest * excess.nan_to_num(1).clamp(min=1).log2().ceil().exp2()
-    step = (largest * E4M3.smallest).clamp(min=_LEAST_BF16)
-    return magnitudes.minimum(step).where(magnitudes % step != 0, 0)
+    return reference.dequantize(unit).abs().nan_to_num(0).amax(-1, keepdim=True)
 
 
 def _with_rounding(values: Tensor, bounds: Tensor, dtype: torch.dtype) -> Expectation:

@@ -39,7 +39,8 @@ def assert_gemm_close(
 
     Args:
         epilogue: alpha, beta, c and relu. The contract bounds no other activation.
-        precision: "fast" also allows what MX blocks lose when they are rebased onto E4M3.
+        precision: "fast" also allows what MX blocks lose when they are rebased onto E4M3,
+            and "fp8" what 16-bit tokens and FP4 weights lose when they are rounded to it.
         fp8_cores: whether FP8 tensor cores ran, which allows 2^-6 * sum(|a| * |b|) more. By
             default, whether `precision` lets them take these operands.
 

@@ -6,17 +6,33 @@ from collections.abc import Sequence
 import torch
 
 from narrowgemm.backends.base import Compilation, Kernel, Launch, ListLaunch, largest
-from narrowgemm.backends.cuda import mma_tiles, wgmma_grouped, wgmma_invariance, wgmma_tiles
+from narrowgemm.backends.cuda import (
+    mma_tiles,
+    wgmma_grouped,
+    wgmma_invariance,
+    wgmma_rounding,
+    wgmma_tiles,
+)
 from narrowgemm.backends.cuda.preparation import pass_variants, prepare_tokens, with_padded_scales
-from narrowgemm.enums import GateLayout, Layout, Scaling
+from narrowgemm.enums import GateLayout, Layout, Precision, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
 from narrowgemm.hardware.target import Target, architecture_of, nvrtc_refusal
 from narrowgemm.kernels.cuda import family
 from narrowgemm.kernels.cuda.compiler import image_of
 from narrowgemm.kernels.cuda.family import TokenOrder
-from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, is_stored_fp8
+from narrowgemm.kernels.cuda.main_loops import (
+    MainLoop,
+    fp8_main_loop,
+    is_stored_fp8,
+    rounding_main_loop,
+)
 from narrowgemm.kernels.cuda.tokens import token_pass, token_rows
-from narrowgemm.kernels.cuda.wgmma import code_bytes, has_skewed_scales, has_wide_scales
+from narrowgemm.kernels.cuda.wgmma import (
+    code_bytes,
+    has_skewed_scales,
+    has_wide_scales,
+    main_loop_of,
+)
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem
 
@@ -25,6 +41,7 @@ _MXFP8 = (NAMED_FORMATS["mxfp8"], NAMED_FORMATS["mxfp8_e5m2"])
 _MAIN_LOOPS = {
     MainLoop.dequantized: "dequantised for 16-bit tensor cores",
     MainLoop.rebased: "rebased for FP8 tensor cores",
+    MainLoop.rounded: "rounded to E4M3 for FP8 tensor cores",
     MainLoop.stored: "as stored, on FP8 tensor cores",
 }
 
@@ -103,7 +120,10 @@ class Family(Kernel):
     def prepare_list(
         self, problems: Sequence[Problem], target: Target, device: torch.device
     ) -> ListLaunch:
-        tile = self.tile(largest(problems), target)
+        leader = largest(problems)
+        if leader.precision == Precision.fp8 and not all(map(rounding_main_loop, problems)):
+            leader = leader._replace(precision=Precision.high)
+        tile = self.tile(leader, target)
         run = family.prepare_list(tile, problems, target.arch, device)
         preparers = [prepare_tokens(each, tile, target, device) for each in problems]
         overreads = any(map(self._overreads_scales, problems))
@@ -167,19 +187,26 @@ class Wgmma(Family):
 
     def _scale_refusal(self, problem: Problem) -> str | None:
         """Wide scales are loaded and applied row by row, so any strides and global scale serve."""
-        return None if has_wide_scales(problem) else super()._scale_refusal(problem)
+        return (
+            None
+            if has_wide_scales(problem, main_loop_of(problem))
+            else super()._scale_refusal(problem)
+        )
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
+        rounds_tokens = wgmma_rounding.pays(problem, target)
         if problem.layout != Layout.dense:
-            return wgmma_grouped.choose(problem, target)
+            return wgmma_grouped.choose(problem, target, rounds_tokens)
         if problem.batch_invariant:
             return wgmma_invariance.choose_dense(problem, target)
-        return wgmma_tiles.choose_dense(problem, target)
+        return wgmma_tiles.choose_dense(problem, target, rounds_tokens)
 
     def _overreads_scales(self, problem: Problem) -> bool:
         scale = problem.b.scale
         is_16_bit = scale is not None and scale.dtype.itemsize == 2
-        return has_skewed_scales(problem) or (is_16_bit and has_wide_scales(problem))
+        return has_skewed_scales(problem) or (
+            is_16_bit and has_wide_scales(problem, main_loop_of(problem))
+        )
 
 
 class PingPong(Wgmma):

@@ -13,7 +13,7 @@ from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target, multiprocessors
 from narrowgemm.kernels.cuda import prepermute, wgmma
 from narrowgemm.kernels.cuda.family import TokenOrder
-from narrowgemm.kernels.cuda.main_loops import MainLoop
+from narrowgemm.kernels.cuda.main_loops import MainLoop, block_k, has_fp4_weights
 from narrowgemm.kernels.cuda.tokens import expected_rows, rows_per_token, token_pass
 from narrowgemm.kernels.cuda.wgmma import WARPGROUP, WgmmaTile
 from narrowgemm.problem import Problem
@@ -40,10 +40,11 @@ class Workload(NamedTuple):
     can_prepermute: bool
     sms: int
     batch_invariant: bool
+    rounds_tokens: bool
 
     @staticmethod
-    def of(problem: Problem, target: Target) -> "Workload":
-        main_loop = wgmma.main_loop_of(problem)
+    def of(problem: Problem, target: Target, rounds_tokens: bool = False) -> "Workload":
+        main_loop = wgmma.main_loop_of(problem, rounds_tokens)
         # A second pass over the tokens seldom pays, unless the permuted order is a given.
         allows_pass = problem.batch_invariant or token_pass(problem, main_loop) is None
         may_prepermute = allows_pass and problem.gather is None
@@ -56,14 +57,15 @@ class Workload(NamedTuple):
             m=true_rows if sees_true_m else expected_rows(problem),
             n=problem.n,
             k=problem.k,
-            block_k=wgmma.block_k(problem),
-            dequantizes_fp4=main_loop is MainLoop.dequantized and wgmma.has_fp4_weights(problem),
-            has_running_scales=wgmma.has_running_scales(problem),
+            block_k=block_k(problem),
+            dequantizes_fp4=main_loop is MainLoop.dequantized and has_fp4_weights(problem),
+            has_running_scales=wgmma.has_running_scales(problem, main_loop),
             min_block_n=problem.min_block_n,
             is_gated=problem.gate is not None,
             can_prepermute=may_prepermute and problem.matrices <= prepermute.MAX_MATRICES,
             sms=multiprocessors(target),
             batch_invariant=problem.batch_invariant,
+            rounds_tokens=rounds_tokens,
         )
 
     def blocks(self, tile: WgmmaTile) -> int:
@@ -96,6 +98,8 @@ def nanoseconds(work: Workload, tile: WgmmaTile) -> float:
         case MainLoop.dequantized:
             cost = _FP4_COSTS[tile.token_order] if work.dequantizes_fp4 else _FP8_COST
             return _decoding_nanoseconds(work, tile, cost)
+        case MainLoop.rounded:
+            return _decoding_nanoseconds(work, tile, _LoopCost(0.0105, 1.8, 0.1, 120, 0.3))
         case MainLoop.rebased:
             return _decoding_nanoseconds(work, tile, _REBASED_COST)
         case MainLoop.stored:
@@ -128,6 +132,8 @@ def _decoding_nanoseconds(work: Workload, tile: WgmmaTile, cost: _LoopCost) -> f
     if tile.token_order is TokenOrder.prepermuted:
         # It starts in 1,000, but also costs the host a launch, and so must win clearly.
         overhead += 2000 + work.matrices * work.m * work.k / 1240
+    if work.rounds_tokens:
+        overhead += 2000 + work.matrices * work.m * work.k / 900
     return main_loop + overhead
 
 

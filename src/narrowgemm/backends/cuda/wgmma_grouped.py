@@ -22,9 +22,9 @@ from narrowgemm.problem import Problem
 _GROUPED_BLOCK_MS = (8, 16, 32, 64, 128, 256)
 
 
-def choose(problem: Problem, target: Target) -> WgmmaTile:
+def choose(problem: Problem, target: Target, rounds_tokens: bool = False) -> WgmmaTile:
     """A tile holds twice the expected group, and has smaller widths for groups that need less."""
-    work = Workload.of(problem, target)
+    work = Workload.of(problem, target, rounds_tokens)
     block_n = max(work.min_block_n, 128)
     fitting = [block_m for block_m in _GROUPED_BLOCK_MS if fits(work, block_m, block_n)]
     wanted = 16 if work.m <= 4 else max(32, 2 * work.m)
@@ -50,4 +50,5 @@ def _tile(work: Workload, block_m: int, block_n: int, **options: Any) -> WgmmaTi
     """
     permutes = can_permute(work) and block_m <= 64 and not work.batch_invariant
     order = TokenOrder.permuted_in_place if permutes else TokenOrder.natural
-    return WgmmaTile(block_m, block_n, sms=work.sms, token_order=order, **options)
+    options |= {"token_order": order, "rounds_tokens": work.rounds_tokens}
+    return WgmmaTile(block_m, block_n, sms=work.sms, **options)

@@ -103,6 +103,17 @@ NATURAL_INVARIANT = (
     *(TileSeries(128, (96, 128, 192, 256), split_k) for split_k in (3, 4)),
 )
 
+# For the rounded main loop, which pays only from a few dozen tokens on.
+ROUNDED = (
+    TileSeries(64, _every(32, 32, 128)),
+    TileSeries(64, _every(32, 32, 128), split_k=2),
+    TileSeries(128, _every(16, 32, 208)),
+    TileSeries(128, _every(16, 32, 208), split_k=2),
+    TileSeries(128, (32, 64, 96, 128), split_k=4),
+    TileSeries(192, (32, 64, 96)),
+    TileSeries(192, (32, 64, 96), split_k=2),
+)
+
 # For the stored main loop, whose tensor cores take 64 tokens at a time. Of two tiles with equal
 # estimates, the earlier wins.
 STORED = (

@@ -21,8 +21,8 @@ from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.problem import Problem
 
 
-def choose_dense(problem: Problem, target: Target) -> WgmmaTile:
-    return _choose_dense(Workload.of(problem, target))
+def choose_dense(problem: Problem, target: Target, rounds_tokens: bool = False) -> WgmmaTile:
+    return _choose_dense(Workload.of(problem, target, rounds_tokens))
 
 
 def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
@@ -82,6 +82,8 @@ def _menu_for_any_size(work: Workload) -> list[list[WgmmaTile]]:
     offered: Sequence[wgmma_menus.TileSeries]
     if work.main_loop is MainLoop.stored:
         offered = wgmma_menus.STORED
+    elif work.main_loop is MainLoop.rounded:
+        offered = wgmma_menus.ROUNDED
     elif can_permute(work):
         offered = wgmma_menus.FP4 + wgmma_menus.FP4_INVARIANT * work.batch_invariant
     else:
@@ -95,6 +97,7 @@ def _menu_for_any_size(work: Workload) -> list[list[WgmmaTile]]:
                 split_k=series.split_k,
                 blocks_per_sm=series.blocks_per_sm,
                 token_order=series.token_order,
+                rounds_tokens=work.rounds_tokens,
             )
             for block_m in reversed(series.block_ms)
             if fits(work, block_m, series.block_n)
@@ -120,7 +123,10 @@ def fits(work: Workload, block_m: int, block_n: int) -> bool:
         return False
     match work.main_loop:
         case MainLoop.stored:  # tokens are wgmma's 64-row operand
-            return block_m >= 64 and block_n in (64, 128, 256) and block_m * block_n <= 256 * 128
+            is_whole = block_n in (64, 128, 256) or (block_n == 192 and not work.is_gated)
+            return block_m >= 64 and is_whole and block_m * block_n <= 256 * 128
+        case MainLoop.rounded:  # whose promoted sums take half as many registers again
+            return block_m <= {64: 256, 128: 208, 192: 96}.get(block_n, 0)
         case MainLoop.rebased:
             return block_n <= 128 and block_m <= (128 if work.is_gated else 256)
         case MainLoop.dequantized:

@@ -13,7 +13,7 @@ from torch import Tensor
 from narrowgemm.enums import GroupKind
 from narrowgemm.kernels.addresses import Slots, number_of, tensor_getter, total_of, views_of
 from narrowgemm.kernels.cuda.main_loops import MainLoop
-from narrowgemm.kernels.cuda.tokens import token_matrices, token_view
+from narrowgemm.kernels.cuda.tokens import TokenPass, token_matrices, token_pass, token_view
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Gated
 from narrowgemm.problem import Problem, View
@@ -60,7 +60,7 @@ _write_float, _write_int = struct.Struct("<f").pack_into, struct.Struct("<i").pa
 class ArgumentPacker:
     """Fills in all that the problem fixes once, so that a call only adds addresses and numbers."""
 
-    def __init__(self, problem: Problem, main_loop: MainLoop, padding: int = 0) -> None:
+    def __init__(self, problem: Problem, main_loop: MainLoop) -> None:
         gate = problem.gate or Gated()
         arguments = Arguments(
             alpha=NO_EPILOGUE.alpha,
@@ -77,7 +77,8 @@ class ArgumentPacker:
         tokens, matrices = token_view(problem, main_loop), token_matrices(problem)
         _set_strides(arguments.tokens, tokens)
         self._token_scales_offset: int | None = None
-        if main_loop is MainLoop.rebased:  # the scales follow the codes, in one allocation
+        # These passes write the scales after the codes, in one allocation.
+        if token_pass(problem, main_loop) in (TokenPass.rebase, TokenPass.round):
             self._token_scales_offset = matrices * problem.a_rows * tokens.row_stride
             scales = View(torch.float32, problem.a_rows if matrices > 1 else 0, 1, 1, alignment=4)
             _set_strides(arguments.token_scales, scales)
@@ -92,7 +93,7 @@ class ArgumentPacker:
         self._linear_words = self._words[:]
         if problem.bias is not None:
             self._linear_words.insert(-1, self._linear_words.pop())
-        self._template = array("Q", bytes(arguments) + bytes(padding))
+        self._template = array("Q", bytes(arguments))
         self._has_total = problem.groups is not None and problem.groups.kind == GroupKind.starts
         self._problem = problem
 

@@ -13,7 +13,7 @@ from narrowgemm.kernels.cuda.compiler import Variant, image_of
 from narrowgemm.kernels.cuda.dump import dump_variant
 from narrowgemm.torch_internals import current_raw_stream
 
-_TENSOR_MAP_BYTES = 128
+TENSOR_MAP_BYTES = 128
 _MOST_STREAMS = 64
 
 
@@ -104,7 +104,7 @@ def tensor_map(shape: TensorMapShape, device: int, address: int) -> bytes:
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )
-    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+    return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from enum import auto
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from narrowgemm.kernels.cuda.main_loops import MainLoop
 from narrowgemm.kernels.cuda.tokens import rows_per_token, token_pass
 from narrowgemm.operands.call import Call
 from narrowgemm.problem import Problem
+from narrowgemm.torch_internals import allocator
 
 # Returns a kernel's parameter, given a call and its tokens after their passes.
 Packer = Callable[[Call, Tensor], bytes]
@@ -32,10 +34,18 @@ class TokenOrder(Choice):
     prepermuted = auto()  # by an earlier launch, of prepermute.cu
 
 
+class Scratch(NamedTuple):
+    """Uninitialised global memory that a launch needs."""
+
+    nbytes: int
+    put_into: Callable[[bytes, int], bytes]  # gives a packed parameter the memory's address
+
+
 class Tile(ABC):
     """A kernel family's tile shape and schedule: all that a tile chooser decides."""
 
     token_order = TokenOrder.natural
+    rounds_tokens = False
 
     @abstractmethod
     def main_loop(self, problem: Problem) -> MainLoop: ...
@@ -53,6 +63,10 @@ class Tile(ABC):
     @abstractmethod
     def linear_packer(self, problem: Problem, device: int) -> LinearPacker: ...
 
+    def scratch(self, problem: Problem) -> Scratch | None:
+        """A list of products gets none, so the kernel must also run without."""
+        return None
+
 
 def tile_count(problem: Problem, block_m: int, block_n: int) -> int:
     """For an M-grouped product, whose groups' sizes stay on the GPU, this is an upper bound."""
@@ -65,7 +79,15 @@ def prepare(
     variant = tile.variant([problem], arch, is_list=False)
     launch = Launcher(variant, tile.geometry(problem), device.index)
     pack = tile.packer(problem, device.index)
-    return lambda call, tokens: launch(pack(call, tokens))
+    if (scratch := tile.scratch(problem)) is None:
+        return lambda call, tokens: launch(pack(call, tokens))
+    allocate, put_into = allocator((scratch.nbytes,), torch.uint8, device), scratch.put_into
+
+    def run_with_scratch(call: Call, tokens: Tensor) -> None:
+        memory = allocate()  # held until the launch is in the stream
+        launch(put_into(pack(call, tokens), memory.data_ptr()))
+
+    return run_with_scratch
 
 
 def is_linear(tile: Tile, problem: Problem) -> bool:
@@ -76,6 +98,7 @@ def is_linear(tile: Tile, problem: Problem) -> bool:
         and not (problem.a.format or problem.gather or problem.beta)
         and token_pass(problem, tile.main_loop(problem)) is None
         and tile.token_order is not TokenOrder.prepermuted
+        and tile.scratch(problem) is None
     )
 
 

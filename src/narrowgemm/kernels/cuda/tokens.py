@@ -23,6 +23,7 @@ class TokenPass(StrEnum):
     widen = "dequantises the tokens to bf16"
     split_fp16 = "splits each fp16 token into two rows of bf16"
     rebase = "rebases the tokens to E4M3"
+    round = "rounds the tokens to E4M3 by row"
 
 
 def token_pass(problem: Problem, main_loop: MainLoop) -> TokenPass | None:
@@ -35,14 +36,23 @@ def token_pass(problem: Problem, main_loop: MainLoop) -> TokenPass | None:
                 return TokenPass.widen
             if rows_per_token(problem) == 2:
                 return TokenPass.split_fp16
-        case MainLoop.stored:
-            pass
+        case MainLoop.rounded | MainLoop.stored:
+            if problem.a.element is None:
+                return TokenPass.round
         case _:
             assert_never(main_loop)
+    return None if has_readable_tokens(problem) else TokenPass.copy
+
+
+def has_readable_tokens(problem: Problem) -> bool:
     data = problem.a.data
     stride_fits = data.row_stride < 2**31  # a gather multiplies by it in 32 bits
-    is_readable = data.has_aligned_rows(problem.a_rows, problem.k) and stride_fits
-    return None if is_readable else TokenPass.copy
+    return data.has_aligned_rows(problem.a_rows, problem.k) and stride_fits
+
+
+def has_interleaved_tokens(main_loop: MainLoop) -> bool:
+    """As INTERLEAVED_TOKENS, in config.cuh."""
+    return main_loop in (MainLoop.rebased, MainLoop.rounded)
 
 
 def rows_per_token(problem: Problem) -> int:
@@ -65,8 +75,8 @@ def token_rows(problem: Problem) -> int:
 
 
 def token_row_length(problem: Problem, main_loop: MainLoop) -> int:
-    """K, or for rebased tokens the whole number of K steps that they are padded to."""
-    is_padded = main_loop is MainLoop.rebased
+    """K, or for interleaved tokens the whole number of K steps that they are padded to."""
+    is_padded = has_interleaved_tokens(main_loop)
     return ceil_div(problem.k, PROMOTION_K) * PROMOTION_K if is_padded else problem.k
 
 
@@ -79,7 +89,7 @@ def token_view(problem: Problem, main_loop: MainLoop) -> View:
             dtype = problem.a.data.dtype
         case TokenPass.widen | TokenPass.split_fp16:
             dtype = torch.bfloat16
-        case TokenPass.rebase:
+        case TokenPass.rebase | TokenPass.round:
             dtype = torch.uint8
         case _:
             assert_never(which)

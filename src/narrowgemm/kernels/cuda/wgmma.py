@@ -4,14 +4,15 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, assert_never
 
 from torch import Tensor
 
-from narrowgemm.enums import GateLayout, Scaling
+from narrowgemm.enums import GateLayout, Layout, Scaling
+from narrowgemm.formats.elements import E4M3
 from narrowgemm.formats.format import block_sides
-from narrowgemm.kernels.cuda import prepermute, wgmma_asm
+from narrowgemm.kernels.cuda import prepermute, stream_k, wgmma_asm
 from narrowgemm.kernels.cuda.arguments import ArgumentPacker, Arguments, byte_strides
 from narrowgemm.kernels.cuda.compiler import Variant
 from narrowgemm.kernels.cuda.config import (
@@ -22,9 +23,24 @@ from narrowgemm.kernels.cuda.config import (
     problem_constants,
     scale_alignment,
 )
-from narrowgemm.kernels.cuda.driver import Geometry, TensorMapShape, tensor_map
-from narrowgemm.kernels.cuda.family import LinearPacker, Packer, Tile, TokenOrder, tile_count
-from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, has_relative_scales
+from narrowgemm.kernels.cuda.driver import TENSOR_MAP_BYTES, Geometry, TensorMapShape, tensor_map
+from narrowgemm.kernels.cuda.family import (
+    LinearPacker,
+    Packer,
+    Scratch,
+    Tile,
+    TokenOrder,
+    tile_count,
+)
+from narrowgemm.kernels.cuda.main_loops import (
+    MainLoop,
+    block_k,
+    fp4_tables,
+    fp8_main_loop,
+    has_fp4_weights,
+    has_relative_scales,
+    rounding_main_loop,
+)
 from narrowgemm.kernels.cuda.tokens import token_row_length, token_rows, token_view
 from narrowgemm.kernels.cuda.wgmma_shared_memory import ROW_BYTES, SharedLayout, SharedNeeds
 from narrowgemm.operands.call import Call
@@ -33,7 +49,10 @@ from narrowgemm.problem import Problem, View
 WARPGROUP = 128  # threads
 _REGISTERS_PER_SM = 65536
 _MAX_CONSUMER_REGISTERS = 240
-_TENSOR_MAP_ALIGNMENT = 64  # and so that of WgmmaArguments, which starts with two
+# WgmmaArguments is two tensor maps, Arguments and StreamK, and is aligned as a tensor map is.
+_STREAM_K_OFFSET = 2 * TENSOR_MAP_BYTES + ctypes.sizeof(Arguments)
+_PADDING = bytes(-(_STREAM_K_OFFSET + len(stream_k.UNUSED)) % 64)
+_NO_STREAM_K = stream_k.UNUSED + _PADDING
 
 
 class Registers(NamedTuple):
@@ -60,18 +79,37 @@ class WgmmaTile(Tile):
     # Each has a main loop of its own. With more than three loops in all, or two for 128 x 192,
     # ptxas serialises every wgmma.
     smaller_widths: tuple[int, ...] = ()
+    rounds_tokens: bool = False  # to E4M3, as precision="fp8" allows
+    # How the tiles of the last wave are shared, if they are. It takes no kernel of its own, so it
+    # is no part of a tile's identity.
+    help: stream_k.Help | None = field(default=None, compare=False)
 
     def main_loop(self, problem: Problem) -> MainLoop:
-        return main_loop_of(problem)
+        return main_loop_of(problem, self.rounds_tokens)
 
     def consumer_threads(self, main_loop: MainLoop) -> int:
         match main_loop:
-            case MainLoop.dequantized | MainLoop.rebased:  # a warpgroup for 64 rows of weights
-                return WARPGROUP * self.block_n // 64
+            case MainLoop.dequantized | MainLoop.rebased | MainLoop.rounded:
+                return WARPGROUP * self.block_n // 64  # a warpgroup for 64 rows of weights
             case MainLoop.stored:  # a warpgroup for 64 rows of tokens, or for twice 64
                 return WARPGROUP * (2 if self.block_m > 64 and self.consumers == 1 else 1)
             case _:
                 assert_never(main_loop)
+
+    def allows_stream_k(self, layout: Layout, batch_invariant: bool) -> bool:
+        is_plain = self.split_k == self.consumers == self.blocks_per_sm == 1
+        return is_plain and layout == Layout.dense and not batch_invariant
+
+    def last_wave(self, tiles: int) -> stream_k.LastWave:
+        """`tiles` counts a multicast cluster's as one."""
+        return stream_k.LastWave.of(tiles, self._most_clusters)
+
+    @property
+    def _most_clusters(self) -> int:
+        return max(1, self.sms * self.blocks_per_sm // self.multicast)
+
+    def _tiles(self, problem: Problem) -> int:
+        return tile_count(problem, self.block_m, self.block_n * self.multicast)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -85,52 +123,53 @@ class WgmmaTile(Tile):
             return self.block_m // self.multicast
         return max(math.gcd(*self.widths), quarter) // self.multicast
 
-    @property
-    def steps_per_token_stage(self) -> int:
+    def steps_per_token_stage(self, problem: Problem) -> int:
         match self.token_order:
             case TokenOrder.natural:
                 return 1
             case TokenOrder.permuted_in_place:  # the permutation mixes a whole K block
                 return 4
             case TokenOrder.prepermuted:  # fewer barriers, where there is room for large stages
-                return 4 if self.block_m <= 64 else 1
+                return 4 if self.block_m <= 64 and has_fp4_weights(problem) else 1
             case _:
                 assert_never(self.token_order)
 
-    @property
-    def epilogue_m(self) -> int:
+    def epilogue_m(self, problem: Problem) -> int:
         """The buffer is smaller where there are two, or where token stages are large and few."""
         if self.split_k > 1:
             return self.block_m
-        is_tight = self.consumers > 1 or self.steps_per_token_stage > 1
+        is_tight = self.consumers > 1 or self.steps_per_token_stage(problem) > 1
         return min(self.block_m, 32 if is_tight else 64)
 
     def shared_layout(self, problems: Sequence[Problem]) -> SharedLayout:
-        problem, main_loop = problems[0], main_loop_of(problems[0])
+        problem, main_loop = problems[0], self.main_loop(problems[0])
         step_k = ROW_BYTES // token_view(problem, main_loop).dtype.itemsize
         return SharedNeeds(
             block_m=self.block_m,
             block_n=self.block_n,
             blocks_per_sm=self.blocks_per_sm,
             consumers=self.consumers,
-            epilogue_m=self.epilogue_m,
-            steps_per_token_stage=self.steps_per_token_stage,
+            epilogue_m=self.epilogue_m(problem),
+            steps_per_token_stage=self.steps_per_token_stage(problem),
             steps_per_k_block=block_k(problem) // step_k,
-            row_scales=_row_scales(problem),
+            row_scales=_row_scales(problem, main_loop),
             skewed_scales=any(map(has_skewed_scales, problems)),
+            tables=fp4_tables(problem, main_loop),
             splits_k=self.split_k > 1,
             joint_pipeline=main_loop is MainLoop.stored,
         ).layout()
 
     def registers(self, problem: Problem) -> Registers:
         """Moves registers from the producer to the consumers, if those would otherwise spill."""
-        main_loop = main_loop_of(problem)
+        main_loop = self.main_loop(problem)
         warpgroups = self.consumers * self.consumer_threads(main_loop) // WARPGROUP
         threads = self.blocks_per_sm * WARPGROUP * (warpgroups + 1)
         even_share = _REGISTERS_PER_SM // threads // 8 * 8
         accumulators = self.block_m * self.block_n // self.consumer_threads(main_loop)
         if main_loop is MainLoop.dequantized:
             extra = 0 if has_fp4_weights(problem) else 16  # wider codes' decoders take more
+        elif main_loop is MainLoop.rounded:
+            extra = accumulators // 2  # the promoted sums
         else:
             extra = min(accumulators, 64)  # the partial product
         if even_share >= accumulators + extra + 96 or even_share > _MAX_CONSUMER_REGISTERS:
@@ -141,7 +180,7 @@ class WgmmaTile(Tile):
         return Registers(consumer=min(_MAX_CONSUMER_REGISTERS, consumer), producer=producer)
 
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
-        problem, main_loop = problems[0], main_loop_of(problems[0])
+        problem, main_loop = problems[0], self.main_loop(problems[0])
         registers = self.registers(problem)
         tile = {
             "block_m": self.block_m,
@@ -156,10 +195,11 @@ class WgmmaTile(Tile):
             "consumers": self.consumers,
             "consumer_threads": self.consumer_threads(main_loop),
             "split_k": self.split_k,
+            "stream_k": self.allows_stream_k(problem.layout, problem.batch_invariant),
             "token_order": self.token_order,
             "token_tma_rows": self.token_tma_rows,
-            "steps_per_token_stage": self.steps_per_token_stage,
-            "epilogue_m": self.epilogue_m,
+            "steps_per_token_stage": self.steps_per_token_stage(problem),
+            "epilogue_m": self.epilogue_m(problem),
             "consumer_registers": registers.consumer,
             "producer_registers": registers.producer,
         }
@@ -174,13 +214,13 @@ class WgmmaTile(Tile):
         return Variant("wgmma", "sm_90a", generated, contracts=not problem.batch_invariant)
 
     def geometry(self, problem: Problem) -> Geometry:
-        clusters = tile_count(problem, self.block_m, self.block_n * self.multicast)
+        clusters = self._tiles(problem)
         if self.split_k == 1:  # blocks are persistent; under split-K each tile has its own cluster
-            clusters = min(clusters, max(1, self.sms * self.blocks_per_sm // self.multicast))
+            clusters = self._most_clusters if self.help else min(clusters, self._most_clusters)
         cluster = self.split_k * self.multicast
         return Geometry(
             grid=(clusters * cluster, 1),
-            threads=self.consumers * self.consumer_threads(main_loop_of(problem)) + WARPGROUP,
+            threads=self.consumers * self.consumer_threads(self.main_loop(problem)) + WARPGROUP,
             shared_bytes=self.shared_layout([problem]).bytes,
             cluster=cluster,
             dependent_launch=True,
@@ -193,9 +233,20 @@ class WgmmaTile(Tile):
         def pack(call: Call, tokens: Tensor) -> bytes:
             codes = call.b.data if is_scaled else call.b
             maps = code_map(codes.data_ptr()) + token_map(tokens.data_ptr())  # type: ignore[union-attr]
-            return maps + pack_arguments(call, tokens)
+            return maps + pack_arguments(call, tokens) + _NO_STREAM_K
 
         return pack
+
+    def scratch(self, problem: Problem) -> Scratch | None:
+        if (help := self.help) is None:
+            return None
+        wave = self.last_wave(self._tiles(problem))
+        slots = wave.tiles * help.helpers * self.multicast
+
+        def with_slots(parameter: bytes, address: int) -> bytes:
+            return parameter[:_STREAM_K_OFFSET] + stream_k.pack(address, wave, help) + _PADDING
+
+        return Scratch(slots * stream_k.slot_bytes(self.block_m, self.block_n), with_slots)
 
     def linear_packer(self, problem: Problem, device: int) -> LinearPacker:
         code_map, token_map, arguments = self._parameter_parts(problem, device)
@@ -203,19 +254,18 @@ class WgmmaTile(Tile):
 
         def pack(addresses: Sequence[int]) -> bytes:
             tokens, codes = addresses[0], addresses[1]
-            return code_map(codes) + token_map(tokens) + pack_arguments(addresses)
+            return code_map(codes) + token_map(tokens) + pack_arguments(addresses) + _NO_STREAM_K
 
         return pack
 
     def _parameter_parts(
         self, problem: Problem, device: int
     ) -> tuple[Callable[[int], bytes], Callable[[int], bytes], ArgumentPacker]:
-        """What makes the three members of `WgmmaArguments`, in wgmma_pipeline.cuh."""
-        padding = -ctypes.sizeof(Arguments) % _TENSOR_MAP_ALIGNMENT
+        """What makes the first three members of `WgmmaArguments`, in wgmma_pipeline.cuh."""
         return (
             _map_by_address(self._code_map_shape(problem), device),
             _map_by_address(self._token_map_shape(problem), device),
-            ArgumentPacker(problem, main_loop_of(problem), padding),
+            ArgumentPacker(problem, self.main_loop(problem)),
         )
 
     def _code_map_shape(self, problem: Problem) -> TensorMapShape:
@@ -230,7 +280,7 @@ class WgmmaTile(Tile):
         )
 
     def _token_map_shape(self, problem: Problem) -> TensorMapShape:
-        main_loop = main_loop_of(problem)
+        main_loop = self.main_loop(problem)
         view, columns = token_view(problem, main_loop), token_row_length(problem, main_loop)
         if self.token_order is TokenOrder.prepermuted:
             view = prepermute.result_view(problem)
@@ -245,29 +295,28 @@ class WgmmaTile(Tile):
 
     def _assembly(self, problem: Problem) -> str:
         """A `wgmma_step` for each width that the main loop uses. The FP8 loops take subtiles."""
-        match main_loop := main_loop_of(problem):
+        match main_loop := self.main_loop(problem):
             case MainLoop.dequantized:
                 widths = set(self.widths)
                 types = {Type.bf16: "bf16.bf16", Type.fp16: "f16.f16"}[mma_type(problem, main_loop)]
             case MainLoop.rebased:
                 widths = {width // 2 if width > 128 else width for width in self.widths}
                 types = "e4m3.e4m3"
+            case MainLoop.rounded:
+                widths, types = set(self.widths), "e4m3.e4m3"
             case MainLoop.stored:
-                a, b = problem.a.element, problem.b.element
-                assert a is not None and b is not None
-                return wgmma_asm.from_shared_memory(min(self.block_n, 128), f"{a.name}.{b.name}")
+                a, b = problem.a.element or E4M3, problem.b.element
+                assert b is not None
+                subtile_n = self.block_n if self.block_n <= 128 else self.block_n // 2
+                return wgmma_asm.from_shared_memory(subtile_n, f"{a.name}.{b.name}")
             case _:
                 assert_never(main_loop)
         return "".join(wgmma_asm.from_registers(width, types) for width in sorted(widths))
 
 
-def main_loop_of(problem: Problem) -> MainLoop:
-    return fp8_main_loop(problem) or MainLoop.dequantized
-
-
-def block_k(problem: Problem) -> int:
-    """The K that one weight stage covers, with at most 128 bytes of codes for each row."""
-    return 256 if has_fp4_weights(problem) else 128
+def main_loop_of(problem: Problem, rounds_tokens: bool = False) -> MainLoop:
+    on_fp8 = rounding_main_loop(problem) if rounds_tokens else fp8_main_loop(problem)
+    return on_fp8 or MainLoop.dequantized
 
 
 def code_bytes(problem: Problem) -> int:
@@ -276,18 +325,15 @@ def code_bytes(problem: Problem) -> int:
     return problem.k * problem.b.element.bits // 8
 
 
-def has_wide_scales(problem: Problem) -> bool:
+def has_wide_scales(problem: Problem, main_loop: MainLoop) -> bool:
     """As WIDE_SCALES, in wgmma_shared_memory.cuh."""
-    return problem.b.scaling == Scaling.per_k_block and fp8_main_loop(problem) is None
+    return problem.b.scaling == Scaling.per_k_block and main_loop is MainLoop.dequantized
 
 
-def has_running_scales(problem: Problem) -> bool:
+def has_running_scales(problem: Problem, main_loop: MainLoop) -> bool:
     """Whether the main loop rescales its accumulators: see wgmma_running_scale.cuh."""
-    return has_wide_scales(problem) or has_relative_scales(problem)
-
-
-def has_fp4_weights(problem: Problem) -> bool:
-    return problem.b.element is not None and problem.b.element.bits == 4
+    is_relative = main_loop is MainLoop.dequantized and has_relative_scales(problem)
+    return is_relative or has_wide_scales(problem, main_loop)
 
 
 def has_skewed_scales(problem: Problem) -> bool:
@@ -295,9 +341,9 @@ def has_skewed_scales(problem: Problem) -> bool:
     return scale_alignment(problem) < 4
 
 
-def _row_scales(problem: Problem) -> int:
+def _row_scales(problem: Problem, main_loop: MainLoop) -> int:
     """The bytes of block scales that go with one row of a weight stage."""
-    if has_wide_scales(problem):
+    if has_wide_scales(problem, main_loop):
         return 4
     if problem.b.format is None or problem.b.scaling != Scaling.folded:
         return 0

@@ -14,10 +14,10 @@ _HOPPER = architecture("sm_90")
 ROW_BYTES = 128  # of codes and of tokens: the width of TMA's swizzle
 _MAX_STAGES = 12
 
-# The tables, tasks and barriers lie in a fixed room at the end.
-_CONTROL_BYTES = 1024
-_TABLES, _TABLE_BYTES = 20, 8
-_TASK_STAGES, _TASK_BYTES = 4, 40
+# The tables, tasks and barriers lie at the end, the last two in a room of this size.
+_CONTROL_BYTES = 864
+_TABLE_BYTES = 8
+_TASK_STAGES, _TASK_BYTES = 4, 44
 _STAGE_BARRIER_BYTES = 24
 
 
@@ -61,6 +61,7 @@ class SharedNeeds:
     steps_per_k_block: int
     row_scales: int  # bytes of block scales for one row of weights and one K block
     skewed_scales: bool  # whether such a row is unaligned, and so is copied with a word more
+    tables: int  # of fp4_to_e4m3.cuh
     splits_k: bool  # if so, the accumulators overwrite the stages
     joint_pipeline: bool  # whether weights and tokens must have equally many stages
 
@@ -75,7 +76,7 @@ class SharedNeeds:
 
         stages = weight_stages * self._weight_stage_bytes + token_stages * self._token_stage_bytes
         buffers = self.consumers * self._buffer_bytes
-        total = (max(stages, buffers) if self.splits_k else stages + buffers) + _CONTROL_BYTES
+        total = (max(stages, buffers) if self.splits_k else stages + buffers) + self._tail_bytes
         all_stages = weight_stages + token_stages + _TASK_STAGES
         barriers = _ending_at(total, all_stages, _STAGE_BARRIER_BYTES)
         tasks = _ending_at(barriers.offset, _TASK_STAGES, _TASK_BYTES)
@@ -84,11 +85,15 @@ class SharedNeeds:
             tokens=tokens,
             scales=scales,
             accumulators=accumulators,
-            tables=_ending_at(tasks.offset, _TABLES, _TABLE_BYTES),
+            tables=_ending_at(tasks.offset, self.tables, _TABLE_BYTES),
             tasks=tasks,
             barriers=barriers,
             bytes=total,
         )
+
+    @property
+    def _tail_bytes(self) -> int:
+        return self.tables * _TABLE_BYTES + _CONTROL_BYTES
 
     @property
     def _weight_stage_bytes(self) -> int:
@@ -107,7 +112,7 @@ class SharedNeeds:
     def _stage_counts(self) -> tuple[int, int]:
         """As many weight and token stages as fit, such that both reach about as far along K."""
         share = _HOPPER.shared_kib_per_sm * 1024 // self.blocks_per_sm
-        room = share - _HOPPER.reserved_shared_kib * 1024 - _CONTROL_BYTES
+        room = share - _HOPPER.reserved_shared_kib * 1024 - self._tail_bytes
         room -= 0 if self.splits_k else self.consumers * self._buffer_bytes
         weights, tokens = self._weight_stage_bytes, self._token_stage_bytes
         token_stages_per_k_block = self.steps_per_k_block // self.steps_per_token_stage

@@ -21,7 +21,7 @@ struct Operand {
 struct Arguments {
   // What the main loop reads for `a`: `a` itself, or the result of a pass over it.
   View tokens;
-  View token_scales;  // one float for each row of rebased tokens
+  View token_scales;  // one float for each row of rebased or rounded tokens
   Operand a, b, out;  // as the caller stores them
   View bias, c;
   View alphas, betas;  // where they are tensors

@@ -25,7 +25,8 @@ enum class Scaling { none, folded, per_k_block, epilogue };
 enum class MainLoop {
   dequantized,  // both become bf16 or fp16, exactly
   rebased,      // MX operands become E4M3, with fewer scales, for FP8 tensor cores
-  stored,       // FP8 operands go to FP8 tensor cores as they are
+  rounded,      // 16-bit tokens and FP4 weights are rounded to E4M3, for FP8 tensor cores
+  stored,       // FP8 weights go to FP8 tensor cores as they are
 };
 
 // How the tokens are ordered along K when wgmma reads them. See token_order.cuh.
@@ -119,6 +120,7 @@ struct WgmmaConfig {
   int consumers = REQUIRED;         // 1 for the cooperative schedule, and 2 for ping-pong
   int consumer_threads = REQUIRED;  // in each consumer: one to four warpgroups
   int split_k = REQUIRED;           // blocks in a cluster that share one tile's K
+  bool stream_k = REQUIRED;         // whether a launch may use wgmma_stream_k.cuh
   TokenOrder token_order = REQUIRED;
   int token_tma_rows = REQUIRED;         // rows of tokens in one TMA load
   int steps_per_token_stage = REQUIRED;  // 1, or all the K steps of a weight stage
@@ -141,7 +143,7 @@ struct SharedLayout {
   Region tokens = REQUIRED;        // for each token stage
   Region scales = REQUIRED;        // the weights' block scales, for each weight stage
   Region accumulators = REQUIRED;  // each consumer's buffer for the epilogue
-  Region tables = REQUIRED;        // the rebased main loop's lookup tables
+  Region tables = REQUIRED;        // of fp4_to_e4m3.cuh
   Region tasks = REQUIRED;         // for each stage of the task pipeline
   Region barriers = REQUIRED;      // for each stage of each pipeline
   int bytes = REQUIRED;            // what the launch asks for
@@ -164,6 +166,9 @@ constexpr Encoding A = PROBLEM.a, B = PROBLEM.b, OUT = PROBLEM.out;
 constexpr int BLOCK_M = TILE.block_m, BLOCK_N = TILE.block_n;
 constexpr bool GATHERS = PROBLEM.gather_type != Type::none;
 constexpr bool GATED = EPILOGUE.gate != GateLayout::none;
+// Whether a pass has interleaved each 128 of a token along K, and padded it to a whole 128.
+constexpr bool INTERLEAVED_TOKENS =
+    MATH.main_loop == MainLoop::rebased || MATH.main_loop == MainLoop::rounded;
 
 // The type of NVFP4's block scales.
 constexpr Element E4M3 = {.bits = 8,

@@ -51,6 +51,7 @@ class Epilogue {
     constexpr int BATCH = !LIGHT_EPILOGUE || MAY_OVERFLOW || MAX_TOKENS <= STRIDE ? 1
                           : MAX_TOKENS < 4 * STRIDE                               ? 2
                                                                                   : 4;
+    if (THREADS % THREADS_PER_TOKEN && thread >= STRIDE * THREADS_PER_TOKEN) return;
     const int column = thread % THREADS_PER_TOKEN * VECTOR;
     FOR_ROLLED (int done = 0; done < MAX_TOKENS; done += BATCH * STRIDE) {
       const int token = first + done + thread / THREADS_PER_TOKEN;

@@ -66,6 +66,18 @@ DEVICE float4 load_remote(u32 address, u32 rank) {
   return v;
 }
 
+// For a flag in global memory. A thread that loads what another stored also sees all that the other
+// wrote before, or had synchronised with.
+DEVICE void store_release(u64* flag, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+DEVICE u64 load_acquire(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 // A barrier for the whole cluster, which orders no memory. Threads that have exited count as
 // arrived. Without `aligned`, ptxas assumes that the warp may diverge anywhere in the kernel, and
 // keeps the pipelines' state out of uniform registers.
@@ -187,9 +199,14 @@ DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"
 
 // Programmatic dependent launch. After `release_next_kernel`, the next kernel in the stream may
 // start. A kernel that is launched that way must not touch global memory, but for prefetches, until
-// `wait_for_previous_kernel` returns.
+// `wait_for_previous_kernel` returns. Before sm_90 no kernel is, and these do nothing.
+#if __CUDA_ARCH__ >= 900
 DEVICE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+DEVICE void release_next_kernel() {}
+DEVICE void wait_for_previous_kernel() {}
+#endif
 
 // A whole warpgroup gives registers back to the block's pool, or takes more from it.
 template <int REGISTERS>

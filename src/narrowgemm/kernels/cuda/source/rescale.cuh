@@ -82,8 +82,9 @@ class Rescaler {
   template <MainLoop LOOP = MATH.main_loop>
   DEVICE static float token_scale(const Arguments& args, const WorkTile& tile, int a_row) {
     if constexpr (LOOP == MainLoop::stored) {
-      return 1.f;  // the main loop has applied it
-    } else if constexpr (LOOP == MainLoop::rebased) {
+      // The main loop has applied the scales of `a`. Only 16-bit tokens got one from a pass.
+      return A.data == Type::narrow ? 1.f : args.token_scales.float_at(tile.group, a_row);
+    } else if constexpr (LOOP == MainLoop::rebased || LOOP == MainLoop::rounded) {
       return args.token_scales.float_at(tile.group, a_row);
     } else if constexpr (LOOP == MainLoop::dequantized) {
       // The pass that widened narrow tokens has applied their lift.

@@ -115,6 +115,7 @@ constexpr WgmmaConfig WGMMA = {
     .consumers = 1,
     .consumer_threads = 128,
     .split_k = 1,
+    .stream_k = true,
     .token_order = TokenOrder::permuted_in_place,
     .token_tma_rows = 16,
     .steps_per_token_stage = 4,
@@ -150,15 +151,15 @@ constexpr SharedLayout SHARED = {
         },
     .tables =
         {
-            .offset = 216608,
+            .offset = 216592,
             .count = 20,
             .stride = 8,
         },
     .tasks =
         {
-            .offset = 216768,
+            .offset = 216752,
             .count = 4,
-            .stride = 40,
+            .stride = 44,
         },
     .barriers =
         {

@@ -33,6 +33,7 @@ using Select = typename Selection<CONDITION, IfTrue, IfFalse>::type;
 enum class Type { none, bf16, fp16, fp32, int32, int64, narrow, e4m3, e8m0 };
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
+constexpr int LARGEST_INT = 0x7FFFFFFF;
 constexpr float FLOAT_MAX = 3.402823466e38f;
 constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000;
 

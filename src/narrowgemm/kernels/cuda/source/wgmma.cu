@@ -56,7 +56,7 @@ DEVICE void run_producer(const WgmmaArguments& launch, int warp) {
 DEVICE void run_block(const WgmmaArguments& launch) {
   const int warp = warp_uniform(threadIdx.x / 32);
   init_barriers(warp);
-  if constexpr (MATH.main_loop == MainLoop::rebased) rebased::fill_tables();
+  if constexpr (FP4_WEIGHTS && MATH.mma_type == Type::narrow) fill_fp4_tables(fp4_tables());
   // Under multicast, other blocks arrive at this one's barriers, so they too must see them ready.
   if constexpr (TILE.multicast > 1) cluster_sync();
   else __syncthreads();
@@ -67,7 +67,7 @@ DEVICE void run_block(const WgmmaArguments& launch) {
   } else {
     if constexpr (WGMMA.consumer_registers > 0) grow_registers<WGMMA.consumer_registers>();
     wait_for_previous_kernel();
-    run_consumer(launch.args);
+    run_consumer(launch);
   }
 }
 

@@ -7,14 +7,16 @@
 #else
 #include "sample_wgmma_asm.cuh"
 #endif
+#include "wgmma_decoder_rounded.cuh"
+#include "wgmma_decoders.cuh"
 #include "wgmma_epilogue.cuh"
-#include "wgmma_loop_dequantized.cuh"
+#include "wgmma_loop_decoded.cuh"
 #include "wgmma_loop_rebased.cuh"
 #include "wgmma_loop_stored.cuh"
 
 // Runs the main loop that was compiled for the task's width. The width is part of the instruction,
 // and a branch on it inside the loop costs a tenth of the speed, so each has a whole loop.
-template <int WIDTH = BLOCK_M, MainLoop LOOP = MATH.main_loop>
+template <int WIDTH = BLOCK_M, MainLoop LOOP = MATH.main_loop, TokenOrder ORDER = WGMMA.token_order>
 DEVICE void run_main_loop(Accumulators& acc, OperandPipelines& pipelines, const Arguments& args,
                           const Task& task, const Rescaler& rescaler) {
   if constexpr (LOOP == MainLoop::stored) {  // whose instructions do not depend on the width
@@ -24,18 +26,34 @@ DEVICE void run_main_loop(Accumulators& acc, OperandPipelines& pipelines, const 
       if (warp_uniform(task.width) < WIDTH)
         return run_main_loop<WIDTH - WGMMA.width_step>(acc, pipelines, args, task, rescaler);
     if constexpr (LOOP == MainLoop::dequantized)
-      dequantized::main_loop<WIDTH>(acc, pipelines, args, task, rescaler);
+      decoded::main_loop<WIDTH, typename DecoderFor<B.element.bits, ORDER>::type>(
+          acc, pipelines, args, task, rescaler);
+    else if constexpr (LOOP == MainLoop::rounded)
+      decoded::main_loop<WIDTH, RoundedDecoder>(acc, pipelines, args, task, rescaler);
     else if constexpr (LOOP == MainLoop::rebased)
       rebased::main_loop<WIDTH>(acc, pipelines, args, task);
     else static_assert(UNHANDLED<LOOP>);
   }
 }
 
+// For a tile that stream-K shares. Returns whether this block owns it, and so now has the whole
+// sum.
+DEVICE bool share_accumulators(Accumulators& acc, const StreamK& plan, const Task& task) {
+  if (warp_uniform(task.k_block_begin) > 0) {
+    Slot<CONSUMER_THREADS>(plan, task.slot, cluster_rank()).fill(acc);
+    return false;
+  }
+  FOR_ROLLED (int helper = 0; helper < plan.helpers; ++helper)
+    Slot<CONSUMER_THREADS>(plan, task.slot + helper * plan.tiles, cluster_rank()).add_to(acc);
+  return true;
+}
+
 // In ping-pong, the two consumers take alternate tasks from the same pipelines. Each starts its
 // main loop only when the other has left its own, which the task's `processed` barrier signals. A
 // consumer skips the other's stages without waiting for them, so if it started earlier, it could
 // mistake their barriers' phases for its own.
-DEVICE void run_consumer(const Arguments& args) {
+DEVICE void run_consumer(const WgmmaArguments& launch) {
+  const Arguments& args = launch.args;
   static_assert(SHARED.tasks.count % WGMMA.consumers == 0);
   OperandPipelines pipelines;
   for_each_task([&](const Task& task, TaskPipeline position) {
@@ -49,6 +67,8 @@ DEVICE void run_consumer(const Arguments& args) {
     if constexpr (WGMMA.consumers > 1) position.previous().wait_until_processed();
     run_main_loop(acc, pipelines, args, task, epilogue.rescaler);
     if (WGMMA.consumers > 1 && threadIdx.x % 32 == 0) mbarrier_arrive(position.processed());
+    if constexpr (WGMMA.stream_k)
+      if (warp_uniform(task.slot) >= 0 && !share_accumulators(acc, launch.stream_k, task)) return;
     // Copy the tile's coordinates into registers, unless the epilogue's code needs them all. It
     // then reads the task in shared memory.
     const WorkTile in_registers = task.tile;

@@ -103,8 +103,10 @@ DEVICE void store_rounded_rows(const Arguments& args, const WorkTile& tile, int 
   constexpr int THREADS_PER_ROW = BLOCK_N / 8, STRIDE = CONSUMER_THREADS / THREADS_PER_ROW;
   const int byte = consumer_thread() % THREADS_PER_ROW * 16,
             top = consumer_thread() / THREADS_PER_ROW;
-  const int rows =
-      byte / 2 < args.n - tile.out_column ? min(ROUNDED_M, tile.rows - first_m) - top : 0;
+  const bool is_spare = CONSUMER_THREADS % THREADS_PER_ROW && top == STRIDE;
+  const int rows = byte / 2 < args.n - tile.out_column && !is_spare
+                       ? min(ROUNDED_M, tile.rows - first_m) - top
+                       : 0;
   const u8* const from = shared + consumer_buffer() + top * ROUNDED_PITCH + byte;
   u8* to =
       args.out.data.at(tile.group, tile.out_row + first_m + top) + 2 * i64(tile.out_column) + byte;

@@ -12,49 +12,6 @@
 
 namespace rebased {
 
-DEVICE u32 round_to_e4m3(u32 low_pair, u32 high_pair) {
-  u32 codes;
-  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f16x2 l, %1; cvt.rn.satfinite.e4m3x2.f16x2 h, %2; "
-      "mov.b32 %0, {l, h};}"
-      : "=r"(codes)
-      : "r"(low_pair), "r"(high_pair));
-  return codes;
-}
-
-// Four E4M3 codes times `factor`, which is a pair of equal fp16.
-DEVICE u32 multiply_e4m3(u32 codes, u32 factor) {
-  u32 low, high;
-  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h; "
-      "mul.rn.f16x2 %0, %0, %3; mul.rn.f16x2 %1, %1, %3;}"
-      : "=&r"(low), "=&r"(high)
-      : "r"(codes), "r"(factor));
-  return round_to_e4m3(low, high);
-}
-
-// 2^-halvings, as a factor for `multiply_e4m3`.
-DEVICE u32 halving_factor(int halvings) {
-  const float factor = power_of_two(-min(halvings, 31));
-  return round_pair<Type::fp16>(factor, factor);
-}
-
-// FP4 is rebased by lookup. Table h holds its eight magnitudes as E4M3 bytes, times 2^(6 - h). The
-// last table is all zeros, and so serves for any more halvings too.
-constexpr int TABLES = SHARED.tables.count;
-static_assert(TABLES >= 20, "6 x 2^(6 - h) rounds to zero in E4M3 only from h = 19 on");
-static_assert(MATH.main_loop != MainLoop::rebased || !FP4_WEIGHTS || MATH.weight_boost == 6);
-
-DEVICE uint2& table(u32 halvings) {
-  return ((uint2*)(shared + SHARED.tables.offset))[min(halvings, TABLES - 1)];
-}
-
-// The whole block calls this, before its first barrier.
-DEVICE void fill_tables() {
-  const u32 factor = halving_factor(threadIdx.x);
-  // The bytes are 0, 0.5, 1, 1.5 and 2, 3, 4, 6, times 2^6: the most that E4M3 has room for.
-  if (FP4_WEIGHTS && threadIdx.x < TABLES)
-    table(threadIdx.x) = {multiply_e4m3(0x6C686000, factor), multiply_e4m3(0x7C787470, factor)};
-}
-
 // Fills the fragments of row `r` for one K step, and returns the scale that they now share.
 DEVICE float rebase_row(Fragments& fragments, const WeightRows& rows, int r, int stage, int step) {
   const u32 scales = rows.scales<4>(stage, r, 4 * step), block = threadIdx.x % 4;
@@ -62,17 +19,11 @@ DEVICE float rebase_row(Fragments& fragments, const WeightRows& rows, int r, int
   const u32 largest = max(two_largest & 0xFFFF, two_largest >> 16);
   const u32 halvings = largest - __byte_perm(scales, 0, 0x4440 + block);
   if constexpr (FP4_WEIGHTS) {
-    const auto [low, high] = uint2(table(halvings));
+    const uint2 table = fp4_tables()[table_for_halvings(halvings)];
     const uint4 chunk = rows.codes(stage, r, 4 * step);
-    FOR_UNROLLED (int i = 0; i < 4; ++i) {
-      // A byte permute looks four magnitudes up at once, with the codes as its selector.
-      const u32 word = (&chunk.x)[i], magnitudes = word & 0x77777777;
-      FOR_UNROLLED (int half = 0; half < 2; ++half) {
-        const u32 signs = __byte_perm(word << 4, word, half ? 0x7362 : 0x5140);
-        fragments[i][r + 2 * half] =
-            permute_bytes(low, high, magnitudes >> 16 * half) | signs & 0x80808080;
-      }
-    }
+    FOR_UNROLLED (int i = 0; i < 4; ++i)
+      FOR_UNROLLED (int half = 0; half < 2; ++half)
+        fragments[i][r + 2 * half] = look_up_fp4((&chunk.x)[i], half, table);
   } else {
     const u32 factor = halving_factor(halvings);
     FOR_UNROLLED (int c = 0; c < 2; ++c) {

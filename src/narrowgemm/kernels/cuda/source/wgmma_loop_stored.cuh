@@ -11,13 +11,15 @@ namespace stored {
 
 // A consumer computes the partial product of one subtile at a time, as its registers allow.
 constexpr int SUBTILE_M = CONSUMER_THREADS / 2;  // 64 for each warpgroup
-constexpr int SUBTILE_N = BLOCK_N < 128 ? BLOCK_N : 128;
+constexpr int SUBTILE_N = BLOCK_N <= 128 ? BLOCK_N : BLOCK_N / 2;
 constexpr int M_SUBTILES = ceil_div(BLOCK_M, SUBTILE_M);
 // Adjacent weight rows of the tile that share a scale. Gate and up halves are in different blocks.
 constexpr int SCALE_BLOCK_N = B.scaling != Scaling::per_k_block     ? BLOCK_N
                               : EPILOGUE.gate == GateLayout::halves ? BLOCK_N / 2
-                                                                    : SUBTILE_N;
+                              : BLOCK_N % 128                       ? 64
+                                                                    : 128;
 constexpr int N_SCALES = BLOCK_N / SCALE_BLOCK_N;
+static_assert(MATH.main_loop != MainLoop::stored || BLOCK_N != 192 || !GATED);
 
 constexpr bool SCALES_VARY_ALONG_K =
     A.scaling == Scaling::per_k_block || B.scaling == Scaling::per_k_block;
@@ -108,7 +110,7 @@ DEVICE void multiply_subtiles(Accumulators& acc, OperandPipelines& pipelines, co
   const u32 token_start = warp_uniform(descriptor_start(SHARED.tokens.offset) +
                                        consumer_thread() / 128 * (64 * 128 / 16));
   u32 stage = warp_uniform(pipeline.stage);
-  const int first_step = SPLITS_K ? task.k_block_begin : 0;
+  const int first_step = SPLITS_K || WGMMA.stream_k ? task.k_block_begin : 0;
   // Working these addresses out takes longer than a wgmma group can hide, so they are kept, unless
   // a second M subtile needs the registers.
   const ScaleRows kept_rows(args, task.tile, SUBTILES);

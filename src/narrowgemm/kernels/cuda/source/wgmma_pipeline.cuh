@@ -2,12 +2,13 @@
 // their barriers. wgmma.cu has the diagram.
 #pragma once
 #include "scheduler.cuh"
-#include "wgmma_shared_memory.cuh"
+#include "wgmma_stream_k.cuh"
 
 // The kernel's parameter. wgmma.py packs it.
 struct WgmmaArguments {
   TensorMap code_map, token_map;
   Arguments args;
+  StreamK stream_k;
 };
 
 // The consumers' threads come first in the block, and then the producer warpgroup.
@@ -18,6 +19,8 @@ constexpr int PERMUTE_THREADS = 64, GATHER_THREADS = PERMUTES_IN_PLACE ? 32 : 96
 constexpr int CLUSTER_SIZE = WGMMA.split_k * TILE.multicast;
 
 static_assert(!SPLITS_K || (WGMMA.epilogue_m == BLOCK_M && WGMMA.consumers == 1));
+static_assert(!WGMMA.stream_k ||
+              (PROBLEM.layout == Layout::dense && !SPLITS_K && WGMMA.consumers == 1));
 static_assert(TILE.multicast == 1 || !(SPLITS_K || GATHERS || PERMUTES_IN_PLACE));
 static_assert(WGMMA.token_order != TokenOrder::prepermuted || !GATHERS);
 static_assert(PROBLEM.layout != Layout::k_grouped, "no main loop masks a group's ends along K");
@@ -110,13 +113,16 @@ DEVICE int width_for(int rows) {
 // publishes it for the other roles, and calls `visit(task)`. Under split-K the grid has a cluster
 // for every tile, so there is only one.
 template <class Visit>
-DEVICE void publish_each_task(const Arguments& args, Visit visit) {
+DEVICE void publish_each_task(const WgmmaArguments& launch, Visit visit) {
+  const Arguments& args = launch.args;
+  const int cluster = blockIdx.x / CLUSTER_SIZE, clusters = gridDim.x / CLUSTER_SIZE;
   const int rank = cluster_rank(), k_blocks = ceil_div(args.k, BLOCK_K);
   Scheduler scheduler;
   TaskPipeline tasks;
-  FOR_ROLLED (int index = blockIdx.x / CLUSTER_SIZE;;
-              index += gridDim.x / CLUSTER_SIZE, tasks.advance()) {
-    Task task{{}, 0, k_blocks, 0};
+  FOR_ROLLED (int turn = 0;; ++turn, tasks.advance()) {
+    Task task{{}, 0, k_blocks, 0, -1};
+    const int index = WGMMA.stream_k ? launch.stream_k.assign(cluster, clusters, turn, task)
+                                     : turn * clusters + cluster;
     if (scheduler.find(args, index, SPLITS_K ? 0 : rank, task.tile)) {
       if constexpr (SPLITS_K)
         task.k_block_begin = k_blocks * rank / CLUSTER_SIZE,

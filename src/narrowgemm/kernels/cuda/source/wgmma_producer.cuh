@@ -75,7 +75,7 @@ DEVICE void schedule_and_load_weights(const WgmmaArguments& launch) {
   if (has_waited) wait_for_previous_kernel();
   WeightPipeline weights;
   int requested = 0;
-  publish_each_task(args, [&](const Task& task) {
+  publish_each_task(launch, [&](const Task& task) {
     const WorkTile& tile = task.tile;
     if (!has_waited) {
       prefetch_weights(launch, task);
@@ -145,9 +145,7 @@ DEVICE void load_tokens(const WgmmaArguments& launch) {
 // `held_row`, and `to` and `k` are for its own chunk of row i / 8.
 template <int ROWS>
 DEVICE void gather_rows(const Arguments& args, u32 to, u32 held_row, int first, int k) {
-  // Rebased tokens are padded to whole steps, and permuted within each.
-  const int k_end =
-      MATH.main_loop == MainLoop::rebased ? ceil_div(args.k, STEP_K) * STEP_K : args.k;
+  const int k_end = INTERLEAVED_TOKENS ? ceil_div(args.k, STEP_K) * STEP_K : args.k;
   u32 rows[ROWS / 4];  // all shuffled first, or each copy would stall on its own shuffle
   FOR_UNROLLED (int i = 0; i < ROWS / 4; ++i)
     rows[i] = __shfl_sync(WHOLE_WARP, held_row, first / 4 + i, 8);

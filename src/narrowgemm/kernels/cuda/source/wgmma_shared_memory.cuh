@@ -17,6 +17,7 @@
 // ends in codes of the next K block, which go unread.
 #pragma once
 #include "epilogue.cuh"
+#include "fp4_to_e4m3.cuh"
 #include "ptx.cuh"
 
 constexpr int TOKEN_VALUE_BYTES = MATH.mma_type == Type::narrow ? 1 : 2;
@@ -43,6 +44,7 @@ struct Task {
   WorkTile tile;
   int k_block_begin, k_block_end;
   int width;  // 0 says that there are no more tasks
+  int slot;   // under stream-K, where its accumulators go or the first to add comes from; else -1
 
   DEVICE int k_blocks() const { return warp_uniform(k_block_end - k_block_begin); }
 };
@@ -53,6 +55,8 @@ struct StageBarriers {
 };
 
 extern __shared__ __align__(1024) u8 shared[];
+
+DEVICE uint2* fp4_tables() { return (uint2*)(shared + SHARED.tables.offset); }
 
 // The offset of an item from the start of `shared`.
 DEVICE int offset_of(Region region, int item) { return region.offset + item * region.stride; }
@@ -75,7 +79,7 @@ static_assert(SHARED.scales.stride == BLOCK_N * SCALE_PITCH);
 static_assert(SHARED.scales.count == SHARED.codes.count);
 static_assert(SHARED.accumulators.stride >= WGMMA.epilogue_m * ACCUMULATOR_PITCH * sizeof(float));
 static_assert(SHARED.accumulators.count == WGMMA.consumers);
-static_assert(SHARED.tables.stride == sizeof(uint2));
+static_assert(SHARED.tables.stride == sizeof(uint2) && SHARED.tables.count == FP4_TABLES);
 static_assert(SHARED.tasks.stride == sizeof(Task));
 static_assert(SHARED.barriers.stride == sizeof(StageBarriers));
 static_assert(SHARED.barriers.count ==

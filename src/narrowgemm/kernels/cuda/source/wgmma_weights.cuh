@@ -7,6 +7,8 @@
 // 32 bytes of K. Within that half, lane q of a quad holds bytes 4q to 4q + 3.
 using Fragments = u32[4][4];
 
+DEVICE int quad_lane() { return threadIdx.x % 4; }
+
 // Returns its argument. ptxas would recompute a cheap value in every iteration of a loop to save a
 // register, but it cannot repeat a shuffle.
 DEVICE u32 keep_in_register(u32 value) { return __shfl_sync(WHOLE_WARP, value, threadIdx.x); }

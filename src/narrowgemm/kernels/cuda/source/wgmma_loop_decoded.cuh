@@ -1,19 +1,18 @@
-// The main loop on 16-bit tensor cores. Weights are dequantised in registers, exactly, by one of
-// the decoders of wgmma_decoders.cuh.
+// The dequantized and the rounded main loop, which differ only in their decoders. A decoder turns
+// the weights into wgmma's operand in registers: see wgmma_decoders.cuh.
 #pragma once
-#include "wgmma_decoders.cuh"
+#include "wgmma_weights.cuh"
 
-namespace dequantized {
+namespace decoded {
 
 // A K step is decoded while the tensor cores work on the one before, so there are two sets of
 // fragments. Waiting for all but the latest wgmma group frees the older set, and its tokens.
 //
 // With running scales, a warpgroup also waits for all its wgmma once in each K block, to rescale
 // the accumulators. Meanwhile another warpgroup has the tensor cores.
-template <int WIDTH, TokenOrder ORDER = WGMMA.token_order>
+template <int WIDTH, class Decoder>
 DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Arguments& args,
                       const Task& task, const Rescaler& rescaler) {
-  using Decoder = typename DecoderFor<B.element.bits, ORDER>::type;
   constexpr int STAGE_STEPS = WGMMA.steps_per_token_stage;
   auto& [weights, tokens] = pipelines;
   const WeightRows rows = Decoder::weight_rows(args, task.tile);
@@ -53,4 +52,4 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
   if constexpr (Decoder::RESCALES) decoder.running.template finish<WIDTH>(acc);
 }
 
-}  // namespace dequantized
+}  // namespace decoded
