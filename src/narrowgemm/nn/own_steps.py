@@ -1,10 +1,9 @@
-"""Steps of a float module of experts that no kernel has, and that its own code therefore computes.
-
-transformers gives such a step a method with a private name. Those names are used only here.
-"""
+"""Steps of a float module of experts that no kernel has, so that its own code computes them."""
 
 import copy
+import sys
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, TypeGuard
 
 import torch
@@ -33,7 +32,7 @@ class OwnGate:
 
     @classmethod
     def of(cls, module: Module) -> "OwnGate | None":
-        if not hasattr(module, "_apply_gate"):
+        if not (_has_transformers() and _internals().has_gate(module)):
             return None
         twin = copy.copy(module)
         vars(twin).update(vars(Module()))
@@ -48,7 +47,7 @@ class OwnGate:
     def __call__(self, gate_up: Tensor, batch_invariant: bool = False) -> Tensor:
         """On a CPU, how torch rounds a value depends on where in the tensor it lies."""
         pieces = gate_up.split(1) if batch_invariant and gate_up.is_cpu else [gate_up]
-        results: list[Tensor] = [self.twin._apply_gate(piece) for piece in pieces]
+        results: list[Tensor] = [_internals().apply_gate(self.twin, piece) for piece in pieces]
         return results[0] if len(results) == 1 else torch.cat(results)
 
     def __repr__(self) -> str:
@@ -63,10 +62,29 @@ def is_gated(activation: ExpertActivation | None) -> TypeGuard[Gated | OwnGate]:
 
 
 def has_norm(module: Module) -> bool:
-    return hasattr(module, "_apply_post_expert_norm") and NORM in dict(module.named_children())
+    is_child = NORM in dict(module.named_children())
+    return is_child and _has_transformers() and _internals().has_expert_norm(module)
 
 
 def normalized(kind: Any, module: Module, rows: Tensor, experts: Tensor) -> Tensor:
     """By the `NORM` of `module`, as the float class `kind` calls it. Each row has its expert."""
-    result: Tensor = kind._apply_post_expert_norm(module, rows, experts)
+    result: Tensor = _internals().apply_expert_norm(kind, module, rows, experts)
     return result
+
+
+def _has_transformers() -> bool:
+    """Without it, no module can be one of its own. Packing never imports it."""
+    if "transformers" not in sys.modules:
+        return False
+    try:
+        _internals()
+    except ImportError:  # a release that is older than we allow
+        return False
+    return True
+
+
+def _internals() -> ModuleType:
+    """transformers gives these steps private names. The module that knows them is a layer above."""
+    from narrowgemm.integrations.transformers import internals
+
+    return internals

@@ -139,6 +139,26 @@ def restore_ignored_keys(model: PreTrainedModel, before: Any) -> None:
     model._keys_to_ignore_on_load_missing, model._keys_to_ignore_on_load_unexpected = before
 
 
+def has_gate(experts: torch.nn.Module) -> bool:
+    return hasattr(experts, "_apply_gate")
+
+
+def apply_gate(experts: Any, gate_up: torch.Tensor) -> torch.Tensor:
+    """The step between the two products of a module of experts."""
+    return experts._apply_gate(gate_up)
+
+
+def has_expert_norm(experts: torch.nn.Module) -> bool:
+    return hasattr(experts, "_apply_post_expert_norm")
+
+
+def apply_expert_norm(
+    kind: Any, holder: torch.nn.Module, rows: torch.Tensor, experts: torch.Tensor
+) -> torch.Tensor:
+    """As experts of class `kind` normalise their results, but with the norm that `holder` has."""
+    return kind._apply_post_expert_norm(holder, rows, experts)
+
+
 def class_of(module: torch.nn.Module) -> Any:
     """Its class, without the subclass that FSDP gives a module that it shards."""
     kind = type(module)
