@@ -66,7 +66,9 @@ def module_results(module):
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
             results[f"gradient of {name}"] = parameter.grad
-    return results | {f"state {key}": value for key, value in module.state_dict().items()}
+    # Version 1 did not record K in a key.
+    state = {key: value for key, value in module.state_dict().items() if "in_features_" not in key}
+    return results | {f"state {key}": value for key, value in state.items()}
 
 
 def blank_modules():

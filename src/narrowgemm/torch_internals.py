@@ -11,6 +11,7 @@ identity.
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,6 +102,10 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def in_forward_mode_ad() -> bool:
     return forward_ad._current_level >= 0
 
@@ -128,6 +133,11 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 
 
+def mark_as_parameter(tensor: Tensor) -> None:
+    """How `Parameter` makes a tensor of a subclass pass for one of its own."""
+    vars(tensor)["_is_param"] = True
+
+
 def schema_of(operator: Any) -> torch.FunctionSchema:
     return operator._schema
 
@@ -135,11 +145,6 @@ def schema_of(operator: Any) -> torch.FunctionSchema:
 def tensors_on_storage(storage: torch.UntypedStorage) -> int:
     """How many tensors refer to a storage. Its Python object holds one more reference."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
-
-
-def state_dict_metadata(state: Any, prefix: str) -> dict[str, Any]:
-    """The dict that `load_state_dict` will hand the module at `prefix`, if `state` keeps any."""
-    return getattr(state, "_metadata", {}).get(prefix[:-1], {})
 
 
 # Operators.

@@ -67,7 +67,8 @@ def test_input_scales_and_cache_scales_survive_a_weight_only_load(tmp_path, arch
 def test_those_scales_also_survive_without_a_model(tmp_path, read):
     source = calibrated(tmp_path / "in", "qwen3_moe")
     ng.save_pretrained(ng.from_pretrained(source), tmp_path / "model")
-    ng.checkpoint.save(dict(read(source)), tmp_path / "dict", config=config_in(source))
+    moved = {name: each.to("cpu") for name, each in dict(read(source)).items()}
+    ng.checkpoint.save(moved, tmp_path / "dict", config=config_in(source))
     torch.testing.assert_close(
         stored(tmp_path / "dict"), stored(tmp_path / "model"), rtol=0, atol=0
     )

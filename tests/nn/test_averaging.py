@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from operator import setitem
 
 import pytest
 import safetensors.torch
@@ -10,6 +11,7 @@ from module_support import (
     MODULES,
     STATIC,
     each_module,
+    run,
     stored_tensors,
     tensors_of,
 )
@@ -54,6 +56,11 @@ LOOPS = {
         lambda m: m.parameters(),
         lambda mean, new: mean.data.copy_(blend(mean.data, new.data)),
     ),
+    "data of all": (tensors_of, lambda mean, new: mean.data.copy_(blend(mean.data, new.data))),
+    "index": (tensors_of, lambda mean, new: setitem(mean, ..., blend(mean, new))),
+    "index of data": (tensors_of, lambda mean, new: setitem(mean.data, ..., blend(mean, new))),
+    "view": (tensors_of, lambda mean, new: mean.view(-1).copy_(blend(mean, new).flatten())),
+    "foreach": (tensors_of, lambda mean, new: torch._foreach_copy_([mean], [blend(mean, new)])),
     "detach": (tensors_of, lambda mean, new: mean.detach().copy_(blend(mean, new))),
     "state_dict": (
         lambda m: m.state_dict().values(),
@@ -69,6 +76,12 @@ def after_assign(layer):
     return layer
 
 
+def rebuilt(layer):
+    twin = MODULES["input scale"]()
+    twin.load_state_dict(layer.state_dict())
+    return twin
+
+
 def after_meta(layer):
     state = layer.state_dict()
     layer.to("meta").to_empty(device="cpu").load_state_dict(state)
@@ -79,13 +92,17 @@ def after_meta(layer):
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize(
     "history",
-    [lambda m: m.half(), lambda m: pickle.loads(pickle.dumps(m)), after_assign, after_meta],
+    [
+        lambda m: m.half(),
+        lambda m: pickle.loads(pickle.dumps(m)),
+        after_assign,
+        after_meta,
+        rebuilt,
+    ],
 )
 def test_a_hand_written_average_changes_nothing_or_raises(loop, history):
     (tensors, update), layer = LOOPS[loop], MODULES["input scale"]()
     averaged = history(copy.deepcopy(layer))
-    if loop == "data":  # which only a deep copy's own Parameters can refuse
-        averaged = copy.deepcopy(averaged).half()
     for _ in range(3):
         for pair in zip(tensors(averaged), tensors(layer), strict=True):
             update(*pair)
@@ -112,6 +129,88 @@ def test_an_average_in_place_raises(update):
         with pytest.raises(RuntimeError):
             update(*pair)
     assert_same_stored(averaged, layer)
+
+
+BACK_TO_INTEGERS = {
+    "to": lambda p, q: blend(p, q).to(p.dtype),
+    "type_as": lambda p, q: blend(p.data, q.data).round().type_as(p),
+    "long": lambda p, q: blend(p.detach().cpu().double(), q.double()).long(),
+    "lerp": lambda p, q: torch.lerp(p.float(), q.float(), 0.01).to(p),
+    "functions": lambda p, q: torch.add(torch.mul(p, 0.99), q, alpha=0.01).type(p.dtype),
+    "stack": lambda p, q: torch.stack([p, q]).float().mean(0).to(p.dtype),
+    "accumulator": lambda p, q: torch.zeros(p.shape).add_(p, alpha=0.5).add_(q / 2).to(p.dtype),
+    "shadow": lambda p, q: copy.deepcopy(p).float().mul_(0.99).add_(q, alpha=0.01).to(p.dtype),
+    "plain target": lambda p, q: torch.zeros(p.shape, dtype=p.dtype).copy_(blend(p, q)),
+    "sum": lambda p, q: sum([p, q]) // 2,
+    "sum in place": lambda p, q: p.clone().add_(q),
+}
+
+
+@pytest.mark.parametrize("average", BACK_TO_INTEGERS.values(), ids=BACK_TO_INTEGERS)
+def test_an_average_cannot_become_integers(average):
+    layer = MODULES["input scale"]()
+    in_state = [each for each in layer.state_dict().values() if not each.is_floating_point()]
+    for tensor in (*stored_tensors(layer), *in_state):
+        with pytest.raises(RuntimeError, match="Average only the floating-point tensors"):
+            average(tensor, tensor.clone())
+
+
+def test_a_scales_bits_in_floats_are_not_loaded_as_its_value():
+    layer = MODULES["nvfp4"]()
+    state = layer.state_dict()
+    with pytest.raises(RuntimeError, match="global_scale was computed from stored bits"):
+        layer.load_state_dict(state | {"global_scale": blend(*[state["global_scale"]] * 2)})
+
+
+@torch.no_grad()
+def test_a_compiled_average_changes_nothing():
+    layer = MODULES["nvfp4"]()
+    averaged = copy.deepcopy(layer)
+    update = torch.compile(LOOPS["data"][1], backend="eager")
+    for pair in zip(stored_tensors(averaged), stored_tensors(layer), strict=True):
+        update(*pair)
+    assert_same_stored(averaged, layer)
+
+
+def test_the_bits_can_still_be_read_and_edited():
+    layer = ng.nn.Linear(64, 8, False, weights="mxfp4")
+    state, x = layer.state_dict(), torch.randn(3, 64)
+    codes, scale = state["weight_e2m1"], state["scale_32_e8m0"]
+    before = layer(x)
+    for result in (
+        codes & 15,
+        sum(each.sum() for each in state.values()),
+        2.0 ** (scale.float() - 127),
+        ng.gemm(x, ng.ScaledTensor(codes, scale, "mxfp4")),
+        ng.decode(codes, "e2m1"),
+    ):
+        assert type(result) is torch.Tensor
+    scale.copy_(scale + 1)
+    assert_same(layer(x), 2 * before)
+
+
+def assign_unseen(tensor, new):
+    with torch._C.DisableTorchFunction():
+        tensor.data = new
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda tensor, new: setattr(tensor, "data", new),
+        assign_unseen,
+        lambda tensor, new: tensor.set_(new),
+        lambda tensor, new: torch.ops.aten.set_.source_Tensor(tensor, new),
+        torch.utils.swap_tensors,
+    ],
+)
+def test_a_call_reads_the_memory_that_a_tensor_has_now(move):
+    layer, other = [ng.nn.Linear(64, 64, False) for _ in range(2)]
+    run(layer), run(layer)
+    for tensor, new in zip(stored_tensors(layer), stored_tensors(other), strict=True):
+        move(tensor, new.clone())
+    assert_same(run(layer), run(other))
 
 
 @pytest.mark.gpu

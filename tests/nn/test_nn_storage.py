@@ -56,9 +56,10 @@ def test_keys_dtypes_and_shapes_are_fixed(format, layout):
     def layout_of(module):
         return {key: (value.dtype, *value.shape) for key, value in module.state_dict().items()}
 
-    assert layout_of(ng.nn.Linear(139, 130, False, weights=format)) == layout
+    mark = {} if "fp8" in format else {"in_features_139": (U8,)}
+    assert layout_of(ng.nn.Linear(139, 130, False, weights=format)) == layout | mark
     stacked = {key: (dtype, 3, *shape) for key, (dtype, *shape) in layout.items()}
-    assert layout_of(ng.nn.GroupedLinear(3, 139, 130, False, weights=format)) == stacked
+    assert layout_of(ng.nn.GroupedLinear(3, 139, 130, False, weights=format)) == stacked | mark
 
 
 def test_the_keys_of_experts_are_fixed():

@@ -6,6 +6,7 @@ import pickle
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
+import safetensors.torch
 import torch
 from model_support import assert_near
 from module_support import (
@@ -40,7 +41,7 @@ def test_a_cast_of_any_stored_tensor_is_an_error(build, dtype, mode):
 
 @pytest.mark.parametrize("copied", [False, True])
 def test_a_layer_and_the_tensors_of_its_state_compile_with_inductor(copied):
-    """A deep copy's Parameters are a subclass, and a state's tensors carry their own methods."""
+    """Both are of a subclass, which a compiled graph does not take as an input."""
     layer = MODULES["input scale"]()
     layer = copy.deepcopy(layer) if copied else layer
     (x,), state = inputs_for(layer), layer.state_dict()
@@ -154,25 +155,38 @@ def test_the_future_way_of_swapping_tensors_loads_and_moves():
 # Rows whose last byte is padded.
 
 
+def through_a_file(layer):
+    return safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
+
+
 @pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("state_of", [torch.nn.Module.state_dict, through_a_file])
 @pytest.mark.parametrize(
-    ("format", "saved", "k"),
+    ("format", "long", "short"),
     [("nvfp4", 128, 127), ("mxfp6_e2m3", 126, 125), ("mxfp6_e3m2", 128, 127)],
 )
-def test_a_state_of_another_k_is_refused(format, saved, k, assign):
-    longer, shorter = [ng.nn.Linear(size, 8, weights=format) for size in (saved, k)]
+def test_a_state_of_another_k_is_refused(format, long, short, state_of, assign):
+    longer, shorter = [ng.nn.Linear(size, 8, weights=format) for size in (long, short)]
     before = [layer.weight.clone() for layer in (longer, shorter)]
-    for layer, state, message in (
-        (shorter, longer.state_dict(), f"saved with in_features={saved}; expected {k}"),
-        (longer, shorter.state_dict(), f"saved with in_features={k}; expected {saved}"),
-        (shorter, dict(longer.state_dict()), f"more than {k} codes in a row"),
+    for layer, other, message in (
+        (shorter, longer, f"in_features={long}; expected {short}|more than {short} codes in a row"),
+        (longer, shorter, f"saved with in_features={short}; expected {long}"),
     ):
         with pytest.raises(RuntimeError, match=message):
-            layer.load_state_dict(state, assign=assign)
+            layer.load_state_dict(state_of(other), strict=False, assign=assign)
     torch.testing.assert_close(
         [longer.weight.clone(), shorter.weight.clone()], before, rtol=0, atol=0
     )
-    shorter.load_state_dict(dict(ng.nn.Linear(k, 8, weights=format).state_dict()), assign=assign)
+    source = ng.nn.Linear(short, 8, weights=format)
+    shorter.load_state_dict(state_of(source), assign=assign)
+    assert_same(shorter.weight.clone(), source.weight.clone())
+
+
+def test_a_weight_whose_last_column_is_zero_is_no_shorter_one():
+    source = ng.nn.Linear.from_weight(torch.nn.functional.pad(torch.randn(8, 127), (0, 1)))
+    layer = ng.nn.Linear(128, 8, bias=False)
+    layer.load_state_dict(through_a_file(source))
+    assert_same(layer.weight.clone(), source.weight.clone())
 
 
 @pytest.mark.parametrize("options", [{}, {"recipe": "mxfp8"}])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from invariance_support import assert_invariant, bits, differing_batches, mixture, tokens
 from support import BF16, CPU, EAGER, FP16, FP32, gaussian, ints, offset_copy, on
+from torch.utils.flop_counter import FlopCounterMode
 
 import narrowgemm as ng
 from narrowgemm.enums import ACTIVATIONS
@@ -140,7 +141,12 @@ def test_a_scale_that_tokens_share_is_refused(format, cause):
         with pytest.raises(ValueError, match=f"out_format{message}"):
             function(x, gate_up[0], epilogue=ng.Epilogue(out_format=format), batch_invariant=True)
     a = ng.quantize(x, format)
-    for each in (a, a[:], a.to("cpu"), a.narrow(1, 0, 64)):
+    epilogue = ng.Epilogue(out_format=format)
+    results = [ng.gemm(x, gate_up[0], epilogue=epilogue)]
+    with FlopCounterMode(display=False):  # so that it goes through the operator
+        results.append(ng.gemm(x, gate_up[0], epilogue=epilogue))
+    joined = ng.cat([a[:0], a]), ng.stack([a, a])
+    for each in (a, a[:], a.to("cpu"), a.narrow(1, 0, 64), *joined, *results):
         with pytest.raises(ValueError, match=f"a{message}"):
             ng.gemm(each, gate_up[0], batch_invariant=True)
     with pytest.raises(ValueError, match=f"a{message}"):
@@ -153,6 +159,9 @@ def test_tokens_under_a_calibrated_scale_are_taken():
     x, weight, scale = tokens(M, 64), gaussian("nvfp4", 53, 64), torch.tensor(0.05)
     quantizers = [
         lambda x: ng.quantize(x, "nvfp4", global_scale=0.01),
+        lambda x: ng.cat(
+            [ng.quantize(each, "nvfp4", global_scale=0.01) for each in (x[:1], x[1:])]
+        ),
         lambda x: ng.ScaledTensor(ng.encode(x.float() / scale, "e4m3"), scale, "fp8_tensor"),
     ]
     for quantize in quantizers:

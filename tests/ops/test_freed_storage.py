@@ -8,6 +8,7 @@ from torch.nn.functional import ScalingType
 import narrowgemm as ng
 from narrowgemm import torch_internals
 from narrowgemm.ops import execution
+from narrowgemm.torch_internals import pytree
 
 
 def nvfp4(name, *shape):
@@ -279,6 +280,34 @@ def test_under_torch_compile(case, is_warm, backend):
 
     torch.compiler.reset()
     spoil_each((CASES | {"compiled_moe": compiled_moe})[case], "cpu", 0, lambda size: 0, prepare)
+
+
+def embedding():
+    def bind(t):
+        return bound(ng.nn.Embedding.from_weight(packed(t, "weight")), ints(3, 0))
+
+    return nvfp4("weight", 4, 64), bind
+
+
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [
+        *((case, "aot_eager") for case in ("index", "cat", "stack", "encode", "decode", "swizzle")),
+        ("dequantize", "aot_eager"),
+        ("dequantize", "inductor"),
+        ("embedding", "inductor"),
+    ],
+)
+def test_plain_pytorch_code_under_torch_compile(case, backend):
+    def prepare(call, tensors):
+        compiled = torch.compile(call, fullgraph=True, backend=backend)
+        results = [pytree.tree_leaves(each()) for each in (compiled, call)]
+        for pair in zip(*results, strict=True):
+            assert torch.equal(*[each.flatten().view(torch.uint8) for each in pair])
+        return compiled
+
+    torch.compiler.reset()
+    spoil_each((CASES | {"embedding": embedding})[case], "cpu", 0, lambda size: 0, prepare)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -82,7 +82,9 @@ def test_pickled_layers_keep_their_attributes():
     assert packed.input_scale == torch.tensor(0.002)
     assert (recipe.format, recipe.activations, recipe.input_scale) == (None, None, None)
     assert recipe.recipe == ng.nn.Recipe.named("nvfp4")
-    assert stored_module("padded")[1].packed.shape == (support.N, 15)
+    padded = stored_module("padded")[1]
+    assert padded.packed.shape == (support.N, 15)
+    assert padded.state_dict().keys() == ng.nn.Linear(15, support.N).state_dict().keys()
 
 
 @pytest.mark.parametrize("name", ["packed_tied", "recipe_tied"])

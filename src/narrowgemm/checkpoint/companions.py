@@ -1,10 +1,9 @@
 """Scales that a checkpoint holds beside its weights, kept between `load` and `save`.
 
-`load` returns only weights, so these are looked up by the `ScaledTensor` itself. They follow it
-into any other dict, and go when it does.
+`load` returns only weights, so these are looked up by the `ScaledTensor` itself, in `COMPANIONS`.
+They follow it into any other dict and to any device, and go when it does.
 """
 
-import weakref
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,16 +11,12 @@ from torch import Tensor
 from narrowgemm.checkpoint.kv_cache import KVCache
 from narrowgemm.checkpoint.parts import activations_refusal
 from narrowgemm.formats.format import NVFP4, Format
-from narrowgemm.operands.scaled_tensor import ScaledTensor
 
 
 class Companions(NamedTuple):
     activations: Format | None = None
     input_scale: Tensor | None = None
     cache: KVCache | None = None  # that of the whole checkpoint
-
-
-COMPANIONS = weakref.WeakKeyDictionary[ScaledTensor, Companions]()
 
 
 def inputs_to_save(

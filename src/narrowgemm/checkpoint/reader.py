@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgemm.checkpoint.companions import COMPANIONS, Companions, inputs_to_save
+from narrowgemm.checkpoint.companions import Companions, inputs_to_save
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import UNKNOWN_LAYOUT, raise_any
 from narrowgemm.checkpoint.folders import CONFIG, Location, hub_name, locate
@@ -19,7 +19,7 @@ from narrowgemm.checkpoint.methods import read_method
 from narrowgemm.checkpoint.packed import PackedWeight, Prescaled
 from narrowgemm.checkpoint.shards import Stored, find_tensors
 from narrowgemm.checkpoint.versions import Version
-from narrowgemm.operands.scaled_tensor import ScaledTensor
+from narrowgemm.operands.scaled_tensor import COMPANIONS, ScaledTensor
 
 Entry = Stored | PackedWeight
 

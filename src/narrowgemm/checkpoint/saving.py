@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowgemm.checkpoint.companions import COMPANIONS, Companions
+from narrowgemm.checkpoint.companions import Companions
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.folders import Location
 from narrowgemm.checkpoint.kv_cache import KVCache
@@ -15,7 +15,7 @@ from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.writer import SHARD_BYTES, writing
 from narrowgemm.errors import wrong_type
-from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
+from narrowgemm.operands.scaled_tensor import COMPANIONS, Operand, ScaledTensor
 
 
 def save(

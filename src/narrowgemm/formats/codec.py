@@ -13,6 +13,7 @@ from narrowgemm.formats.elements import (
     Element,
     as_element,
 )
+from narrowgemm.formats.readable import readable
 
 
 def encode(x: Tensor, element: str) -> Tensor:
@@ -28,6 +29,7 @@ def encode(x: Tensor, element: str) -> Tensor:
     """
     kind = as_element(element)
     require_tensor("x", x, WIDE_DTYPES)
+    (x,) = readable({"x": x})
     return pack(round_to_codes(torch.atleast_1d(x.detach()).float(), kind), kind)
 
 
@@ -40,6 +42,7 @@ def decode(codes: Tensor, element: str) -> Tensor:
     """
     kind = as_element(element)
     check_packed("codes", codes, kind)
+    (codes,) = readable({"codes": codes})
     return code_values(unpack(codes.view(torch.uint8), kind), kind)
 
 

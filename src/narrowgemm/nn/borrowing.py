@@ -15,7 +15,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
-from narrowgemm.operands.stored_bits import PLAIN_TYPES
+from narrowgemm.operands.stored_bits import PLAIN_TYPES, StoredBits
 from narrowgemm.torch_internals import has_storage, tensors_on_storage
 
 _borrowed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -27,8 +27,10 @@ def mark_borrowed(tensors: Iterable[Tensor | None]) -> None:
 
 def unmark_unshared(tensors: Iterable[Tensor | None]) -> None:
     """Memory that the lender has let go of becomes the layer's own for good."""
-    for storage in _storages(tensors):
-        if storage in _borrowed and tensors_on_storage(storage) == 1:
+    for tensor in _with_memory(tensors):
+        storage = tensor.untyped_storage()
+        own = 2 if type(tensor) is StoredBits else 1  # with its alias
+        if storage in _borrowed and tensors_on_storage(storage) == own:
             _borrowed.discard(storage)
 
 
@@ -51,8 +53,12 @@ def is_part_of_more(tensor: Tensor) -> bool:
 
 
 def _storages(tensors: Iterable[Tensor | None]) -> list[UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in _with_memory(tensors)]
+
+
+def _with_memory(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [
-        tensor.untyped_storage()
+        tensor
         for tensor in tensors
         if tensor is not None and type(tensor) in PLAIN_TYPES and has_storage(tensor)
     ]

@@ -8,11 +8,19 @@ from torch import Tensor
 
 from narrowgemm.errors import require_tensor, wrong_type
 from narrowgemm.formats.format import Format, block_sides
+from narrowgemm.formats.readable import zero_once_checked
 from narrowgemm.nn.float_tools import refuse_float_tools
 from narrowgemm.nn.read_only import ReadOnlyWeight
-from narrowgemm.nn.stored import GLOBAL_SCALE
+from narrowgemm.nn.stored import GLOBAL_SCALE, IN_FEATURES
 from narrowgemm.nn.weighted import Weighted, packed_holder
-from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble, context_of, linear_scale
+from narrowgemm.operands.scaled_tensor import (
+    ScaledTensor,
+    assemble,
+    context_of,
+    dequantized,
+    linear_scale,
+    named_parts,
+)
 
 
 class Embedding(Weighted, torch.nn.Embedding):
@@ -107,7 +115,7 @@ class Embedding(Weighted, torch.nn.Embedding):
     def _beside_table(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The Parameters and the buffers that a subclass of torch's class brought."""
         keys = packed_holder(self).keys
-        ours = (keys.data, keys.scale, GLOBAL_SCALE, "bias")
+        ours = (keys.data, keys.scale, GLOBAL_SCALE, f"{IN_FEATURES}{self.in_features}", "bias")
         parameters, buffers = [
             {name: tensor for name, tensor in held.items() if name not in ours}
             for held in (self._parameters, self._buffers)
@@ -119,8 +127,13 @@ class Embedding(Weighted, torch.nn.Embedding):
         if not torch.compiler.is_compiling():
             require_tensor("input", indices, (torch.int64, torch.int32))
             holder.check(self)
-        rows = _gather(holder.operand(self), indices.reshape(-1), self._row_format)
-        return rows.dequantize(holder.dtype).reshape(*indices.shape, self.embedding_dim)
+        table, flat = holder.operand(self), indices.reshape(-1)
+        if torch.compiler.is_compiling():
+            zero = zero_once_checked(named_parts("weight", table))
+            flat = flat if zero is None else flat + zero
+        return dequantized(_gather(table, flat, self._row_format), holder.dtype).reshape(
+            *indices.shape, self.embedding_dim
+        )
 
     def _set_up(self, weight: ScaledTensor | Tensor, bias: Tensor | None, **options: Any) -> None:
         unfit = {"bias": bias} | {name: options[name] for name in ("recipe", "activations")}

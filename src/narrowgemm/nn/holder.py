@@ -94,10 +94,6 @@ class Holder(ABC):
     def check(self, layer: Layer) -> None:  # noqa: B027
         """Raises if the layer's tensors are not fit to be handed out."""
 
-    def metadata(self, layer: Layer) -> dict[str, Any]:
-        """What a `state_dict` records beside the layer's tensors."""
-        return {}
-
     def before_loading(
         self, layer: Layer, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
     ) -> dict[str, Any]:

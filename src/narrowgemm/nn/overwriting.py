@@ -13,7 +13,7 @@ from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.nn import borrowing
 from narrowgemm.nn.holder import Layer
 from narrowgemm.nn.stored import GLOBAL_SCALE, Keys
-from narrowgemm.operands.stored_bits import PLAIN_TYPES
+from narrowgemm.operands.stored_bits import PLAIN_TYPES, unprotected
 
 
 def parts_of(layer: Layer, keys: Keys) -> list[Any]:
@@ -74,7 +74,7 @@ def to_keep(tensors: dict[str, Tensor], keys: Keys, format: Format) -> dict[str,
         spans_all_rows = block_sides(format)[0] == 0
         copied |= {GLOBAL_SCALE, keys.scale} if spans_all_rows else {GLOBAL_SCALE}
     return {
-        name: tensor.clone() if name in copied else Tensor.detach(tensor)
+        name: tensor.clone() if name in copied else unprotected(tensor)
         for name, tensor in tensors.items()
     }
 

@@ -21,11 +21,11 @@ from narrowgemm.nn.settings import DEFAULT_SETTINGS, Settings
 from narrowgemm.nn.stored import GLOBAL_SCALE
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
-from narrowgemm.operands.stored_bits import StoredParameter, protect, unprotect
+from narrowgemm.operands.stored_bits import StoredBits, for_reading, protect, unprotected
 from narrowgemm.ops.execution import repeat_layer
 from narrowgemm.ops.products import gemm
 from narrowgemm.ops.quantization import quantize
-from narrowgemm.torch_internals import is_traced, may_autocast
+from narrowgemm.torch_internals import is_traced, may_autocast, without_subclass_torch_function
 
 # Unpickled layers, by the id of their Parameter of codes, to find those that are tied.
 _unpickled: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
@@ -66,6 +66,7 @@ class PackedHolder(Holder):
         layer.register_buffer(GLOBAL_SCALE, kept.get(GLOBAL_SCALE))
         if layer.activations is not None:
             layer.register_buffer(keys.input_scale, kept.get(keys.input_scale))
+        layer._buffers.update(self._mark(layer, kept[keys.data]))
         self._protect(layer)
         wrap_methods()
         support_peft()
@@ -84,6 +85,7 @@ class PackedHolder(Holder):
         bits = layer._buffers.get(self.keys.input_scale)
         if bits is None:
             return None
+        bits = for_reading(bits)
         require_memory(self.keys.input_scale, bits)
         return stored.as_floats("input scales", bits)
 
@@ -106,6 +108,11 @@ class PackedHolder(Holder):
         parameters, keys = layer._parameters, self.keys
         data, scale = parameters[keys.data], parameters[keys.scale]
         global_scale = layer._buffers[GLOBAL_SCALE]
+        if is_traced():
+            data, scale, global_scale = map(for_reading, (data, scale, global_scale))
+        else:  # the same, without three calls
+            data, scale = getattr(data, "alias", data), getattr(scale, "alias", scale)
+            global_scale = getattr(global_scale, "alias", global_scale)
         return stored.from_stored(data, scale, global_scale, self.format, self.padding)
 
     def linear(self, layer: Layer, weight: Any, bias: Tensor | None, input: Tensor) -> Tensor:
@@ -134,9 +141,14 @@ class PackedHolder(Holder):
             state, keys = layer.__dict__, self.keys  # a Module's attributes are slow to read
             parameters = state["_parameters"]
             if state["activations"] is None and "bias" in parameters:
-                tensors = [input, parameters[keys.data], parameters[keys.scale]]
-                if (global_scale := state["_buffers"][GLOBAL_SCALE]) is not None:
-                    tensors.append(global_scale)
+                data, scale = parameters[keys.data], parameters[keys.scale]
+                global_scale = state["_buffers"][GLOBAL_SCALE]
+                if type(data) is type(scale) is StoredBits:
+                    data, scale = data.alias, scale.alias
+                tensors = [input, data, scale]
+                if global_scale is not None:
+                    is_protected = type(global_scale) is StoredBits
+                    tensors.append(global_scale.alias if is_protected else global_scale)
                 if (bias := parameters["bias"]) is not None:
                     tensors.append(bias)
                 key = self._kind, input.numel(), global_scale is None, bias is None
@@ -161,15 +173,15 @@ class PackedHolder(Holder):
         self.check(layer)
         parts = self.parts(layer)
         # Not the Parameters themselves, which could later move away from the global scale.
-        data, scale = map(Tensor.detach, parts[:2])
-        return stored.from_stored(data, scale, parts[2], self.format, self.padding)
+        data, scale = map(unprotected, parts[:2])
+        return stored.from_stored(data, scale, for_reading(parts[2]), self.format, self.padding)
 
     def weight(self, layer: Layer) -> Tensor:
         if torch.compiler.is_compiling():
             return self._dequantize(layer)
         shape = (*self.stack_shape(layer), layer.out_features, layer.in_features)
         like = torch.empty(shape, dtype=self.dtype, device="meta")
-        device = layer._parameters[self.keys.data].device
+        device = for_reading(layer._parameters[self.keys.data]).device
         return ReadOnlyWeight(like, device, MethodType(self._dequantize, layer))
 
     def set_weight(self, layer: Layer, value: Tensor) -> None:
@@ -181,7 +193,7 @@ class PackedHolder(Holder):
         raise RuntimeError(READ_ONLY)
 
     def stack_shape(self, layer: Layer) -> tuple[int, ...]:
-        return tuple(layer._parameters[self.keys.data].shape[:-2])
+        return tuple(for_reading(layer._parameters[self.keys.data]).shape[:-2])
 
     def redraw(self, layer: Layer, draw: Conversion) -> None:
         shape, device = layer.packed.shape, self.parts(layer)[0].device
@@ -201,15 +213,12 @@ class PackedHolder(Holder):
     def convert(self, layer: Layer, fn: Conversion, apply: Callable[[Conversion], Any]) -> None:
         def keeping_bits(tensor: Tensor) -> Tensor:
             """`Module.type` casts integers too."""
-            if type(tensor) is StoredParameter:  # torch could make no new Parameter of it
-                tensor = Tensor.detach(tensor)
             result = fn(tensor)
             is_cast = result.dtype != tensor.dtype and not tensor.is_floating_point()
             return tensor.to(result.device) if is_cast else result
 
         data, _, global_scale = self.parts(layer)
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=data.device)).dtype
-        self._unprotect(layer)
         apply(keeping_bits)
         # torch moves a Parameter in place and replaces a buffer, which would undo part of a tie.
         new_data, _, moved = self.parts(layer)
@@ -220,22 +229,20 @@ class PackedHolder(Holder):
     def check(self, layer: Layer) -> None:
         """A tensor may have been cast, or its storage freed. Products check for themselves."""
         dtypes, tensors = self._dtypes(layer), layer._parameters | layer._buffers
-        for name, tensor in tensors.items():
-            if tensor is not None:
-                if tensor.dtype != dtypes.get(name, tensor.dtype):
-                    raise stored.was_cast(f"values in {name}", tensor, dtypes[name])
-                require_memory(name, tensor)
-        # Do this before the tensors are handed out. After that, a further reference to their
-        # storage may be the caller's, and no longer shows that the memory is borrowed.
-        borrowing.unmark_unshared(tensors.values())
-
-    def metadata(self, layer: Layer) -> dict[str, Any]:
-        return {stored.IN_FEATURES: layer.in_features}
+        with without_subclass_torch_function():  # for speed: an `Embedding` checks at each call
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    if tensor.dtype != dtypes.get(name, tensor.dtype):
+                        raise stored.was_cast(f"values in {name}", tensor, dtypes[name])
+                    require_memory(name, tensor)
+            # Do this before the tensors are handed out. After that, a further reference to their
+            # storage may be the caller's, and no longer shows that the memory is borrowed.
+            borrowing.unmark_unshared(tensors.values())
 
     def before_loading(
         self, layer: Layer, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
     ) -> dict[str, Any]:
-        entries, keys = self._checked_entries(layer, state, prefix, metadata), self.keys
+        entries, keys = self._checked_entries(layer, state, prefix), self.keys
         if metadata.get("assign_to_params_buffers"):
             kept = overwriting.to_keep(entries, keys, self.format)
             # A state of Parameters, from `keep_vars=True`, ties the layer to their owner.
@@ -251,7 +258,8 @@ class PackedHolder(Holder):
                 overwriting.ready_bias(layer)
         for name in entries.keys() & layer._buffers.keys():
             overwriting.ready_buffer(layer, keys, name, entries[name])
-        self._unprotect(layer)
+        if keys.data in entries:  # states of version 1 lack the mark
+            entries |= self._mark(layer, entries[keys.data])
         return state | {prefix + name: value for name, value in entries.items()}
 
     def after_loading(self, layer: Layer) -> None:
@@ -265,6 +273,8 @@ class PackedHolder(Holder):
             self.tie(layer, first)
         else:  # the id is of a Parameter that has gone
             _unpickled[id(data)] = layer
+        for name, mark in self._mark(layer, data).items():
+            layer._buffers.setdefault(name, mark)
         borrowing.mark_borrowed([*self.parts(layer), layer._parameters.get("bias")])
         self._protect(layer)
         wrap_methods()
@@ -289,12 +299,11 @@ class PackedHolder(Holder):
         for tensor in self._integer_tensors(layer):
             protect(tensor)
 
-    def _unprotect(self, layer: Layer) -> None:
-        for tensor in self._integer_tensors(layer):
-            unprotect(tensor)
+    def _mark(self, layer: Layer, codes: Tensor) -> dict[str, Tensor]:
+        return stored.row_length_mark(layer.in_features, self.format, codes.device)
 
     def _checked_entries(
-        self, layer: Layer, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
+        self, layer: Layer, state: dict[str, Any], prefix: str
     ) -> dict[str, Tensor]:
         keys, (data, scale, _) = self.keys, self.parts(layer)
         shapes = {
@@ -307,6 +316,6 @@ class PackedHolder(Holder):
         for name, value in entries.items():
             require_memory(prefix + name, value)
         if (codes := entries.get(keys.data)) is not None:
-            lengths = layer.in_features, metadata.get(stored.IN_FEATURES)
+            lengths = layer.in_features, stored.saved_row_length(state, prefix)
             stored.check_row_length(prefix + keys.data, codes, self.format, *lengths)
         return entries

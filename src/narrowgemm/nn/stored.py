@@ -14,12 +14,13 @@ from torch import Tensor
 from narrowgemm.formats import codec
 from narrowgemm.formats.format import Format, element_of
 from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble, linear_scale
-from narrowgemm.operands.stored_bits import PLAIN_TYPES
+from narrowgemm.operands.stored_bits import NO_AVERAGE, PLAIN_TYPES, StoredBits
 from narrowgemm.torch_internals import assert_tensor_metadata
 
 GLOBAL_SCALE = "global_scale"
-# In the metadata of a state_dict. Shapes do not give K where a row's last byte is padded.
-IN_FEATURES = "in_features"
+# Shapes do not give K where a row's last bytes are padded. Such a layer has a buffer whose name is
+# this and then K. Its value is never read. Unlike a state_dict's metadata, a key survives any file.
+IN_FEATURES = "in_features_"
 # What the keys of a weight start with, in this layout and in those of other libraries.
 _WEIGHT_PREFIXES = ("weight", "scale", "input_scale")
 
@@ -36,6 +37,20 @@ def keys_for(weights: Format, activations: Format | None) -> Keys:
     element, block, scale = weights._spelling.split(":")
     suffix = "" if activations is None else "_" + activations._spelling.replace(":", "_")
     return Keys(f"weight_{element}", f"scale_{block}_{scale}", f"input_scale{suffix}")
+
+
+def row_length_mark(k: int, format: Format, device: torch.device) -> dict[str, Tensor]:
+    """The buffer that `IN_FEATURES` describes, if rows of this length need it."""
+    if k % element_of(format).pack_codes == 0:
+        return {}
+    return {f"{IN_FEATURES}{k}": torch.zeros((), dtype=torch.uint8, device=device)}
+
+
+def saved_row_length(state: Mapping[str, Tensor], prefix: str) -> int | None:
+    """The K that one module's keys give, if they do."""
+    start = prefix + IN_FEATURES
+    endings = (key.removeprefix(start) for key in state if key.startswith(start))
+    return next((int(each) for each in endings if each.isdecimal()), None)
 
 
 def scale_dtype(format: Format) -> torch.dtype:
@@ -118,6 +133,8 @@ def checked_entries(
         elif not isinstance(value, Tensor):
             raise ValueError(f"{key} is a {type(value).__name__}; expected a tensor")
         elif dtypes[name] == torch.int32 and value.dtype == torch.float32:
+            if type(value) is StoredBits:  # it holds the bits as a number, and not their value
+                raise ValueError(f"{key} was computed from stored bits, and {NO_AVERAGE}")
             entries[name] = as_bits(value)
         elif value.dtype == dtypes[name]:
             entries[name] = value
@@ -135,8 +152,8 @@ def check_row_length(key: str, data: Tensor, format: Format, k: int, saved_k: in
 
     Args:
         k: the module's.
-        saved_k: that of the metadata, which safetensors and a rebuilt dict do not keep. Without
-            it, a longer row shows as codes where this module has the zeros that pad a row.
+        saved_k: that of the state's keys. Rows without padding have none, nor has any state of
+            version 1. A longer row then shows as codes where this module has padding.
     """
     if saved_k not in (None, k):
         raise ValueError(f"{key} was saved with in_features={saved_k}; expected {k}")

@@ -24,7 +24,6 @@ from narrowgemm.nn.settings import Settings
 from narrowgemm.operands.call import check_operand, check_wide
 from narrowgemm.operands.scaled_tensor import ScaledTensor
 from narrowgemm.ops.quantization import quantize
-from narrowgemm.torch_internals import state_dict_metadata
 
 
 class Weighted(Module):
@@ -255,7 +254,6 @@ class Weighted(Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         self._holder.check(self)
-        state_dict_metadata(destination, prefix).update(self._holder.metadata(self))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(

@@ -2,7 +2,7 @@
 
 from narrowgemm.enums import ScaleType
 from narrowgemm.formats.format import Format, block_sides
-from narrowgemm.operands.scaled_tensor import ScaledTensor
+from narrowgemm.operands.scaled_tensor import ScaledTensor, mark_rows_decided_scale
 
 
 def shared_scale(format: Format, has_global_scale: bool = False) -> str | None:
@@ -21,6 +21,12 @@ def shared_scale(format: Format, has_global_scale: bool = False) -> str | None:
     return None
 
 
+def with_origin_of_scale(result: ScaledTensor, has_global_scale: bool) -> ScaledTensor:
+    """Marks what has just been quantised, since its parts do not show where a scale came from."""
+    is_shared = shared_scale(result.format, has_global_scale)
+    return mark_rows_decided_scale(result) if is_shared else result
+
+
 def require_own_scales(
     argument: str, format: Format, static_scale: str | None = None, has_static_scale: bool = False
 ) -> None:
@@ -37,7 +43,7 @@ def require_own_scales(
 
 
 def require_tokens_quantized_apart(a: object) -> None:
-    """For a product's `a`, or a list of them. Only `quantize` knows where a scale came from."""
+    """For a product's `a`, or a list of them."""
     for each in a if isinstance(a, (list, tuple)) else [a]:
         if isinstance(each, ScaledTensor) and each._rows_decided_scale:
             require_own_scales("a", each.format, "a calibrated global_scale in quantize")

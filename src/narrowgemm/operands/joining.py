@@ -14,7 +14,9 @@ from narrowgemm.operands.scaled_tensor import (
     assemble,
     broadcastable,
     linear_scale,
+    mark_rows_decided_scale,
     require_parts,
+    with_readable_parts,
 )
 
 
@@ -38,6 +40,8 @@ def cat(operands: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
     _check_shapes(operands, except_axis=axis)
     if len(operands) == 1:
         return first
+    are_marked = any(operand._rows_decided_scale for operand in operands)
+    operands = _readable(operands)
     block = 1 if axis < -2 else block_sides(first.format)[axis]
     _check_seams(
         operands, axis, block or (element_of(first.format).pack_codes if axis == -1 else 1)
@@ -51,6 +55,8 @@ def cat(operands: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
     padding = -sum(operand.shape[-1] for operand in operands) if axis == -1 else -first.shape[-1]
     padding %= element_of(first.format).pack_codes
     joined = assemble(data, scale, first.format, global_scale, ScaleLayout.linear.value, padding)
+    if are_marked:
+        mark_rows_decided_scale(joined)
     return joined.with_scale_layout(first.scale_layout)
 
 
@@ -69,7 +75,11 @@ def stack(operands: Sequence[ScaledTensor], dim: int = 0) -> ScaledTensor:
         raise ValueError(
             f"dim is {dim}; expected a leading axis, from 0 to {max(first.ndim - 2, 0)}"
         )
-    return cat([_with_unit_axis(operand, axis) for operand in operands], axis)
+    return cat([_with_unit_axis(operand, axis) for operand in _readable(operands)], axis)
+
+
+def _readable(operands: Sequence[ScaledTensor]) -> list[ScaledTensor]:
+    return [with_readable_parts(f"operands[{i}]", each) for i, each in enumerate(operands)]
 
 
 def _check_alike(operands: Sequence[ScaledTensor]) -> ScaledTensor:
@@ -172,4 +182,6 @@ def _with_unit_axis(operand: ScaledTensor, axis: int) -> ScaledTensor:
     wider = assemble(
         data, scale, operand.format, global_scale, ScaleLayout.linear.value, operand._padding
     )
+    if operand._rows_decided_scale:
+        mark_rows_decided_scale(wider)
     return wider.with_scale_layout(operand.scale_layout)

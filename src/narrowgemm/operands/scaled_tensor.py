@@ -1,8 +1,10 @@
 """`ScaledTensor`: codes, their scales and their format, in one object."""
 
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +22,9 @@ from narrowgemm.formats.format import (
     from_spelling,
     scale_grid,
 )
+from narrowgemm.formats.readable import readable
 from narrowgemm.operands import indexing
+from narrowgemm.operands.stored_bits import for_reading
 from narrowgemm.torch_internals import pytree
 
 
@@ -67,7 +71,7 @@ class ScaledTensor:
         scale_layout: str = "linear",
         shape: Sequence[int] | None = None,
     ) -> None:
-        format = as_format(format)
+        format, data, scale = as_format(format), for_reading(data), for_reading(scale)
         codec.check_packed("data", data, element_of(format))
         layouts.check_layout("scale_layout", scale_layout, format)
         padding = 0 if shape is None else _padding_for(shape, data, format)
@@ -113,43 +117,29 @@ class ScaledTensor:
         """
         if dtype not in (*PLAIN_DTYPES, torch.float64):
             raise wrong_dtype("dequantize's result", dtype, (*PLAIN_DTYPES, torch.float64))
-        require_parts("ScaledTensor", self)
-        working = torch.float64 if dtype == torch.float64 else torch.float32
-        values = torch.atleast_2d(codec.decode(self.data, self.format.element))
-        rows, length = values.shape[-2], self.shape[-1]
-        block_rows, block_columns = block_sides(self.format)
-        scales = codec.scale_values(linear_scale(self), self.format.scale).to(working)
-        if block_rows > 1:
-            scales = scales.repeat_interleave(block_rows, -2)[..., :rows, :]
-        if self.global_scale is not None:
-            scales = scales * broadcastable(self.global_scale, values.ndim)
-        if block_columns:
-            scales = scales.repeat_interleave(block_columns, -1)[..., :length]
-        return codec.saturating_cast(values[..., :length] * scales, dtype).reshape(self.shape)
+        return dequantized(with_readable_parts("ScaledTensor", self), dtype)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "ScaledTensor":
         """The same values on another device."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"device is {device}; expected a device. Use dequantize({device})")
-        require_parts("ScaledTensor", self)
-        place = torch.device(device)
-        moved = [part.to(place, non_blocking=non_blocking) for part in tensors_of(self)]
-        return _derived(self, from_tensors(moved, context_of(self)))
+        place, parts = torch.device(device), readable(named_parts("ScaledTensor", self))
+        moved = [part.to(place, non_blocking=non_blocking) for part in parts]
+        return _moved(self, from_tensors(moved, context_of(self)))
 
     def with_scale_layout(self, scale_layout: str) -> "ScaledTensor":
         """The same codes, with the scales laid out as "linear" or "swizzled"."""
         layouts.check_layout("scale_layout", scale_layout, self.format)
         if scale_layout == self.scale_layout:
             return self
-        require_parts("ScaledTensor", self)
-        scale = linear_scale(self).view(torch.uint8)
+        scale = linear_scale(with_readable_parts("ScaledTensor", self)).view(torch.uint8)
         if scale_layout == ScaleLayout.swizzled:
             scale = layouts.swizzle(scale)
         else:
             scale = (scale[0] if self.ndim == 1 else scale).contiguous()
         scale = scale.view(self.scale.dtype)
         parts = self.data, scale, self.format, self.global_scale
-        return _derived(self, assemble(*parts, scale_layout, self._padding))
+        return _moved(self, assemble(*parts, scale_layout, self._padding))
 
     def narrow(self, dim: int, start: int, length: int) -> "ScaledTensor":
         """A view of part of one axis, which must not cut a block. Swizzled scales are copied."""
@@ -167,7 +157,8 @@ class ScaledTensor:
         indexing.check_cut(self.format, size, start, start + length, block or element.pack_codes)
         first = element.row_bytes(start)
         data = self.data[..., first : first + element.row_bytes(length)]
-        scale = linear_scale(self)
+        is_copied = self.scale_layout == ScaleLayout.swizzled
+        scale = linear_scale(with_readable_parts("ScaledTensor", self) if is_copied else self)
         if block:
             scale = scale.narrow(-1, ceil_div(start, block), ceil_div(length, block))
         return _like(self, data, scale, self.global_scale, -length % element.pack_codes)
@@ -179,6 +170,8 @@ class ScaledTensor:
             return self
         require_parts("ScaledTensor", self)
         indexing.check_rows_keep_their_scales(self.format, indices)
+        if self.scale_layout == ScaleLayout.swizzled or any(map(torch.is_tensor, indices)):
+            self = with_readable_parts("ScaledTensor", self)  # otherwise it only makes views
         data = self.data.view(torch.uint8)[indices].view(self.data.dtype)
         global_scale = self.global_scale
         if global_scale is not None and global_scale.ndim:
@@ -199,6 +192,8 @@ class ScaledTensor:
 
 Operand = ScaledTensor | Tensor
 Context = tuple[Format, str, int]
+# What a weight's checkpoint held beside it. See `checkpoint/companions.py`.
+COMPANIONS = weakref.WeakKeyDictionary[ScaledTensor, Any]()
 
 
 def assemble(
@@ -213,6 +208,24 @@ def assemble(
     operand = object.__new__(ScaledTensor)
     _fill(operand, data, scale, format, global_scale, scale_layout, padding)
     return operand
+
+
+def dequantized(operand: ScaledTensor, dtype: torch.dtype) -> Tensor:
+    """`ScaledTensor.dequantize`, without checks."""
+    working = torch.float64 if dtype == torch.float64 else torch.float32
+    element = element_of(operand.format)
+    codes = codec.unpack(operand.data.view(torch.uint8), element)
+    values = torch.atleast_2d(codec.code_values(codes, element))
+    rows, length = values.shape[-2], operand.shape[-1]
+    block_rows, block_columns = block_sides(operand.format)
+    scales = codec.scale_values(linear_scale(operand), operand.format.scale).to(working)
+    if block_rows > 1:
+        scales = scales.repeat_interleave(block_rows, -2)[..., :rows, :]
+    if operand.global_scale is not None:
+        scales = scales * broadcastable(operand.global_scale, values.ndim)
+    if block_columns:
+        scales = scales.repeat_interleave(block_columns, -1)[..., :length]
+    return codec.saturating_cast(values[..., :length] * scales, dtype).reshape(operand.shape)
 
 
 def mark_rows_decided_scale(operand: ScaledTensor) -> ScaledTensor:
@@ -232,6 +245,17 @@ def require_parts(argument: str, operand: ScaledTensor) -> None:
     require_memory(f"{argument}.scale", operand.scale)
     if operand.global_scale is not None:
         require_memory(f"{argument}.global_scale", operand.global_scale)
+
+
+def named_parts(argument: str, operand: ScaledTensor) -> dict[str, Tensor]:
+    names = [f"{argument}.{part}" for part in ("data", "scale", "global_scale")]
+    return dict(zip(names, tensors_of(operand), strict=False))
+
+
+def with_readable_parts(argument: str, operand: ScaledTensor) -> ScaledTensor:
+    """`require_parts` for code that reads the parts itself, and that may be compiled."""
+    parts = readable(named_parts(argument, operand))
+    return _derived(operand, from_tensors(parts, context_of(operand)))
 
 
 def check_parts_fit(argument: str, operand: ScaledTensor) -> None:
@@ -328,6 +352,13 @@ def _like(
 
 def _derived(source: ScaledTensor, result: ScaledTensor) -> ScaledTensor:
     return mark_rows_decided_scale(result) if source._rows_decided_scale else result
+
+
+def _moved(source: ScaledTensor, result: ScaledTensor) -> ScaledTensor:
+    """`result` is still the same weight."""
+    if not torch.compiler.is_compiling() and source in COMPANIONS:
+        COMPANIONS[result] = COMPANIONS[source]
+    return _derived(source, result)
 
 
 def _padding_for(shape: Sequence[int], data: Tensor, format: Format) -> int:

@@ -1,98 +1,202 @@
-"""Keeps a moving average of a model from changing a packed module's integer tensors.
+"""Keeps an average of a model's tensors from changing a packed module's integers.
 
-Those integers are codes, or the bits of floats. `AveragedModel` and its hand-written kin compute
-`decay * p + (1 - decay) * q` in floats and copy that back. The copy truncates, so the codes of a
-frozen weight would drift downwards. So these tensors, and what `detach()` gives of them, get a
-`copy_` that takes no floats.
-
-The methods are set on each tensor. A subclass would add a lookup of `__torch_function__` to every
-call of a method, which slows a small product by a tenth, and torch.compile takes none for a buffer.
+Those integers are codes, or the bits of floats. A moving average computes
+`decay * p + (1 - decay) * q` in floats and turns that back into integers. That truncates, so the
+codes of a frozen weight would drift downwards. Once it is integers again, nothing can tell such an
+average from a new weight, so `StoredBits` follows it from the start.
 """
 
-import weakref
+import functools
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn import Parameter
 
+from narrowgemm.torch_internals import (
+    is_dynamo_imported,
+    is_exporting,
+    is_traced,
+    mark_as_parameter,
+    pytree,
+    without_subclass_torch_function,
+)
+
+NO_AVERAGE = (
+    "a packed weight's codes and scales are bit patterns, so their sum or average is not that of "
+    "two weights. Average only the floating-point tensors of a model, and copy the others"
+)
 # An average of equal numbers comes out within a few roundings of them.
 _ROUNDINGS = 4
-_METHODS = ("copy_", "detach", "__deepcopy__", "__getstate__")
+# The steps of an average, by their names in torch without the underscores at either end.
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "byte", "int", "long"}
+_COPIES = {"detach", "clone", "cpu", "cuda", "contiguous", "pin_memory"}
+_VIEWS = {"getitem", "view", "view_as", "reshape", "reshape_as", "flatten", "unsqueeze", "squeeze"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide", "lerp", "addcmul", "addcdiv"}
+_ROUNDING = {"round", "floor", "ceil", "trunc", "clamp", "clip", "floordiv", "floor_divide"}
+_OF_ONE_TENSOR = _CASTS | _COPIES | _VIEWS | _ROUNDING | {"sum", "mean"}
+_OF_SEVERAL = _ARITHMETIC | {"stack", "cat"}
+# Those that an average starts with. torch.compile cannot read a function's name.
+_FIRST_STEPS = (
+    *(Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul, Tensor.sub, Tensor.__sub__),
+    *(Tensor.float, Tensor.double, Tensor.to, Tensor.detach, Tensor.clone, torch.stack),
+)
 
 
-class StoredParameter(Parameter):
-    """A Parameter that also guards `p.data.copy_(...)`. It is pickled as a plain Parameter.
+class StoredBits(Tensor):
+    """An integer tensor of a packed module, or what a step of an average has made of one.
 
-    `data` is a property, so only a subclass can intercept it, and a subclass slows every call. A
-    moving average starts as a deep copy of its model, so only deep copies get this class.
+    Floats of this class cannot become integers, and two integers of it cannot be added. Any other
+    operation, such as a bitwise one or a view as another dtype, gives a plain tensor. So does
+    unpickling.
+
+    Attributes:
+        alias: a plain tensor over the same memory, which follows this one when it moves. Products
+            read it, since `__torch_function__` takes microseconds. Compiled graphs read it too,
+            since they fail on their first run if an input is of such a subclass.
     """
+
+    alias: Tensor
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False, **attributes: Any) -> Any:
+        """Makes a Parameter. accelerate calls the class of a Parameter to replace it."""
+        return protect(Parameter(unprotected(data), requires_grad))
+
+    # These two move the tensor, so its alias must follow even if `__torch_function__` is off.
 
     @property
     def data(self) -> Tensor:
-        return _with_methods(super().data, self)
+        if is_dynamo_compiling():  # where torch's own would be a plain tensor
+            return self
+        with without_subclass_torch_function():
+            return protect(super().data)
 
     @data.setter
     def data(self, value: Tensor) -> None:
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        protect(self)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        return protect(super().set_(*args, **kwargs))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not is_dynamo_compiling():
+            # Importing Dynamo takes seconds, and until then nothing can be compiled.
+            run = _run_uncompiled() if is_dynamo_imported() else _run
+            with without_subclass_torch_function():
+                return run(func, args, kwargs)
+        if func in _FIRST_STEPS:  # a graph cannot follow an average, so this makes it run eagerly
+            raise RuntimeError(NO_AVERAGE)
+        if not is_exporting():  # a program holds the module's own tensors
+            args, kwargs = pytree.tree_map_only(StoredBits, lambda bits: bits.alias, (args, kwargs))
+        with without_subclass_torch_function():
+            return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(_plain_twin(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return StoredBits(self.clone()) if isinstance(self, Parameter) else self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain_twin(self).__reduce_ex__(protocol)
+
+
+# torch shares a GPU's tensor with another process only if its exact class is registered.
+ForkingPickler.register(StoredBits, lambda bits: reduce_tensor(_plain_twin(bits)))
 
 # Types whose values are just their memory, unlike a DTensor or a tracer's stand-in.
-PLAIN_TYPES = (Tensor, Parameter, StoredParameter)
+PLAIN_TYPES = (Tensor, Parameter, StoredBits)
 
 
-def protect(tensor: Tensor) -> None:
+def protect(tensor: Tensor) -> Tensor:
     """In place, so that whatever is tied to it stays tied."""
+    if type(tensor) is Parameter:
+        mark_as_parameter(tensor)
     if type(tensor) in PLAIN_TYPES:
-        _with_methods(tensor, None)
-
-
-def unprotect(tensor: Tensor) -> None:
-    """`torch.utils.swap_tensors` refuses a tensor that its own methods refer to."""
-    for name in _METHODS:
-        vars(tensor).pop(name, None)
-
-
-def _with_methods(tensor: Tensor, source: Tensor | None) -> Tensor:
-    """`source` has the same memory, and stands in once `tensor` has gone, as in `p.data.copy_`."""
-    if torch.compiler.is_compiling():
-        return tensor
-    reference = weakref.ref(tensor)  # a cycle would keep its memory until the next collection
-
-    def own() -> Any:
-        return source if (alive := reference()) is None else alive
-
-    def copy_(other: Any, non_blocking: bool = False) -> Tensor:
-        return _copy(own(), other, non_blocking)
-
-    vars(tensor).update(
-        copy_=copy_,
-        detach=lambda: _with_methods(Tensor.detach(own()), own()),
-        # Copies and pickles leave these methods behind.
-        __deepcopy__=lambda memo: _deep_copy(own()),
-        __getstate__=dict,
-    )
+        tensor.__class__ = StoredBits
+        vars(tensor)["alias"] = unprotected(tensor)
     return tensor
 
 
-def _deep_copy(tensor: Tensor) -> Tensor:
-    copy = tensor.clone()
-    return StoredParameter(copy, requires_grad=False) if isinstance(tensor, Parameter) else copy
+def unprotected(tensor: Tensor) -> Tensor:
+    """`tensor.detach()`, but never a `StoredBits`."""
+    with without_subclass_torch_function():
+        return tensor.detach()
 
 
-def _copy(bits: Tensor, other: Any, non_blocking: bool) -> Tensor:
-    """`bits.copy_(other)`, for an integer tensor of a packed module.
+def for_reading(tensor: Any) -> Any:
+    """What to compute with at once. Most tracers know a module's tensor only as that object."""
+    if type(tensor) is not StoredBits:
+        return tensor
+    is_compiled = is_dynamo_compiling() and not is_exporting()
+    return tensor.alias if is_compiled or not is_traced() else tensor
 
-    Floats that equal `bits` within rounding, as an average of equal weights does, are ignored. Any
-    other floats raise.
-    """
-    if bits.is_floating_point() or not (isinstance(other, Tensor) and other.is_floating_point()):
-        return Tensor.copy_(bits, other, non_blocking)
-    tolerance = _ROUNDINGS * torch.finfo(other.dtype).eps
-    if not (bits.is_meta or torch.allclose(other, bits.to(other), rtol=tolerance, atol=0)):
-        raise RuntimeError(
-            "floats cannot be copied into a packed weight's codes or scales, which are bit "
-            "patterns: their average is not the average of two weights. Average only the "
-            "floating-point tensors of a model, and copy the others"
-        )
-    return bits
+
+def _plain_twin(bits: StoredBits) -> Tensor:
+    plain = unprotected(bits)
+    return Parameter(plain, requires_grad=False) if isinstance(bits, Parameter) else plain
+
+
+@functools.cache
+def _run_uncompiled() -> Callable[..., Any]:
+    """Where compiled code falls back to eager, torch.compile tries each function that it calls."""
+    return torch.compiler.disable(_run)
+
+
+def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    name = func.__name__.strip("_")
+    if not args:
+        return func(**kwargs)
+    first = args[0]
+    if name == "foreach_copy":
+        for pair in zip(first, args[1], strict=True):
+            _run(Tensor.copy_, pair, kwargs)
+        return first
+    if name in ("copy", "setitem") and len(args) > 1:
+        value = args[1 if name == "copy" else 2]
+        if _is_float(value) and not _is_float(first) and StoredBits in (type(first), type(value)):
+            _require_unchanged(first if name == "copy" else first[args[1]], value)
+            return first if name == "copy" else None
+    sources = _sources(name, args)
+    if name == "add" and len(sources) > 1 and not any(map(_is_float, sources)):
+        raise RuntimeError(NO_AVERAGE)
+    result = func(*args, **kwargs)
+    if result is first and type(first) is StoredBits:
+        protect(first)  # its alias needs the new shape, after such a step as `resize_`
+    if not (sources and isinstance(result, Tensor)):
+        return result
+    if name == "view" and any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
+        return result
+    if _is_float(sources[0]) and not _is_float(result) and result.dtype != torch.bool:
+        raise RuntimeError(NO_AVERAGE)
+    # A sum over a whole tensor, such as a checksum, is on its way to no weight.
+    is_summary = name in ("sum", "mean") and len(args) + len(kwargs) == 1
+    return protect(result) if type(result) is Tensor and not is_summary else result
+
+
+def _sources(name: str, args: Any) -> list[Tensor]:
+    """The `StoredBits` whose values go into the result, if `name` may be a step of an average."""
+    operands: Any = ()
+    if name in _OF_ONE_TENSOR:
+        operands = args[:1]
+    elif name in _OF_SEVERAL:
+        operands = args[0] if isinstance(args[0], list | tuple) else args
+    return [each for each in operands if type(each) is StoredBits]
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _require_unchanged(bits: Tensor, floats: Tensor) -> None:
+    """An average of equal weights is that weight, so writing it back has nothing to do."""
+    tolerance = _ROUNDINGS * torch.finfo(floats.dtype).eps
+    if not (bits.is_meta or torch.allclose(floats, bits.to(floats), rtol=tolerance, atol=0)):
+        raise RuntimeError(NO_AVERAGE)

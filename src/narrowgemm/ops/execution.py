@@ -19,6 +19,7 @@ from torch import Tensor
 from narrowgemm.backends.base import Kernel, Launch, ListLaunch
 from narrowgemm.dispatch import Forms, choose
 from narrowgemm.errors import bytes_spanned, has_memory
+from narrowgemm.formats.format import Format
 from narrowgemm.formats.rules import as_rule, output_rule
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.addresses import LinearLaunch, addresses_of
@@ -26,6 +27,7 @@ from narrowgemm.operands.aliasing import apartness_test, check_aliasing
 from narrowgemm.operands.cache_key import key_and_tensors
 from narrowgemm.operands.call import Call, Result, check, check_list, with_out
 from narrowgemm.operands.epilogue import NO_EPILOGUE
+from narrowgemm.operands.invariance import with_origin_of_scale
 from narrowgemm.operands.normal_form import normalize
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor, check_parts_fit
 from narrowgemm.ops import planning
@@ -43,7 +45,6 @@ _plans_lock = threading.Lock()
 _keeps_plans = ContextVar("keeps_plans", default=True)
 # Unbound, since looking up a method is slow where the tensors are of several types.
 _address, _offset, _storage = Tensor.data_ptr, Tensor.storage_offset, Tensor.untyped_storage
-_nbytes = torch.UntypedStorage.nbytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +70,14 @@ class Output:
             assert isinstance(call.out, Tensor) and isinstance(written, Tensor)
             torch.autograd.graph.increment_version(call.out)
             return call.out if self.in_place else call.out.copy_(written)
-        if call.epilogue.out_format is None or self.fused:
-            return written
         format = planning.out_format_of(call)
-        assert format is not None and isinstance(written, Tensor)
+        if format is None:
+            return written
+        if isinstance(written, Tensor):
+            written = self._quantized(call, written, format)
+        return with_origin_of_scale(written, call.epilogue.out_global_scale is not None)
+
+    def _quantized(self, call: Call, written: Tensor, format: Format) -> ScaledTensor:
         global_scale = planning.out_global_scale_of(call, self.result)
         rule, layout = as_rule(output_rule(format), format), call.epilogue.out_scale_layout
         return quantize(
@@ -141,7 +146,7 @@ def run_directly(call: Call, source: Tensor | None, recorder: Recorder) -> Opera
             for index, element_size, span, misalignment in memory:
                 x = tensors[index]
                 if (
-                    _nbytes(_storage(x)) < _offset(x) * element_size + span
+                    len(_storage(x)) < _offset(x) * element_size + span
                     or _address(x) % ALIGNMENT != misalignment
                 ):
                     break
@@ -206,7 +211,7 @@ def repeat_layer(
             for index, element_size, span in memory:
                 x = tensors[index]
                 offset = _offset(x)
-                if _nbytes(_storage(x)) < (offset * element_size + span if offset else span):
+                if len(_storage(x)) < (offset * element_size + span if offset else span):
                     return None
             out: Tensor = fresh()
             launch_at(*map(_address, tensors), _address(out))

@@ -13,6 +13,7 @@ from narrowgemm.errors import UnsupportedError
 from narrowgemm.formats.format import element_of
 from narrowgemm.operands.call import Call, Result, c_of, check, check_list
 from narrowgemm.operands.epilogue import NO_EPILOGUE
+from narrowgemm.operands.invariance import with_origin_of_scale
 from narrowgemm.operands.scaled_tensor import Operand, from_tensors
 from narrowgemm.ops import autograd, execution, gradients, planning
 from narrowgemm.ops.flattening import flatten
@@ -53,9 +54,8 @@ def through_operator(
             continue
         count = len(tensors) // (len(calls) - len(delivered))
         padding = -result.shape[-1] % element_of(format).pack_codes
-        delivered.append(
-            from_tensors(tensors[:count], (format, call.epilogue.out_scale_layout, padding))
-        )
+        scaled = from_tensors(tensors[:count], (format, call.epilogue.out_scale_layout, padding))
+        delivered.append(with_origin_of_scale(scaled, call.epilogue.out_global_scale is not None))
         tensors = tensors[count:]
     return delivered
 

@@ -11,8 +11,8 @@ from narrowgemm.formats.rules import as_rule
 from narrowgemm.operands.call import LONGEST_AXIS, check_groups, check_wide, is_too_long
 from narrowgemm.operands.epilogue import check_scale_number
 from narrowgemm.operands.groups import Groups
-from narrowgemm.operands.invariance import shared_scale
-from narrowgemm.operands.scaled_tensor import ScaledTensor, from_tensors, mark_rows_decided_scale
+from narrowgemm.operands.invariance import with_origin_of_scale
+from narrowgemm.operands.scaled_tensor import ScaledTensor, from_tensors
 from narrowgemm.ops.operator import Operator, are_plain
 from narrowgemm.passes import quantize as quantize_pass
 from narrowgemm.torch_internals import is_traced
@@ -70,7 +70,7 @@ def quantize(
     else:
         padding = -x.shape[-1] % element_of(format).pack_codes
         result = from_tensors(_QUANTIZE.dispatch(*arguments), (format, scale_layout, padding))
-    return mark_rows_decided_scale(result) if shared_scale(format, given is not None) else result
+    return with_origin_of_scale(result, given is not None)
 
 
 def _check_values(x: Tensor, groups: Groups | None) -> None:

@@ -17,6 +17,7 @@ from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import block_sides, element_of, scale_grid
 from narrowgemm.nn.stored import GLOBAL_SCALE
 from narrowgemm.nn.weighted import Weighted, packed_holder
+from narrowgemm.operands.stored_bits import for_reading, unprotected
 
 N_AXIS, K_AXIS = -2, -1
 
@@ -72,10 +73,10 @@ def distribute(
     def distributed(name: str, tensor: Tensor) -> DTensor:
         if name not in divided:  # a broadcast writes in place, and the memory may be borrowed
             return distribute_tensor(
-                tensor.detach().clone(), mesh, [Replicate()], src_data_rank=source
+                unprotected(tensor).clone(), mesh, [Replicate()], src_data_rank=source
             )
         axis, length = divided[name]
-        whole = padded(Tensor.detach(tensor), axis, length * mesh.size())
+        whole = padded(unprotected(tensor), axis, length * mesh.size())
         return distribute_tensor(whole, mesh, [Shard(axis % whole.ndim)], src_data_rank=source)
 
     for name, parameter in list(module.named_parameters(recurse=False)):
@@ -93,4 +94,4 @@ def padded(tensor: Tensor, axis: int, size: int) -> Tensor:
 
 
 def local(tensor: Any) -> Any:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local() if isinstance(tensor, DTensor) else for_reading(tensor)

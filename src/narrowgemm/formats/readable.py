@@ -1,0 +1,57 @@
+"""`require_memory` for the plain PyTorch code that torch.compile traces.
+
+A storage can be freed after tracing, so the check must be an operator in the graph. A compiler
+keeps no order but that of data. So the operator returns a zero, on which each read then depends.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from narrowgemm.errors import require_memory
+from narrowgemm.torch_internals import is_exporting
+
+_LIBRARY = torch.library.Library("narrowgemm", "FRAGMENT")
+_LIBRARY.define("require_memory(str names, Tensor[] tensors) -> Tensor")
+
+
+def readable(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    """The tensors, to be read in place of the given ones, which an error calls by their keys."""
+    zero = zero_once_checked(tensors)
+    return [each if zero is None else _after(zero, each) for each in tensors.values()]
+
+
+def zero_once_checked(tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """A scalar in a compiled graph. Otherwise None, since the check is already done."""
+    # An exported program stays plain PyTorch, and a subclass such as DTensor has no such operator.
+    are_plain = all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors.values())
+    if is_dynamo_compiling() and are_plain and not is_exporting():
+        detached = [each.detach() for each in tensors.values()]
+        zero: Tensor = torch.ops.narrowgemm.require_memory(" ".join(tensors), detached)
+        return zero
+    for name, tensor in tensors.items():
+        require_memory(name, tensor)
+    return None
+
+
+def _after(zero: Tensor, tensor: Tensor) -> Tensor:
+    """Subtracting zero keeps the sign of a zero, which adding it would not."""
+    if tensor.element_size() > 1:
+        return tensor - zero
+    return (tensor.view(torch.uint8) - zero).view(tensor.dtype)  # narrow floats have no arithmetic
+
+
+def _check(names: str, tensors: list[Tensor]) -> Tensor:
+    for name, tensor in zip(names.split(), tensors, strict=True):
+        require_memory(name, tensor)
+    return _zero(names, tensors)
+
+
+def _zero(names: str, tensors: list[Tensor]) -> Tensor:
+    return tensors[0].new_zeros((), dtype=torch.uint8)
+
+
+_LIBRARY.impl("require_memory", _check, "CompositeExplicitAutograd")
+torch.library.register_fake("narrowgemm::require_memory", _zero, lib=_LIBRARY)
