@@ -302,14 +302,14 @@ def test_awqs_factors_unpack_only_the_layers_that_have_them(tmp_path, layers):
     assert_near(text_logits(ng.from_pretrained(tmp_path / "b")), text_logits(reference))
 
 
-def test_joined_layers_keep_their_global_scales_and_cannot_be_saved_with_two(tmp_path):
+def test_joined_layers_keep_their_global_scales_through_saving(tmp_path):
     replica = Replica("minimax_m3", modelopt("NVFP4"), {"experts": NVFP4}, m3_views)
     reference, count = written(tmp_path / "a", replica)
     model = ng.from_pretrained(tmp_path / "a", "float32")
     assert packed_count(model) == count
     assert_near(text_logits(model), text_logits(reference))
-    with pytest.raises(CheckpointError, match=r"shared_experts.*rows differ in global scale"):
-        ng.save_pretrained(model, tmp_path / "b", share_scales=False)
+    ng.save_pretrained(model, tmp_path / "b", share_scales=False)
+    assert_near(text_logits(ng.from_pretrained(tmp_path / "b")), text_logits(reference))
 
 
 def test_a_table_in_shards_under_one_scale_stays_packed(tmp_path):

@@ -140,7 +140,10 @@ def _outputs(
         tensor, stack, packing = tensors[name], role.stack, role.packing
         assert packing is not None
         site = Site(role.module, role.matrix)
-        if stack is None:
+        if halves := view.stored_halves(role.module):
+            matrix = _Matrix((tensor,), False, experts.GATE_AND_UP, site, packing)
+            yield from ((half, _Output(matrix, projection)) for projection, half in halves.items())
+        elif stack is None:
             yield name, _Output(_Matrix((tensor,), role.transposed, None, site, packing))
         elif role.member is not None:
             wanted = [role.member._replace(projection=each) for each in stack.projections]

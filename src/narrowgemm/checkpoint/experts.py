@@ -44,6 +44,10 @@ class Stack(NamedTuple):
         return slice(index * count // parts, (index + 1) * count // parts)
 
 
+# A dense layer that holds gate and up as one matrix.
+GATE_AND_UP = Stack((GATE, UP))
+
+
 def as_member(name: str) -> Member | None:
     """Reads a name as that of an expert's projection.
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from narrowgemm import conventions
-from narrowgemm.checkpoint.contents import OPENS, Contents, Outcome, PackedLayer, Verdict
+from narrowgemm.checkpoint.contents import OPENS, Contents, Loader, Outcome, PackedLayer, Verdict
 from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.shards import Stored
@@ -36,9 +36,20 @@ class ModelView:
         """Adds the tied weights that are not stored, since a mix of formats may untie them."""
         return dict(tensors)
 
-    def with_stacks(self, tensors: Mapping[str, Stored], options: Options) -> dict[str, Stored]:
-        """Where the model rearranges tensors into a stack that is to be packed, that stack."""
+    def with_rearranged(
+        self, tensors: Mapping[str, Stored], options: Options, loader: Loader | None
+    ) -> dict[str, Stored]:
+        """Where the model rearranges tensors into weights that are to be packed, those weights.
+
+        Args:
+            loader: one that must open the output. For a server, a dense matrix that the model
+                splits or transposes stays as it is stored, in float.
+        """
         return dict(tensors)
+
+    def stored_halves(self, layer: str) -> Mapping[str, str]:
+        """The names of gate and up, if checkpoints hold a dense layer of the model as those two."""
+        return {}
 
     def saved_names(
         self, tensors: Mapping[str, Stored], roles: Mapping[str, Role]

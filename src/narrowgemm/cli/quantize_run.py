@@ -66,7 +66,7 @@ def run(job: Job) -> dict[str, Any]:
         view, note = _ask_transformers(reader)
         tensors = view.with_ties(tensors)
     with parsing():
-        tensors = view.with_stacks(tensors, options)
+        tensors = view.with_rearranged(tensors, options, job.loader)
         roles = plan(tensors, view.roles(tensors, options), options)
     left = {name: role.left_because for name, role in roles.items() if role.left_because}
     with handling_files(), contextlib.ExitStack() as work:

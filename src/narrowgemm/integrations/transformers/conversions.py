@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.integrations.transformers.internals import (
     WeightConverter,
     WeightRenaming,
@@ -41,6 +42,19 @@ class Derivation:
             converter.add_tensor(self.name, source, pattern, functools.partial(read, source))
         results = converter.convert(self.name, model=model, config=model.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+
+
+@dataclass(frozen=True)
+class Derived(Stored):
+    """A tensor as the model holds it, which is made from its stored `sources` at each read."""
+
+    sources: Mapping[str, Stored] = field(compare=False)
+    derivation: Derivation = field(compare=False)
+    model: PreTrainedModel = field(compare=False)
+
+    def read(self) -> Tensor:
+        results = self.derivation.run(self.model, lambda name: self.sources[name].read())
+        return results[self.name].contiguous()
 
 
 def derivations(

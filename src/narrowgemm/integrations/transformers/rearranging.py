@@ -6,7 +6,7 @@ learn where each row goes, transformers' own conversion is run on the rows' numb
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,7 +17,8 @@ from narrowgemm.checkpoint.experts import row_format, stacks_for
 from narrowgemm.checkpoint.packed import PackedWeight
 from narrowgemm.checkpoint.reader import Entry
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.integrations.transformers.conversions import Derivation
+from narrowgemm.integrations.transformers.conversions import Derivation, Derived
+from narrowgemm.integrations.transformers.internals import dot_natural_key
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.integrations.transformers.sources import Source
 
@@ -85,6 +86,34 @@ def rearranged_stacks(
             yield list(group), stacks
 
 
+def rearranged_layers(
+    tensors: Mapping[str, Stored], skeleton: Skeleton
+) -> Iterator[tuple[list[str], dict[str, Stored]]]:
+    """As `rearranged_stacks`, for the weights of dense layers. These may be transposed too."""
+    for group in _groups(tensors, skeleton):
+        sources, like = {name: tensors[name] for name in group}, tensors[next(iter(group))]
+        derivation = _derivation(sources, skeleton)
+        place = skeleton.place_of_own(derivation.name)
+        if place is None or skeleton.layers[place.module].experts:
+            continue
+        empty = {name: torch.empty(each.shape, device="meta") for name, each in sources.items()}
+        origin = sources, derivation, skeleton.model
+        yield (
+            list(group),
+            {
+                name: Derived(name, like.version, like.dtype, tuple(result.shape), 0, *origin)
+                for name, result in derivation.run(skeleton.model, empty.__getitem__).items()
+            },
+        )
+
+
+def _derivation(names: Collection[str], skeleton: Skeleton) -> Derivation:
+    own, converter = skeleton.conversion_of(next(iter(names)))
+    assert converter is not None
+    ordered = sorted(names, key=dot_natural_key)
+    return Derivation(own, converter, {name: skeleton.renamed(name)[1] for name in ordered})
+
+
 def _groups(entries: Mapping[str, Entry], skeleton: Skeleton) -> list[dict[str, Entry]]:
     """The entries that are converted together, unless they are simply stacked as experts."""
     groups: dict[str, dict[str, Entry]] = defaultdict(dict)
@@ -110,9 +139,7 @@ def _follow_rows(weights: Mapping[str, _Kind], skeleton: Skeleton) -> dict[Place
         count += len(numbers)
         # A row that is cut or transposed loses its second column, the complement of the first.
         numbered[name] = torch.stack([numbers, ~numbers], -1).view(*weight.shape[:-1], 2)
-    own, converter = skeleton.conversion_of(next(iter(weights)))
-    assert converter is not None
-    derivation = Derivation(own, converter, {name: skeleton.renamed(name)[1] for name in weights})
+    derivation = _derivation(weights, skeleton)
     try:
         results = derivation.run(skeleton.model, lambda name: numbered[name].clone())
     except Exception:  # a conversion that needs real weights may raise anything

@@ -23,6 +23,7 @@ from narrowgemm.nn import stored
 from narrowgemm.nn.experts import Experts
 from narrowgemm.nn.migration import holds_own_codes
 from narrowgemm.nn.weighted import Weighted, packed_holder
+from narrowgemm.operands.stored_bits import unprotected
 
 _SCALE = ".weight_scale"
 _STACKS = ("gate_up", "down")  # the layers inside `Experts`
@@ -46,8 +47,11 @@ def as_state_dict(
     vars(state).update(getattr(given, "__dict__", {}))  # torch keeps its metadata there
     weights: dict[str, _Weight] = {}
     for stem in [key.removesuffix(_SCALE) for key in given if key.endswith(_SCALE)]:
-        if place := skeleton.place(f"{stem}.weight"):
+        half = skeleton.half(f"{stem}.weight")
+        if place := Place(half[0], 0) if half else skeleton.place(f"{stem}.weight"):
             name, layer, rows = _rows_of(model, place, stem)
+            if half:
+                rows = experts.GATE_AND_UP.rows(half[1], layer.out_features)
             if name not in weights:
                 weights[name] = _Weight(layer)
             weights[name].take(state, stem, place.member.expert if place.member else 0, rows)
@@ -84,7 +88,7 @@ class _Weight:
                 "Load the folder with narrowgemm.from_pretrained"
             )
         self._data, self._scale = [
-            Tensor.detach(each).to("cpu", copy=True).view(-1, *each.shape[-2:])
+            unprotected(each).to("cpu", copy=True).view(-1, *each.shape[-2:])
             for each in (data, scale)
         ]
         self._global = _spread(global_scale, self._data.shape[:2])
@@ -158,7 +162,7 @@ def _spread(bits: Tensor | None, shape: torch.Size) -> Tensor | None:
     """A scale that may be shared along its last axes, with an element for each place."""
     if bits is None:
         return None
-    values = stored.as_floats("scales", Tensor.detach(bits).cpu())
+    values = stored.as_floats("scales", unprotected(bits).cpu())
     return values.flatten().repeat_interleave(shape.numel() // values.numel()).view(shape)
 
 

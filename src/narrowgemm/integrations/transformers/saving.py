@@ -101,6 +101,8 @@ def write_model(
 ) -> None:
     """`save_pretrained`. With `keeps_adapter`, one that is in the folder stays, and must fit."""
     skeleton = Skeleton(type(model), model.config)
+    if wanted == Loader.transformers:
+        skeleton.keep_whole()
     packed = {
         name: module
         for name, module in model.named_modules(remove_duplicate=False)
@@ -114,8 +116,8 @@ def write_model(
         carried = carried_for(model, skeleton)
         entries, own_scales = _float_entries(model, skeleton, packed), set()
         for module_name, module in _without_followers(packed, skeleton, offloaded).items():
-            for place, entry in _packed_entries(module_name, module, carried):
-                entries[name := skeleton.stored_name(place)] = entry._replace(layer=module)
+            for name, entry in _packed_entries(module_name, module, skeleton, carried):
+                entries[name] = entry._replace(layer=module)
                 if OWN_SCALE in vars(module):
                     own_scales.add(name.removesuffix(".weight"))
         if carried is not None:
@@ -170,7 +172,14 @@ def _float_entries(model: PreTrainedModel, skeleton: Skeleton, packed: Packed) -
             raise CheckpointError(fault)
         if tensor.is_meta:
             raise CheckpointError(f"{key!r} cannot be saved: it is on the meta device")
-    stored = internals.revert_weight_conversion(skeleton.model, state)
+    # Where some parts of a stored matrix are packed, the others cannot be joined into it again.
+    apart = {
+        name: state.pop(name)
+        for parts in skeleton.split_weights()
+        if not parts <= state.keys()
+        for name in parts & state.keys()
+    }
+    stored = internals.revert_weight_conversion(skeleton.model, state) | apart
     return {name: _Entry(tensor.detach) for name, tensor in stored.items()}
 
 
@@ -214,13 +223,17 @@ def _layers_of(module: Dense | Experts) -> tuple[Dense | GroupedLinear, ...]:
 
 
 def _packed_entries(
-    name: str, module: Dense | Experts, carried: Carried | None
-) -> Iterator[tuple[Place, _Entry]]:
+    name: str, module: Dense | Experts, skeleton: Skeleton, carried: Carried | None
+) -> Iterator[tuple[str, _Entry]]:
+    """Under their stored names."""
     declared = carried.inputs if carried and OWN_INPUTS not in vars(module) else {}
     if isinstance(module, Dense):
         own = declared.get(f"{name}.weight") if isinstance(module, Linear) else None
         inputs = _inputs(module.activations, module.input_scale, own)
-        yield Place(name, 0), _Entry(lambda: module.packed, *inputs)
+        if name not in skeleton.halves:
+            yield skeleton.stored_name(Place(name, 0)), _Entry(lambda: module.packed, *inputs)
+        for projection, half in skeleton.halves.get(name, {}).items():
+            yield half, _Entry(functools.partial(_half, module, projection), *inputs)
         return
     for index, stack in enumerate(experts.stacks_for(module.activation)):
         layer = _layers_of(module)[index]
@@ -231,7 +244,11 @@ def _packed_entries(
                 member = Member(name, expert, projection)
                 inputs = _inputs(layer.activations, scale, declared.get(member.name))
                 read = functools.partial(_projection, layer, stack, member)
-                yield Place(name, index, member), _Entry(read, *inputs)
+                yield skeleton.stored_name(Place(name, index, member)), _Entry(read, *inputs)
+
+
+def _half(layer: Dense, projection: str) -> ScaledTensor:
+    return experts.split(layer.packed, experts.GATE_AND_UP)[projection]
 
 
 def _projection(layer: Dense | GroupedLinear, stack: experts.Stack, member: Member) -> ScaledTensor:

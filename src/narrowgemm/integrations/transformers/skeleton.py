@@ -2,19 +2,20 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from narrowgemm.checkpoint.experts import Member, as_member, stacks_for
+from narrowgemm.checkpoint.experts import GATE_AND_UP, Member, as_member, stacks_for
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.shards import Stored
-from narrowgemm.conventions import DOWN
+from narrowgemm.conventions import DOWN, GATE_UP
 from narrowgemm.integrations.transformers.configs import blaming, model_class_and_config
+from narrowgemm.integrations.transformers.conversions import Derivation, Derived
 from narrowgemm.integrations.transformers.internals import (
     ConversionOps,
     Transpose,
@@ -127,6 +128,37 @@ class Skeleton:
         names = revert_weight_conversion(self.model, weights)
         return {place: name for name in names if (place := self.place(name))}
 
+    @functools.cached_property
+    def halves(self) -> dict[str, dict[str, str]]:
+        """For each dense layer that transformers joins from gate and up: their stored names."""
+        found = {}
+        for name in filter(lambda name: name.endswith(f".{GATE_UP}"), self.layers):
+            own = f"{name}.weight"
+            stored = revert_weight_conversion(self.model, {own: self.state[own]})
+            halves = {each.split(".")[-2]: each for each in stored}
+            if tuple(halves) == GATE_AND_UP.projections:
+                found[name] = halves
+        return found
+
+    def keep_whole(self) -> None:
+        """Writes those layers as the model holds them, which only transformers' loader reads."""
+        self.halves = {}
+
+    def half(self, name: str) -> tuple[str, str] | None:
+        """The layer and the projection, if the stored weight is one of `halves`."""
+        module, projection = self.own_name(name)[0].removesuffix(".weight"), name.split(".")[-2]
+        return (module, projection) if projection in self.halves.get(module, ()) else None
+
+    def split_weights(self) -> Iterator[set[str]]:
+        """Each set of dense layers' weights that transformers splits from one stored matrix."""
+        dense = (f"{name}.weight" for name, layer in self.layers.items() if not layer.experts)
+        stored = revert_weight_conversion(self.model, {own: self.state[own] for own in dense})
+        for name in stored:
+            own, converter = self.conversion_of(name)
+            if converter and len(converter.target_patterns) > 1:
+                derivation = Derivation(own, converter, {name: self.renamed(name)[1]})
+                yield set(derivation.run(self.model, stored.__getitem__))
+
     def why_unpackable(self, name: str) -> str:
         own, rearranged = self.own_name(name)
         module = own.rpartition(".")[0]
@@ -137,11 +169,10 @@ class Skeleton:
     def roles(self, tensors: Mapping[str, Stored], options: Options) -> dict[str, Role]:
         """For packing a float checkpoint as `quantize_model` would its model. A bias has none."""
         stored_names = {}
-        for name in tensors:
+        for name, tensor in tensors.items():
             place = self.place(name) if name.endswith(".weight") else None
-            stored_names[
-                place.member.name if place and place.member else self.own_name(name)[0]
-            ] = name
+            own = place.member.name if place and place.member else self.own_name(name)[0]
+            stored_names[own] = next(iter(tensor.sources)) if isinstance(tensor, Derived) else name
         selection = select_layers(self.model, options, stored_names)
         packings = {
             name: each for layer, each in selection.packings.items() for name in layer.names

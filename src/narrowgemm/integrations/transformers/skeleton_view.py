@@ -11,16 +11,16 @@ from dataclasses import dataclass
 import torch
 
 from narrowgemm.checkpoint import compressed
-from narrowgemm.checkpoint.contents import Contents, PackedLayer, Verdict, verdict_from
+from narrowgemm.checkpoint.contents import Contents, Loader, PackedLayer, Verdict, verdict_from
 from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.model_view import ModelView
-from narrowgemm.checkpoint.planning import Role
+from narrowgemm.checkpoint.planning import Role, plan
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.conventions import DOWN, RECASTING_MODEL_TYPES
 from narrowgemm.formats.format import NVFP4, element_of, scale_grid
 from narrowgemm.integrations.transformers import internals
-from narrowgemm.integrations.transformers.rearranging import rearranged_stacks
+from narrowgemm.integrations.transformers.rearranging import rearranged_layers, rearranged_stacks
 from narrowgemm.integrations.transformers.skeleton import Place, Skeleton
 from narrowgemm.nn.block_diagonal import is_block_diagonal
 from narrowgemm.nn.options import Options
@@ -68,6 +68,9 @@ class SkeletonView(ModelView):
             Place(member.module, int(member.projection == DOWN), member)
         )
 
+    def stored_halves(self, layer: str) -> Mapping[str, str]:
+        return self.skeleton.halves.get(layer, {})
+
     def with_ties(self, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         skeleton, added = self.skeleton, {}
         stored = {skeleton.own_name(name)[0]: tensor for name, tensor in tensors.items()}
@@ -78,11 +81,18 @@ class SkeletonView(ModelView):
                     added[own] = stored[own] = _Tied.of(own, stored[other])
         return {**tensors, **added}
 
-    def with_stacks(self, tensors: Mapping[str, Stored], options: Options) -> dict[str, Stored]:
-        result = dict(tensors)
-        found = list(rearranged_stacks(tensors, self.skeleton))
-        stacks = {name: stack for _, each in found for name, stack in each.items()}
-        roles = self.roles(result | stacks, options) if found else {}
+    def with_rearranged(
+        self, tensors: Mapping[str, Stored], options: Options, loader: Loader | None
+    ) -> dict[str, Stored]:
+        result, skeleton = dict(tensors), self.skeleton
+        if loader == Loader.transformers:
+            skeleton.keep_whole()
+        found = list(rearranged_stacks(tensors, skeleton))
+        for names, each in rearranged_layers(tensors, skeleton):
+            if loader not in (Loader.vllm, Loader.sglang) or skeleton.half(names[0]):
+                found.append((names, each))
+        weights = {name: weight for _, each in found for name, weight in each.items()}
+        roles = plan(weights, self.roles(result | weights, options), options) if found else {}
         for names, each in found:
             if any(roles[name].packing for name in each):
                 for name in names:
@@ -133,7 +143,11 @@ class SkeletonView(ModelView):
     def split_layers(self, contents: Contents) -> list[str]:
         customary = self.skeleton.customary_names
         dense = self._dense(contents).items()
-        split = [layer.name for own, layer in dense if Place(own, 0) not in customary]
+        split = [
+            layer.name
+            for own, layer in dense
+            if Place(own, 0) not in customary and not self.skeleton.half(f"{layer.name}.weight")
+        ]
         # The servers take experts one by one for a model whose checkpoints hold plain stacks.
         plain = {place[:2] for place in customary}
         for name in contents.packed:
@@ -240,7 +254,11 @@ class SkeletonView(ModelView):
     def _dense(self, contents: Contents) -> dict[str, PackedLayer]:
         """The packed layers that are modules of the model, by the model's names."""
         places = ((self._place(name), layer) for name, layer in contents.packed.items())
-        return {place.module: layer for place, layer in places if place and not place.member}
+        dense = {place.module: layer for place, layer in places if place and not place.member}
+        for name, layer in contents.packed.items() if self.skeleton.halves else ():
+            if half := self.skeleton.half(f"{name}.weight"):
+                dense.setdefault(half[0], layer)
+        return dense
 
     def _fused_experts(self, contents: Contents) -> list[PackedLayer]:
         places = ((self._place(name), layer) for name, layer in contents.packed.items())

@@ -16,6 +16,7 @@ from narrowgemm.checkpoint.planning import Role
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.integrations.transformers import internals
+from narrowgemm.integrations.transformers.conversions import Derived
 from narrowgemm.integrations.transformers.devices import Devices
 from narrowgemm.integrations.transformers.float_part import load_floats
 from narrowgemm.integrations.transformers.loading import without_progress_bars
@@ -44,6 +45,7 @@ def open_streamed(
     layers: dict[str, dict[int, _Parts]] = defaultdict(lambda: defaultdict(list))
     placement = place_entries(reader, skeleton)
     floats = {name: entry for name, entry in placement.floats.items() if name in tensors}
+    floats |= {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Derived)}
     packed = {name: role for name, role in roles.items() if role.packing}
     for name, role in (skeleton.roles(tensors, Options()) | packed).items():
         if role.packing and role.module not in tied_layers:
