@@ -36,16 +36,12 @@ DEVICE void run_main_loop(Accumulators& acc, OperandPipelines& pipelines, const 
   }
 }
 
-// For a tile that stream-K shares. Returns whether this block owns it, and so now has the whole
-// sum.
-DEVICE bool share_accumulators(Accumulators& acc, const StreamK& plan, const Task& task) {
-  if (warp_uniform(task.k_block_begin) > 0) {
-    Slot<CONSUMER_THREADS>(plan, task.slot, cluster_rank()).fill(acc);
-    return false;
-  }
+// For a tile that stream-K shares. Its owner then has the whole sum.
+DEVICE void share_accumulators(Accumulators& acc, const StreamK& plan, const Task& task) {
+  if (warp_uniform(task.k_block_begin) > 0)
+    return Slot<CONSUMER_THREADS>(plan, task.slot, cluster_rank()).fill(acc);
   FOR_ROLLED (int helper = 0; helper < plan.helpers; ++helper)
     Slot<CONSUMER_THREADS>(plan, task.slot + helper * plan.tiles, cluster_rank()).add_to(acc);
-  return true;
 }
 
 // In ping-pong, the two consumers take alternate tasks from the same pipelines. Each starts its
@@ -68,7 +64,7 @@ DEVICE void run_consumer(const WgmmaArguments& launch) {
     run_main_loop(acc, pipelines, args, task, epilogue.rescaler);
     if (WGMMA.consumers > 1 && threadIdx.x % 32 == 0) mbarrier_arrive(position.processed());
     if constexpr (WGMMA.stream_k)
-      if (warp_uniform(task.slot) >= 0 && !share_accumulators(acc, launch.stream_k, task)) return;
+      if (warp_uniform(task.slot) >= 0) share_accumulators(acc, launch.stream_k, task);
     // Copy the tile's coordinates into registers, unless the epilogue's code needs them all. It
     // then reads the task in shared memory.
     const WorkTile in_registers = task.tile;

@@ -104,13 +104,13 @@ DEVICE void multiply_subtile(float* acc, float (&partial)[SUBTILE_N / 2], bool a
 template <int SUBTILES>
 DEVICE void multiply_subtiles(Accumulators& acc, OperandPipelines& pipelines, const Arguments& args,
                               const Task& task) {
-  const int steps = task.k_blocks();
-  if (steps <= 0) return;
+  if (task.k_blocks() <= 0) return;
   TokenPipeline& pipeline = pipelines.tokens;  // which is the weights' too: see JOINT_PIPELINE
   const u32 token_start = warp_uniform(descriptor_start(SHARED.tokens.offset) +
                                        consumer_thread() / 128 * (64 * 128 / 16));
   u32 stage = warp_uniform(pipeline.stage);
-  const int first_step = SPLITS_K || WGMMA.stream_k ? task.k_block_begin : 0;
+  const int first_step = SPLITS_K || WGMMA.stream_k ? warp_uniform(task.k_block_begin) : 0;
+  const int end_step = warp_uniform(task.k_block_end);
   // Working these addresses out takes longer than a wgmma group can hide, so they are kept, unless
   // a second M subtile needs the registers.
   const ScaleRows kept_rows(args, task.tile, SUBTILES);
@@ -122,11 +122,11 @@ DEVICE void multiply_subtiles(Accumulators& acc, OperandPipelines& pipelines, co
   // The four steps that share a load of scales are unrolled. In a rolled loop, each step would hold
   // a predicated use of `next_scales`, and even that waits for the load.
   constexpr int UNROLL = SCALES_VARY_ALONG_K ? 4 : 1;
-  FOR_ROLLED (int done = 0; done < steps; done += UNROLL) {
+  FOR_ROLLED (int done = first_step; done < end_step; done += UNROLL) {
     Factors factors[M_SUBTILES];
     combine_scales(factors, next_scales, SUBTILES);
     FOR_UNROLLED (int step = 0; step < UNROLL; ++step) {
-      if (step && done + step >= steps) break;
+      if (step && done + step >= end_step) break;
       const u64 tokens = wgmma_descriptor(token_start + stage * (SHARED.tokens.stride / 16));
       const u64 codes = wgmma_descriptor(descriptor_start(SHARED.codes.offset) +
                                          stage * (SHARED.codes.stride / 16));
@@ -139,8 +139,8 @@ DEVICE void multiply_subtiles(Accumulators& acc, OperandPipelines& pipelines, co
           const auto prepare_next_step = [&] {
             if (is_last) pipeline.advance(), stage = warp_uniform(pipeline.stage);
             // The branch also keeps ptxas from moving these loads up between the four wgmma.
-            if (is_last && SCALES_VARY_ALONG_K && !step && done + UNROLL < steps)
-              next_scales = StepScales(args, rows(), first_step + done + UNROLL, SUBTILES);
+            if (is_last && SCALES_VARY_ALONG_K && !step && done + UNROLL < end_step)
+              next_scales = StepScales(args, rows(), done + UNROLL, SUBTILES);
           };
           const auto release_stage = [&] {
             if (is_last) release_tokens(empty);

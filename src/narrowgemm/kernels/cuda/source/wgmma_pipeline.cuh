@@ -128,6 +128,8 @@ DEVICE void publish_each_task(const WgmmaArguments& launch, Visit visit) {
         task.k_block_begin = k_blocks * rank / CLUSTER_SIZE,
         task.k_block_end = k_blocks * (rank + 1) / CLUSTER_SIZE;
       if (!task.tile.live_rows) task.k_block_end = task.k_block_begin;  // it only writes zeros
+      // A helper of stream-K stores no rows. A branch around its epilogue would cost registers.
+      if (WGMMA.stream_k && task.k_block_begin) task.tile.rows = 0;
       task.width = width_for(task.tile.live_rows * MATH.rows_per_token);
     }
     tasks.wait_until_empty();

@@ -55,9 +55,11 @@ class Slot {
   static constexpr int ACCUMULATORS = BLOCK_M * BLOCK_N / THREADS;
 
   DEVICE Slot(const StreamK& plan, int index, int rank) {
-    u8* const start = plan.slots + i64(index * TILE.multicast + rank) * BYTES;
-    flag = (u64*)start + threadIdx.x / 32;
-    values = (float4*)(start + FLAG_BYTES) + threadIdx.x;
+    // The thread's offsets are added before the base, or they would be hoisted out of the loop over
+    // tasks, into registers that the main loop needs.
+    const u32 start = (index * TILE.multicast + rank) * BYTES;
+    flag = (u64*)(plan.slots + (start + threadIdx.x / 32 * 8));
+    values = (float4*)(plan.slots + (start + FLAG_BYTES + threadIdx.x * 16));
   }
 
   DEVICE void fill(const float (&acc)[ACCUMULATORS]) const {
