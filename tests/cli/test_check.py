@@ -4,6 +4,7 @@ import json
 import os
 import re
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,12 +14,18 @@ from typer.testing import CliRunner
 import narrowgemm as ng
 from narrowgemm import dispatch
 from narrowgemm.backends import eager
+from narrowgemm.bench.serving_set import DrawnLayer, Projection
+from narrowgemm.bench.setup import Setup
+from narrowgemm.cli import check as command
+from narrowgemm.cli import check_speed
 from narrowgemm.cli.app import app
-from narrowgemm.diagnostics import coverage, isolation
+from narrowgemm.diagnostics import coverage, functions, isolation
+from narrowgemm.diagnostics.privacy import anonymized
 from narrowgemm.diagnostics.specs import Arrangement, Size
 from narrowgemm.diagnostics.trials import EPILOGUES
+from narrowgemm.formats.format import MXFP4, NVFP4
 from narrowgemm.hardware.architectures import ARCHITECTURES
-from narrowgemm.ops import execution
+from narrowgemm.ops import execution, gradients
 
 HOPPER, CPU = ng.Target("sm_90"), torch.device("cpu")
 
@@ -111,11 +118,131 @@ def test_a_broken_kernel_is_reported_and_the_rest_still_run(spoil, words, small,
     monkeypatch.setattr(dispatch, "BACKEND_NAMES", (*dispatch.BACKEND_NAMES, Broken.name))
     monkeypatch.setattr(execution, "_plans", {})
     monkeypatch.setattr(coverage, "_ALIGNED", Size(9, 32, 64))
+    monkeypatch.setattr(command, "function_trials", lambda formats: [])
     done = check("-f", "nvfp4")
     text = done.stdout
     assert done.exit_code == 1 and all(word in text for word in words), text
     assert re.search(f"{first.name} +not run: needs .*\n.*\n{last.name} +right in all", text)
     assert f"torch {torch.__version__}" in text and "Please report" in text
+
+
+@pytest.mark.parametrize("trial", functions.function_trials(), ids=lambda t: f"{t.subject} {t}")
+def test_right_functions_pass(trial):
+    assert trial.fault(CPU) is None
+
+
+def one_code_off(x, format, **options):
+    packed = ng.quantize(x, format, **options)
+    packed.data.view(torch.uint8)[7, 3] ^= 2
+    return packed
+
+
+def huge_scales(x, format, **options):
+    """Each value is the nearest under its scale: zero."""
+    packed = ng.quantize(x * 64, format, **options)
+    return replaced(packed, data=torch.zeros_like(packed.data))
+
+
+def dropped_choice(x, gate_up, down, ids, weights):
+    ids = ids.clone()
+    ids[1, 1] = -1
+    return ng.moe(x, gate_up, down, ids, weights)
+
+
+def kept_bad_id(x, gate_up, down, ids, weights):
+    return ng.moe(x, gate_up, down, ids.clamp(min=0), weights)
+
+
+def halved_gradient_of_weights(x, gate_up, down, ids, weights):
+    return ng.moe(x, gate_up, down, ids, (weights + weights.detach()) / 2)
+
+
+@pytest.mark.parametrize(
+    ("trial", "name", "broken", "words"),
+    [
+        (functions.QuantizeTrial(NVFP4), "quantize", one_code_off, "worst is at [7, 6]"),
+        (functions.QuantizeTrial(NVFP4), "quantize", huge_scales, "of their norm"),
+        (functions.MoeTrial(MXFP4, 150), "moe", dropped_choice, "In the result"),
+        (functions.MoeTrial(NVFP4, 3), "moe", kept_bad_id, "In the result"),
+        (functions.MoeTrial(MXFP4, 9, True), "moe", dropped_choice, "gradient of x"),
+        (functions.MoeTrial(MXFP4, 9, True), "moe", halved_gradient_of_weights, "topk_weights"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_broken_function_is_caught(trial, name, broken, words, monkeypatch):
+    monkeypatch.setattr(functions, name, broken)
+    assert words in trial.fault(CPU)
+
+
+def test_bytes_that_differ_from_a_cpus_are_caught(monkeypatch):
+    """The first call stands for a GPU whose quantiser follows another rule."""
+    rules = iter(["four_over_six", "amax"])
+    monkeypatch.setattr(
+        functions, "quantize", lambda x, format, **_: ng.quantize(x, format, scale_rule=next(rules))
+    )
+    fault = functions.QuantizeTrial(NVFP4).fault(CPU)
+    assert "A CPU writes other bytes for the codes and scales" in fault
+
+
+@pytest.mark.parametrize(
+    ("name", "operand"), [("gradient_of_a", "a"), ("gradient_of_b", "b"), ("sum_by_matrix", "bias")]
+)
+def test_a_broken_gradient_is_caught(name, operand, monkeypatch):
+    right = getattr(gradients, name)
+    monkeypatch.setattr(gradients, name, lambda *given: right(*given) * 1.01)
+    assert f"gradient of {operand}," in functions.GradientTrial(torch.bfloat16, 9).fault(CPU)
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """No products' trials, and a small layer to time."""
+    monkeypatch.setattr(
+        command, "cover", lambda kernel, *_: coverage.Coverage(kernel, [], "unasked")
+    )
+    monkeypatch.setitem(check_speed._LAYERS, "cpu", DrawnLayer(Projection("", 64, 128), (3,)))
+    monkeypatch.setattr(Setup, "limit", lambda *_: 1.0)
+
+
+def test_the_report_is_fenced_and_ends_with_the_speeds(brief):
+    done = check("-f", "nvfp4")
+    before, report, after = done.stdout.split("```")
+    assert (done.exit_code, before) == (0, "") and "paste" in after
+    assert re.search(r"quantize +right in all 2\nmoe +right in all 1\ngradients +right", report)
+    assert re.search(r"64 x 128.*\n.*\nnvfp4 +3 +[\d.]+ +[\d.]+x  (cpu|eager)", report)
+    assert json.loads(check("-f", "nvfp4", "--no-speed", "--json").stdout)["speed"] == []
+
+
+@pytest.mark.parametrize(("error", "status"), [(RuntimeError, 1), (torch.OutOfMemoryError, 0)])
+def test_a_failure_in_the_timing_is_reported(error, status, brief, monkeypatch):
+    monkeypatch.setattr(check_speed, "measure", mock.Mock(side_effect=error("no luck")))
+    done = check("-f", "fp8_row")
+    assert done.exit_code == status and f"{error.__name__}: no luck" in done.stdout
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]], ids=str)
+def test_a_failed_function_is_reported_without_the_users_name(options, brief, monkeypatch):
+    monkeypatch.setenv("HOME", "/srv/people/ada l")
+    monkeypatch.setenv("LOGNAME", "ada")
+    error = OSError("no /srv/people/ada l/.cache/x.so, nor /tmp/torchinductor_ada/y")
+    monkeypatch.setattr(functions, "moe", mock.Mock(side_effect=error))
+    done = check("-f", "nvfp4", *options)
+    assert done.exit_code == 1 and "microseconds" not in done.stdout
+    assert "OSError: no ~/.cache/x.so, nor /tmp/torchinductor_USER/y" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("torch 2.11 in '/opt/torch/lib'", "torch 2.11 in '/opt/USER/lib'"),
+        ("/home/bob/a and /Users/eve", "~/a and ~"),
+        (r"'C:\\Users\\bob\\a.dll'", r"'~\\a.dll'"),
+        ("/usr/lib/libtorch.so", "/usr/lib/libtorch.so"),
+    ],
+)
+def test_names_are_hidden_only_in_paths(text, expected, monkeypatch):
+    monkeypatch.setenv("HOME", "/")
+    monkeypatch.setenv("LOGNAME", "torch")
+    assert anonymized({"trials": [text, 3]}) == {"trials": [expected, 3]}
 
 
 class Stunt:
@@ -155,7 +282,9 @@ def test_a_lost_context_a_hang_and_a_crash_each_cost_one_trial(monkeypatch, capf
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("formats", [["-f", "nvfp4"], ["-f", "fp8_row"], []], ids=str)
+@pytest.mark.parametrize(
+    "formats", [["-f", "nvfp4"], ["-f", "fp8_row", "--no-speed"], ["--no-speed"]], ids=str
+)
 def test_every_kernel_of_this_gpu_passes(formats):
     done = check(*formats, device="cuda")
     assert done.exit_code == 0, done.output

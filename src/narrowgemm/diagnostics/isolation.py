@@ -10,16 +10,26 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from enum import auto
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from narrowgemm.diagnostics.trials import Trial
 from narrowgemm.enums import Choice
 
 # A process takes as long to start as a few compilations do.
 _TRIALS_PER_PROCESS = 9
 _PATIENCE_SECONDS = 120
+
+
+class AnyTrial(Protocol):
+    """It is hashable and can be pickled, and its `str` describes it."""
+
+    @property
+    def subject(self) -> str:
+        """The kernel or function that it tries."""
+
+    def fault(self, device: torch.device) -> str | None:
+        """What is wrong with the result, if anything."""
 
 
 class TrialStatus(Choice):
@@ -29,13 +39,13 @@ class TrialStatus(Choice):
 
 
 class TrialResult(NamedTuple):
-    trial: Trial
+    trial: AnyTrial
     status: TrialStatus
     message: str = ""
 
 
 def run_trials(
-    trials: Sequence[Trial],
+    trials: Sequence[AnyTrial],
     device: torch.device,
     processes: int,
     tell: Callable[[TrialResult], None],
@@ -48,7 +58,7 @@ def run_trials(
 
     ended = threading.Event()
 
-    def run_share(share: Sequence[Trial]) -> None:
+    def run_share(share: Sequence[AnyTrial]) -> None:
         while share and not ended.is_set():
             for outcome in _in_a_process(share, device):
                 tell(outcome)
@@ -63,7 +73,7 @@ def run_trials(
             ended.set()  # an interruption kills the processes, and none must take their place
 
 
-def _attempt(trial: Trial, device: torch.device) -> TrialResult:
+def _attempt(trial: AnyTrial, device: torch.device) -> TrialResult:
     try:
         fault = trial.fault(device)
     except Exception as error:
@@ -75,7 +85,7 @@ def _attempt(trial: Trial, device: torch.device) -> TrialResult:
     )
 
 
-def _in_a_process(trials: Sequence[Trial], device: torch.device) -> Iterator[TrialResult]:
+def _in_a_process(trials: Sequence[AnyTrial], device: torch.device) -> Iterator[TrialResult]:
     """Yields outcomes until a trial hangs, kills the process or loses its CUDA context."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
@@ -106,7 +116,7 @@ def _in_a_process(trials: Sequence[Trial], device: torch.device) -> Iterator[Tri
         receiver.close()
 
 
-def _serve(trials: Sequence[Trial], device: torch.device, sender: Connection) -> None:
+def _serve(trials: Sequence[AnyTrial], device: torch.device, sender: Connection) -> None:
     os.dup2(2, 1)  # what a trapping kernel prints must stay out of the report
     torch.set_num_threads(2)
     for trial in trials:

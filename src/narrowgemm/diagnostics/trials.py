@@ -55,6 +55,10 @@ class Trial:
     precision: str = "high"
     epilogue: str = "bf16 result"  # a key of EPILOGUES
 
+    @property
+    def subject(self) -> str:
+        return self.kernel
+
     def __str__(self) -> str:
         product = self.product
         words = [f"{kind_name(product.a)} x {kind_name(product.b)}"]
@@ -84,7 +88,7 @@ class Trial:
         dtype, epilogue = EPILOGUES[self.epilogue]
         if dtype is None or isinstance(epilogue.activation, Gated):
             return None
-        arguments = self._arguments(_gaussian_operand, "cpu")
+        arguments = self._arguments(gaussian_operand, "cpu")
         try:
             assert_gemm_close(self._run(arguments, device), **arguments, precision=self.precision)
         except AssertionError as error:
@@ -112,10 +116,10 @@ class Trial:
 
     def _run(self, arguments: dict[str, Any], device: torch.device) -> Any:
         epilogue = arguments["epilogue"]
-        moved = _moved(arguments, device)
-        moved["epilogue"] = replace(epilogue, c=_moved(epilogue.c, device))
+        moved = moved_to(arguments, device)
+        moved["epilogue"] = replace(epilogue, c=moved_to(epilogue.c, device))
         multiply: Any = gemm if _is_dense(arguments) else grouped_gemm
-        return _moved(multiply(**moved, **self._options()), torch.device("cpu"))
+        return moved_to(multiply(**moved, **self._options()), torch.device("cpu"))
 
     def _expectation(self, values: Tensor) -> Expectation:
         dtype, epilogue = EPILOGUES[self.epilogue]
@@ -133,7 +137,7 @@ class Trial:
         return Expectation(rounded.double(), torch.zeros_like(values), never)
 
 
-def _gaussian_operand(kind: Kind, shape: tuple[int, ...]) -> Operand:
+def gaussian_operand(kind: Kind, shape: tuple[int, ...]) -> Operand:
     values = torch.randn(shape) * (torch.rand(*shape[:-1], 1) + 0.25)
     if isinstance(kind, torch.dtype):
         return values.to(kind)
@@ -148,5 +152,5 @@ def _each(results: Any) -> list[Any]:
     return results if isinstance(results, list) else [results]
 
 
-def _moved(tree: Any, device: torch.device) -> Any:
+def moved_to(tree: Any, device: torch.device) -> Any:
     return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), tree)

@@ -127,6 +127,11 @@ def _underflow(operand: Operand, magnitudes: Tensor) -> Tensor:
 
 def _largest_scales(operand: ScaledTensor) -> Tensor:
     """Of each row, times any global scale."""
+    return scale_of_each(operand).abs().nan_to_num(0).amax(-1, keepdim=True)
+
+
+def scale_of_each(operand: ScaledTensor) -> Tensor:
+    """What multiplies each element, in float64."""
     ones = encode(torch.ones(operand.shape, device=operand.device), operand.format.element)
     unit = ScaledTensor(
         ones,
@@ -136,7 +141,7 @@ def _largest_scales(operand: ScaledTensor) -> Tensor:
         scale_layout=operand.scale_layout,
         shape=operand.shape,
     )
-    return reference.dequantize(unit).abs().nan_to_num(0).amax(-1, keepdim=True)
+    return reference.dequantize(unit)
 
 
 def _with_rounding(values: Tensor, bounds: Tensor, dtype: torch.dtype) -> Expectation:
