@@ -18,6 +18,7 @@ from narrowgemm.kernels.triton import launch
 from narrowgemm.kernels.triton.widen import widen
 from narrowgemm.operands.call import Call
 from narrowgemm.passes.epilogue import PendingScales, apply_epilogue_fused
+from narrowgemm.passes.global_scales import apply_excess, join
 from narrowgemm.passes.quantize import quantize
 from narrowgemm.passes.rebase import rebase, uncap
 from narrowgemm.passes.route import combine, route
@@ -42,7 +43,7 @@ def compile_instead_of_launching(arch):
     )
     # Servers watch for compilations through this hook, for which Triton serialises the constants.
     triton.knobs.runtime.jit_post_compile_hook = lambda **facts: None
-    ng.Target.of = staticmethod(lambda device: ng.Target(arch))
+    ng.Target.of = staticmethod(lambda device: ng.Target(arch, torch=str(torch.__version__)))
     return compiled
 
 
@@ -118,6 +119,8 @@ def passes():
         "widen": lambda: widen(weights, operand_spec(weights), x.to(BF16), False),
         "rebase": lambda: rebase(gaussian("mxfp4", 4, 8320), capped=torch.empty(4, 1), fused=True),
         "uncap": lambda: uncap(x.to(BF16), torch.ones(64, 1), torch.ones(256, 1), fused=True),
+        "join": lambda: join(torch.ones(()), torch.ones(()), fused=True),
+        "excess": lambda: apply_excess(x.to(BF16), torch.ones(1).double(), fused=True),
         "epilogue": lambda: apply_epilogue_fused(
             x, PendingScales(x[:, :1]), Call(x, x, out=x.to(BF16))
         ),

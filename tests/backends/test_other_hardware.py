@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ from narrowgemm.kernels.cuda import compiler, driver
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops import execution
 from narrowgemm.ops.planning import forms_of
+from narrowgemm.passes import global_scales
 
 FNUZ_ROW = ng.Format("e4m3fnuz", "row", "fp32")
 BLACKWELL = ["sm_100", "sm_103", "sm_120", "sm_121"]
@@ -41,9 +43,9 @@ BLACKWELL = ["sm_100", "sm_103", "sm_120", "sm_121"]
 
 @pytest.fixture
 def pose_as(monkeypatch):
-    def pose(arch, device="cpu"):
+    def pose(arch, device="cpu", **facts):
         here = ng.Target.of(device)
-        target = dataclasses.replace(here, arch=arch, shared_memory=None, mslk=True)
+        target = dataclasses.replace(here, arch=arch, shared_memory=None, mslk=True, **facts)
         monkeypatch.setattr(ng.Target, "of", staticmethod(lambda device: target))
         monkeypatch.setattr(execution, "_plans", {})
 
@@ -57,11 +59,11 @@ def pose_as(monkeypatch):
         *[(arch, "mxfp8", "mxfp8", 4096, "vendor.block_scaled") for arch in [*BLACKWELL, "gfx950"]],
         ("sm_100", "mxfp4", "mxfp4", 4096, "vendor.block_scaled"),
         ("sm_120", "mxfp4", "mxfp4", 4096, "triton.block_scaled"),
-        ("sm_121", "mxfp4", "mxfp4", 4096, "vendor.widen"),
+        ("sm_121", "mxfp4", "mxfp4", 4096, "triton.block_scaled"),
         ("sm_100", "nvfp4", "nvfp4", 16, "triton.block_scaled"),
         ("sm_100", BF16, "nvfp4", 16, "cuda.mma"),
         ("sm_120", "mxfp8", "mxfp4", 4096, "triton.block_scaled"),
-        ("sm_121", "mxfp8", "mxfp4", 4096, "triton.portable"),
+        ("sm_121", "mxfp8", "mxfp4", 4096, "triton.block_scaled"),
         ("sm_103", "mxfp6_e2m3", "mxfp4", 4096, "triton.block_scaled"),
         ("sm_103", "mxfp8", "nvfp4", 4096, "triton.portable"),
         ("gfx950", "mxfp8", "mxfp4", 16, "triton.block_scaled"),
@@ -80,6 +82,11 @@ def test_choices(arch, first, second, m, kernel):
     assert plan(first, second, m, ng.Target(arch)).kernel == kernel
 
 
+@pytest.mark.parametrize(("m", "kernel"), [(4, "cuda.mma"), (4096, "vendor.widen")])
+def test_sm_121_widens_where_triton_would_emulate(m, kernel):
+    assert plan("mxfp4", "mxfp4", m, ng.Target("sm_121", torch="2.13.0")).kernel == kernel
+
+
 @pytest.mark.parametrize(
     ("target", "format", "kernel", "reason"),
     [
@@ -87,7 +94,8 @@ def test_choices(arch, first, second, m, kernel):
         (ng.Target("sm_100", mslk=False), "mxfp4", "vendor.block_scaled", "USE_MSLK"),
         (ng.Target("gfx950", rocm="6.4"), "mxfp8", "vendor.block_scaled", "ROCm 7.0"),
         (ng.Target("gfx950", rocm="7.14"), "mxfp8", "vendor.block_scaled", "swizzle"),
-        (ng.Target("sm_90"), "mxfp8", "triton.block_scaled", "sm_100, sm_103, sm_120, gfx950"),
+        (ng.Target("sm_90"), "mxfp8", "triton.block_scaled", "sm_120, sm_121, gfx950"),
+        (ng.Target("sm_121", torch="2.13.0"), "mxfp8", "triton.block_scaled", "torch 2.14"),
         (ng.Target("gfx942"), "fp8_row", "vendor.fp8", "e4m3fnuz"),
         (ng.Target("sm_110", torch="2.11.0"), "mxfp8", "triton.portable", "2.12.1"),
     ],
@@ -149,7 +157,10 @@ def documented_scaled_mm(swizzled):
             checked(*on_meta)
         *scales, bias, dtype = [x[0] if isinstance(x, list) else x for x in arguments]
         assert bias is None
-        return (values(a, *scales[:3]) @ values(b.T, *scales[3:]).T).to(dtype)
+        total = values(a, *scales[:3]) @ values(b.T, *scales[3:]).T
+        if len(arguments[0]) == 2:  # cuBLAS's alpha is the fp32 product of the global scales
+            total = total.float() * (arguments[0][1] * arguments[3][1])
+        return total.to(dtype)
 
     checked = torch.ops.aten._scaled_mm_v2.default
     return types.SimpleNamespace(
@@ -187,6 +198,61 @@ def test_torch_is_given_block_scales_as_it_documents(
         torch.testing.assert_close(
             site.gemm(a, b, **options), ng.reference.gemm(a, b, **options, out_dtype=BF16)
         )
+
+
+@pytest.fixture
+def scaled_mm_spy(monkeypatch):
+    spy = mock.Mock(wraps=documented_scaled_mm(swizzled=True))
+    monkeypatch.setattr(torch_internals, "aten_scaled_mm_v2", spy)
+    return spy
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize(
+    ("a_scale", "b_scale", "block_scale"),
+    [
+        (0.003, -0.07, 8.0),
+        (None, 0.07, 1.0),
+        (0.0, 0.07, 1.0),
+        (1.1 * 2.0**110, 1.3 * 2.0**-120, 1.0),
+        (1.1 * 2.0**-70, 1.3 * 2.0**-72, 448.0),  # their product is subnormal, and the result not
+        (1.1 * 2.0**66, 1.3 * 2.0**66, 2.0**-9),  # their product is infinite, and the result not
+    ],
+)
+def test_torch_applies_nvfp4s_global_scales(
+    a_scale, b_scale, block_scale, dtype, pose_as, scaled_mm_spy
+):
+    pose_as("sm_100", torch="2.14.0")
+    a = from_values(torch.randint(4, (9, 128)).float(), block_scale, "nvfp4", global_scale=a_scale)
+    b = from_values(torch.randint(4, (32, 128)).float(), block_scale, "nvfp4", global_scale=b_scale)
+    result = ng.gemm(a, b, out_dtype=dtype, backend="vendor.block_scaled")
+    ng.testing.assert_gemm_close(result, a, b)
+    assert scaled_mm_spy.out.call_args.kwargs["out"].data_ptr() == result.data_ptr()
+
+
+@pytest.mark.parametrize(("version", "rows"), [("2.13.0", ()), ("2.14.0", (32,))])
+def test_other_global_scales_are_left_to_our_epilogue(version, rows, pose_as, scaled_mm_spy):
+    pose_as("sm_120", torch=version)
+    a = gaussian("nvfp4", 9, 128)
+    b = replaced(gaussian("nvfp4", 32, 128), global_scale=torch.rand(rows))
+    assert_within_contract(ng.gemm(a, b, backend="vendor.block_scaled"), a, b)
+    assert not scaled_mm_spy.out.called and len(scaled_mm_spy.default.call_args.args[2]) == 1
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu), *["cpu"] * INTERPRETED]
+)
+def test_the_kernels_for_global_scales_agree_with_torch(device):
+    pairs = [(None, 0.3), (-3e-5, None), (0.0, 1.0), (1e-30, 3e-8), (1e30, 1e10), (math.nan, 1.0)]
+    for pair in pairs:
+        scales = [None if each is None else torch.tensor(each, device=device) for each in pair]
+        plain, fused = [global_scales.join(*scales, fused=each) for each in (False, True)]
+        for actual, expected in zip(fused, plain, strict=True):
+            assert_same(actual, expected)
+        out = (torch.rand(3, 50_000, device=device) + 1).to(BF16)
+        expected = (out.double() * plain.excess).to(BF16)
+        global_scales.apply_excess(out, fused.excess, fused=True)
+        assert_same(out, expected)
 
 
 @pytest.mark.parametrize("precision", ["high", "fast"])

@@ -16,7 +16,7 @@ def test_every_offer_is_of_a_feature():
 
 
 @pytest.mark.parametrize(
-    ("name", "like"), [("sm_70", "sm_75"), ("sm_88", "sm_86"), ("sm_130", "sm_121")]
+    ("name", "like"), [("sm_70", "sm_75"), ("sm_88", "sm_86"), ("sm_130", "sm_101")]
 )
 def test_a_gpu_without_a_row_gets_its_generations_and_no_offers(name, like):
     expected = dataclasses.replace(architecture(like), name=name, offers={}, is_surveyed=False)

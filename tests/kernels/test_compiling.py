@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from offline_triton import passes
+from packaging.version import Version
 from support import BF16, E4M3, FP16, meta, run_python
 
 import narrowgemm as ng
@@ -194,7 +195,7 @@ INSTRUCTIONS = {
     "sm_100": {"mixed m_grouped": MX, "nvfp4": NVFP4, "fp8": "kind::f8f6f4"},
     "sm_103": {"mxfp4": "kind::mxf4.block_scale", "mxfp6": MX},
     "sm_120": {"mixed m_grouped": MX, "mxfp8": MX, "nvfp4": NVFP4},
-    "sm_121": {"mixed": ".bf16"},
+    "sm_121": {"mixed": MX if Version(torch.__version__).release >= (2, 14) else ".bf16"},
     "gfx942": {"fnuz": "_fp8_fp8", "m_grouped": "_bf16", "quantize tiles": ""},
     "gfx950": {"mixed m_grouped": "v_mfma_scale", "mxfp4": "v_mfma_scale", "nvfp4": "_bf16"},
     "gfx1201": {"fp8": "_fp8_fp8", "long blocks": "v_wmma"},

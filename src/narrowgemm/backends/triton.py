@@ -12,6 +12,7 @@ from narrowgemm.hardware.architectures import names_where
 from narrowgemm.hardware.target import (
     Target,
     architecture_of,
+    block_scale_types,
     is_gpu,
     multiprocessors,
     shared_memory,
@@ -74,6 +75,12 @@ class BlockScaled(Portable):
             return (
                 f"needs block-scaled instructions, which Triton reaches on "
                 f"{homes}, and this is {target.arch}"
+            )
+        if scale not in block_scale_types(target):
+            least = architecture_of(target).least_torch_for_block_scales
+            return (
+                f"needs the Triton of torch {least} or later for block-scaled instructions on "
+                f"{target.arch}, and this is {target.torch}"
             )
         return triton_refusal(target)
 

@@ -52,6 +52,7 @@ class Architecture:
     # Where NVRTC does not know the GPU, it writes PTX for this, and the driver compiles that.
     portable_ptx: str | None = None
     least_torch_for_triton: str | None = None  # earlier ones bring a Triton that does not know it
+    least_torch_for_block_scales: str | None = None  # or one that emulates `block_scale_types`
 
     # What torch and cuBLAS run by themselves.
     offers: Mapping[str, Offer] = field(default_factory=dict, hash=False)
@@ -271,7 +272,14 @@ _ROWS = (
         mixes_fp4_with_fp8=False,
         offers=_SM_120_OFFERS,
     ),
-    _row(_HOPPER, name="sm_121", offers=_SM_120_OFFERS),
+    _row(
+        _HOPPER,
+        name="sm_121",
+        block_scale_types=_MX_AND_NVFP4,
+        mixes_fp4_with_fp8=False,
+        least_torch_for_block_scales="2.14",  # Triton 3.8
+        offers=_SM_120_OFFERS,
+    ),
     _row(_AMD, name="gfx942", fp8_elements=_FNUZ, offers=_GFX942_OFFERS),
     _row(
         _AMD,

@@ -96,6 +96,13 @@ def architecture_of(target: Target) -> Architecture:
     return architecture(target.arch)
 
 
+def block_scale_types(target: Target) -> tuple[str, ...]:
+    """The scale types for which this target's Triton emits block-scaled instructions."""
+    row = architecture_of(target)
+    least = row.least_torch_for_block_scales
+    return () if least and older_than(target.torch, least) else row.block_scale_types
+
+
 def is_gpu(target: Target) -> bool:
     return architecture_of(target).maker is not None
 

@@ -16,7 +16,7 @@ from narrowgemm.backends.cuda import (
 from narrowgemm.backends.cuda.preparation import pass_variants, prepare_tokens, with_padded_scales
 from narrowgemm.enums import GateLayout, Layout, Precision, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
-from narrowgemm.hardware.target import Target, architecture_of, nvrtc_refusal
+from narrowgemm.hardware.target import Target, architecture_of, block_scale_types, nvrtc_refusal
 from narrowgemm.kernels.cuda import family
 from narrowgemm.kernels.cuda.compiler import image_of
 from narrowgemm.kernels.cuda.family import TokenOrder
@@ -152,7 +152,7 @@ class Mma(Family):
         return super().refusal(problem, target) or _token_refusal(problem)
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
-        if problem.mma_scale_type in architecture_of(target).block_scale_types:
+        if problem.mma_scale_type in block_scale_types(target):
             return "would widen operands that block-scaled instructions take as they are"
         if fp8_main_loop(problem) is MainLoop.stored and architecture_of(target).fp8_elements:
             return "would widen operands that FP8 tensor cores take as they are"
