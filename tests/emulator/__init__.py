@@ -21,7 +21,15 @@ import narrowgemm as ng
 from emulator.assembler import Vocabulary, assemble
 from narrowgemm.hardware.toolchain import c_compiler
 from narrowgemm.kernels.cache import cached
-from narrowgemm.kernels.cuda import compiler, family, prepermute, quantize_rows, split_fp16, wgmma
+from narrowgemm.kernels.cuda import (
+    compiler,
+    family,
+    input_gradient,
+    prepermute,
+    quantize_rows,
+    split_fp16,
+    wgmma,
+)
 from narrowgemm.ops import execution
 
 # So few SMs that every block walks through several tiles.
@@ -42,6 +50,7 @@ def emulating(target=TARGET):
         mock.patch.object(torch.Tensor, "data_ptr", _noted_address),
         mock.patch.object(execution, "_address", _noted_address),
         mock.patch.object(family, "Launcher", Launcher),
+        mock.patch.object(input_gradient, "Launcher", Launcher),
         mock.patch.object(prepermute, "Launcher", Launcher),
         mock.patch.object(quantize_rows, "Launcher", Launcher),
         mock.patch.object(split_fp16, "Launcher", Launcher),

@@ -25,6 +25,20 @@ static void ballot(Thread* lanes, const Instruction* in) {
   for (int lane = 0; lane < 32; ++lane) R(&lanes[lane], in, 0) = votes;
 }
 
+static void load_matrices(Thread* lanes, const Instruction* in) {
+  const int count = in->count - 2;
+  u16 values[4][64];
+  for (int lane = 0; lane < 8 * count; ++lane) {
+    const u16* const row =
+        (const u16*)shared_at(R(&lanes[lane], in, count) + R(&lanes[lane], in, count + 1), 16, 16);
+    for (int i = 0; i < 8; ++i)
+      values[lane / 8][HAS(in, trans) ? 8 * i + lane % 8 : lane % 8 * 8 + i] = row[i];
+  }
+  for (int lane = 0; lane < 32; ++lane)
+    for (int i = 0; i < count; ++i)
+      R(&lanes[lane], in, i) = values[i][2 * lane] | (u32)values[i][2 * lane + 1] << 16;
+}
+
 static void store_matrices(Thread* lanes, const Instruction* in) {
   for (int lane = 0; lane < 32; ++lane) {
     u16* const row = (u16*)shared_at(R(&lanes[lane], in, 0) + R(&lanes[lane], in, 1), 16, 16);
@@ -141,6 +155,7 @@ static bool execute_together(Thread* thread, const Instruction* in) {
   switch (in->operation) {
     case OP_shfl: shuffle(lanes, in, members); break;
     case OP_ballot: ballot(lanes, in); break;
+    case OP_ldmatrix: load_matrices(lanes, in); break;
     case OP_stmatrix: store_matrices(lanes, in); break;
     case OP_mma: mma(lanes, in); break;
     case OP_wgmma: wgmma(lanes, in); break;

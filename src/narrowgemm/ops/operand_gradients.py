@@ -1,7 +1,8 @@
 """The gradients of `a` and `b`: each is a product that sums over the rows of the other operand.
 
 A packed operand's blocks of scales run along K, not along that sum, and quantising its transpose
-would add an error. So it is dequantised exactly, a bounded piece of its columns at a time.
+would add an error. So it is dequantised exactly: in registers where input_gradient.cu takes it, and
+otherwise a bounded piece of its columns at a time.
 """
 
 import math
@@ -11,11 +12,12 @@ from typing import assert_never
 import torch
 from torch import Tensor
 
+from narrowgemm.backends.cuda import input_gradient
 from narrowgemm.enums import GroupAxis, Layout
 from narrowgemm.operands.call import Call, layout_of, new_call
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue
 from narrowgemm.operands.groups import Groups, along, group_of_rows, spans
-from narrowgemm.operands.scaled_tensor import Operand
+from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 from narrowgemm.ops.execution import run_plain
 from narrowgemm.passes.pieces import plain_pieces
 from narrowgemm.passes.route import sum_into_rows, take_rows
@@ -38,8 +40,6 @@ def multiply(
     out: Tensor | None = None,
 ) -> Tensor:
     """Runs one product of a backward pass. `like` is the forward call, whose options it takes."""
-    family = (like.backend or "").partition(".")[0]
-    backend = family if family in _GENERAL_BACKENDS else None
     call = new_call(
         a=a,
         b=b,
@@ -49,7 +49,7 @@ def multiply(
         out=out,
         # "fp8" is about a layer's tokens, and does not extend to rounding its gradients.
         precision="high" if like.precision == "fp8" else like.precision,
-        backend=backend,
+        backend=_backend_of(like),
     )
     return run_plain(call)
 
@@ -62,7 +62,8 @@ def gradient_of_a(call: Call, incoming: Tensor, dtype: torch.dtype) -> Tensor:
         case Layout.dense | Layout.m_grouped | Layout.masked:
             rows = _as_rows(incoming) if call.b.ndim == 2 else incoming
             out = rows.new_empty((*rows.shape[:-1], call.b.shape[-1]), dtype=dtype)
-            _fill(call, out, call.b, rows, lambda b, _: (rows, b.mT, call.groups))
+            if not _fill_from_packed(call, out, rows):
+                _fill(call, out, call.b, rows, lambda b, _: (rows, b.mT, call.groups))
             return out if call.gather is None else sum_into_rows(out, call.gather, call.a.shape[0])
         case _:
             assert_never(layout)
@@ -108,6 +109,24 @@ def _k_grouped_gradient(call: Call, other: Operand, incoming: Tensor, dtype: tor
     if len(call.groups):
         _fill(call, out, other, incoming, arrange, transposed=True)
     return out
+
+
+def _backend_of(call: Call) -> str | None:
+    family = (call.backend or "").partition(".")[0]
+    return family if family in _GENERAL_BACKENDS else None
+
+
+def _fill_from_packed(call: Call, out: Tensor, incoming: Tensor) -> bool:
+    """Writes the gradient of `a` with one kernel that reads `b` as it is, and says if it could."""
+    b, alpha = call.b, call.epilogue.alpha
+    if not isinstance(b, ScaledTensor) or b.ndim != 2 or out.dtype != incoming.dtype:
+        return False
+    if isinstance(alpha, Tensor) or alpha != 1 or _backend_of(call):
+        return False
+    launch = input_gradient.launch_for(incoming, b)
+    if launch is not None:
+        launch(incoming, b, out)
+    return launch is not None
 
 
 def _fill(

@@ -263,15 +263,15 @@ class WgmmaTile(Tile):
     ) -> tuple[Callable[[int], bytes], Callable[[int], bytes], ArgumentPacker]:
         """What makes the first three members of `WgmmaArguments`, in wgmma_pipeline.cuh."""
         return (
-            _map_by_address(self._code_map_shape(problem), device),
-            _map_by_address(self._token_map_shape(problem), device),
+            map_by_address(self._code_map_shape(problem), device),
+            map_by_address(self._token_map_shape(problem), device),
             ArgumentPacker(problem, self.main_loop(problem)),
         )
 
     def _code_map_shape(self, problem: Problem) -> TensorMapShape:
         """Gate and up halves lie apart in `b`, so a tile takes one TMA load from each."""
         has_halves = problem.gate is not None and problem.gate.layout == GateLayout.halves
-        return _map_shape(
+        return map_shape(
             problem.b.data,
             columns=code_bytes(problem),
             rows=problem.n,
@@ -285,7 +285,7 @@ class WgmmaTile(Tile):
         if self.token_order is TokenOrder.prepermuted:
             view = prepermute.result_view(problem)
             columns = view.row_stride
-        return _map_shape(
+        return map_shape(
             view,
             columns=columns,
             rows=token_rows(problem),
@@ -351,12 +351,12 @@ def _row_scales(problem: Problem, main_loop: MainLoop) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _map_by_address(shape: TensorMapShape, device: int) -> Callable[[int], bytes]:
+def map_by_address(shape: TensorMapShape, device: int) -> Callable[[int], bytes]:
     """A tensor map holds only an address and a shape, so it stays right if the memory is reused."""
     return functools.lru_cache(maxsize=256)(functools.partial(tensor_map, shape, device))
 
 
-def _map_shape(
+def map_shape(
     view: View, *, columns: int, rows: int, matrices: int, tile_rows: int
 ) -> TensorMapShape:
     """A tensor map's strides may not be zero, even along an axis of one element."""

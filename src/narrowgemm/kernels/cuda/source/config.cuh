@@ -129,6 +129,15 @@ struct WgmmaConfig {
   int producer_registers = REQUIRED;     // even share of the registers is enough
 };
 
+// For input_gradient.cu, whose tiles are of a result shaped like `a`. It does not read TILE.
+struct InputGradientConfig {
+  int rows = REQUIRED;
+  int columns = REQUIRED;       // 128 or 256
+  int split = REQUIRED;         // blocks in a cluster that share one tile's sum
+  int stages = REQUIRED;        // of the pipeline
+  int shared_bytes = REQUIRED;  // what the launch asks for
+};
+
 // An array in shared memory: `count` items, `stride` bytes apart, from byte `offset` on.
 struct Region {
   int offset = REQUIRED;
@@ -149,8 +158,8 @@ struct SharedLayout {
   int bytes = REQUIRED;            // what the launch asks for
 };
 
-// Defines PROBLEM, MATH, EPILOGUE and TILE; and MMA, or WGMMA and SHARED. An editor or nvcc gets
-// the sample, which NVRTC can therefore never use by mistake.
+// Defines PROBLEM, MATH, EPILOGUE and TILE; and MMA, INPUT_GRADIENT, or WGMMA and SHARED. An
+// editor or nvcc gets the sample, which NVRTC can therefore never use by mistake.
 #ifdef __CUDACC_RTC__
 #include "instance.cuh"
 #else

@@ -135,6 +135,15 @@ DEVICE void stmatrix(u32 to, const u32 (&m)[4]) {
                  : "memory");
 }
 
+// Loads four 8 x 8 matrices of 16-bit values, whose rows are addressed as for `stmatrix`. Lane
+// 4g + q gets column g of rows 2q and 2q + 1.
+DEVICE void ldmatrix_transposed(u32* m, u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(from)
+               : "memory");
+}
+
 // wgmma reads shared memory through the async proxy. It sees what ordinary stores and cp.async
 // wrote only after this fence.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -217,6 +226,16 @@ DEVICE void shrink_registers() {
 template <int REGISTERS>
 DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// a / b. The operator would call a subroutine, and a call makes ptxas serialise every wgmma. The
+// Newton step makes the result exact wherever fp32 holds the quotient. It is NaN for an infinite
+// or subnormal b, and wrong for a b above 2^126.
+DEVICE float quotient(float a, float b) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
+  const float estimate = a * reciprocal;
+  return fmaf(fmaf(-estimate, b, a), reciprocal, estimate);
 }
 
 // d += a x b, for a warp, with the operands' registers in the order that PTX gives them.

@@ -170,6 +170,14 @@ constexpr SharedLayout SHARED = {
     .bytes = 217600,
 };
 
+constexpr InputGradientConfig INPUT_GRADIENT = {
+    .rows = 16,
+    .columns = 256,
+    .split = 2,
+    .stages = 12,
+    .shared_bytes = 147648,
+};
+
 constexpr MmaConfig MMA = {
     .warps = 8,
     .dependent_launch = true,

@@ -2,6 +2,7 @@
 // their barriers. wgmma.cu has the diagram.
 #pragma once
 #include "scheduler.cuh"
+#include "wgmma_shared_memory.cuh"
 #include "wgmma_stream_k.cuh"
 
 // The kernel's parameter. wgmma.py packs it.

@@ -10,16 +10,6 @@
 #pragma once
 #include "wgmma_weights.cuh"
 
-// a / b. The operator would call a subroutine, and a call makes ptxas serialise every wgmma. The
-// Newton step makes the result exact wherever fp32 holds the quotient. It is NaN for an infinite
-// or subnormal b, and wrong for a b above 2^126.
-DEVICE float quotient(float a, float b) {
-  float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
-  const float estimate = a * reciprocal;
-  return fmaf(fmaf(-estimate, b, a), reciprocal, estimate);
-}
-
 // For a thread's two rows of weights. `r` is as for `fragment_row`.
 class RunningScales {
  public:

@@ -15,7 +15,8 @@
 // Helpers never wait, and are the first blocks of the grid, so an owner never waits for a block
 // that has not started. Under multicast, read "cluster" for "block".
 #pragma once
-#include "wgmma_shared_memory.cuh"
+#include "config.cuh"
+#include "ptx.cuh"
 
 // stream_k.py fills it in. Without slots, no tile is shared.
 struct StreamK {
@@ -27,6 +28,7 @@ struct StreamK {
 
   // Returns the index of the tile that `block` works on at its `turn`, and narrows the task to its
   // share. An index of LARGEST_INT says that it is done.
+  template <class Task>
   DEVICE int assign(int block, int blocks, int turn, Task& task) const {
     if (!slots || turn < full_waves) return turn * blocks + block;
     const int spare = blocks - tiles, owned = task.k_block_end - helpers * k_blocks;
@@ -49,11 +51,9 @@ struct StreamK {
 //
 // Slots are not initialised, which would take a launch. Instead a flag says "ready" by a value that
 // memory holds for no other reason, and its reader clears it for whoever uses the memory next.
-template <int THREADS>
+template <int THREADS, int ACCUMULATORS = BLOCK_M * BLOCK_N / THREADS>
 class Slot {
  public:
-  static constexpr int ACCUMULATORS = BLOCK_M * BLOCK_N / THREADS;
-
   DEVICE Slot(const StreamK& plan, int index, int rank) {
     // The thread's offsets are added before the base, or they would be hoisted out of the loop over
     // tasks, into registers that the main loop needs.
@@ -79,7 +79,7 @@ class Slot {
   }
 
  private:
-  static constexpr int FLAG_BYTES = 128, BYTES = FLAG_BYTES + 4 * BLOCK_M * BLOCK_N;
+  static constexpr int FLAG_BYTES = 128, BYTES = FLAG_BYTES + 4 * ACCUMULATORS * THREADS;
   static constexpr u64 READY = 0x7FA9D35BFF96C1E7;  // as floats, NaNs that no arithmetic gives
   u64* flag;
   float4* values;
