@@ -4,7 +4,7 @@
     python tools/bench_vllm.py --models dense --engine '{"attention_backend": "TRITON_ATTN"}'
 
 Each contender has an engine of its own, in its own process, with the same options. The full sizes
-need a GPU of 80 GB, and 40 GB of disk under TMPDIR. It prints a Markdown table for each model.
+need a GPU of 40 GB, and 25 GB of disk under TMPDIR. It prints a Markdown table for each model.
 """
 
 import argparse
@@ -31,16 +31,16 @@ MODELS = {
     "dense": _QWEN3
     | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288}
     | {"num_hidden_layers": 36, "num_key_value_heads": 8},
-    # Qwen3-30B-A3B's, with half of its layers, so that bf16 leaves room for a KV cache.
+    # Qwen3-30B-A3B's, with a quarter of its layers, which also makes 8B parameters.
     "mixture": _QWEN3
     | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768}
-    | {"num_hidden_layers": 24, "num_key_value_heads": 4}
+    | {"num_hidden_layers": 12, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
     "tiny": _TINY
     | {"model_type": "qwen3_moe", "moe_intermediate_size": 32}
     | {"num_experts": 4, "num_experts_per_tok": 2},
 }
-# The folder that each one serves, and its options.
+# The format that each one serves, and its options.
 CONTENDERS = {
     "narrowgemm": ("nvfp4", {"quantization": "narrowgemm"}),
     "bf16": ("bf16", {}),
@@ -58,20 +58,23 @@ class Result(NamedTuple):
     sample: list[int]
 
 
-def write_checkpoints(name: str, folder: Path, device: str) -> None:
+def write_checkpoint(name: str, format: str, folder: Path, device: str) -> None:
+    """Each format gets the same random model."""
     import transformers
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**MODELS[name])
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder / "bf16")
-    ng.quantize_model(model, "nvfp4")
-    ng.save_pretrained(model, folder / "nvfp4")
+    if format == "bf16":
+        model.save_pretrained(folder)
+    else:
+        ng.quantize_model(model, format, scale_rule="amax")
+        ng.save_pretrained(model, folder)
 
 
-def measure(folder: Path, options: dict[str, Any], given: argparse.Namespace) -> Result:
-    from vllm import LLM, SamplingParams
+def start_engine(folder: Path, options: dict[str, Any], given: argparse.Namespace) -> Any:
+    from vllm import LLM
 
     common = {
         "skip_tokenizer_init": True,
@@ -79,7 +82,12 @@ def measure(folder: Path, options: dict[str, Any], given: argparse.Namespace) ->
         "max_num_seqs": max(*given.requests, _PREFILL_REQUESTS),
         "max_model_len": max(given.prompt + given.output, given.prefill + 1),
     }
-    llm = LLM(str(folder), **common | options | given.engine)
+    return LLM(str(folder), **common | options | given.engine)
+
+
+def time_engine(llm: Any, given: argparse.Namespace) -> Result:
+    from vllm import SamplingParams
+
     config, generator = llm.llm_engine.vllm_config, torch.Generator().manual_seed(0)
     vocabulary = config.model_config.get_vocab_size()
 
@@ -91,7 +99,7 @@ def measure(folder: Path, options: dict[str, Any], given: argparse.Namespace) ->
         return time.perf_counter() - start, prompts[0] + list(outputs[0].outputs[0].token_ids)
 
     def seconds(*work: int) -> float:
-        return statistics.median([run(*work)[0] for _ in range(given.repeats + 1)][1:])
+        return statistics.median([run(*work)[0] for _ in range(given.repeats)])
 
     decoding = []
     for requests in given.requests:  # a run of one token takes the prefill's time, which comes off
@@ -99,8 +107,15 @@ def measure(folder: Path, options: dict[str, Any], given: argparse.Namespace) ->
         decoding.append(requests * (given.output - 1) / took)
     prefill = _PREFILL_REQUESTS * given.prefill / seconds(_PREFILL_REQUESTS, given.prefill, 1)
     sample = run(1, given.prompt, min(given.output, _CHECKED_TOKENS))[1]
-    llm.llm_engine.engine_core.shutdown()
     return Result(decoding, prefill, str(config.compilation_config.cudagraph_mode), sample)
+
+
+def measure(folder: Path, options: dict[str, Any], given: argparse.Namespace) -> Result:
+    llm = start_engine(folder, options, given)
+    time_engine(llm, argparse.Namespace(**vars(given) | {"output": 4, "repeats": 1}))  # to warm up
+    result = time_engine(llm, given)
+    llm.llm_engine.engine_core.shutdown()
+    return result
 
 
 @torch.no_grad()
@@ -126,10 +141,10 @@ def compare(name: str, given: argparse.Namespace) -> list[str]:
     rows = [[name, *columns, "prefill tokens/s", "CUDA graphs", "worst logit gap"]]
     rows.append(["---"] * len(rows[0]))
     with tempfile.TemporaryDirectory() as temporary:
-        in_new_process(write_checkpoints, name, Path(temporary), given.device)
         for contender in given.contenders:
-            subfolder, options = CONTENDERS[contender]
-            folder = Path(temporary) / subfolder
+            format, options = CONTENDERS[contender]
+            if not (folder := Path(temporary) / format).exists():
+                in_new_process(write_checkpoint, name, format, folder, given.device)
             result = in_new_process(measure, folder, options, given)
             gap = in_new_process(worst_gap, folder, result.sample, given.prompt, given.device)
             speeds = [f"{each:.0f}" for each in (*result.decoding, result.prefill)]
@@ -149,7 +164,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=128, help="tokens before the output")
     parser.add_argument("--output", type=int, default=256, help="tokens that each request gets")
     parser.add_argument("--prefill", type=int, default=2048, help="tokens in a prompt for prefill")
-    parser.add_argument("--repeats", type=int, default=3, help="timed runs, after one that is not")
+    parser.add_argument("--repeats", type=int, default=3, help="timed runs of each kind")
     parser.add_argument("--engine", type=json.loads, default={}, help="more keywords for vllm.LLM")
     parser.add_argument("--device", default="cuda", help="where models are made and checked")
     given = parser.parse_args()
