@@ -31,24 +31,28 @@ def sweep(cell: str, device: torch.device, target: ng.Target) -> Iterator[str]:
     copies = timing.rotation([ng.quantize(w, weights)])
     call = Call(a, copies[0], precision=precision)
     problem = forms_of(call, check(call)).plain
-    work = wgmma_cost.Workload.of(problem, target)
-    chosen = wgmma_tiles.choose_dense(problem, target)
-    tiles = [wgmma_tiles.refined(work, tile) for tile in wgmma_tiles.candidates(work)]
+    work = wgmma_cost.Workload.of(problem, target, rounds_tokens=precision == "fp8")
+    chosen = wgmma_tiles.fastest(work)
+    tiles = [
+        wgmma_tiles.refined(work, each)
+        for tile in wgmma_tiles.candidates(work)
+        for each in wgmma_tiles.with_and_without_help(work, tile)
+    ]
     with ThreadPoolExecutor() as pool:
         list(pool.map(image_of, [tile.variant([problem], target.arch, False) for tile in tiles]))
 
     multiply = functools.partial(ng.gemm, a, precision=precision, backend=Wgmma.name)
-    times = {}
+    times = []
     for tile in tiles:
         with mock.patch.object(Wgmma, "tile", return_value=tile):
             execution._plans.clear()
             check_product(RelativeError(), multiply(copies[0]), a, copies[0], str(tile), precision)
             calls = [functools.partial(multiply, each) for each in copies]
-            (times[tile],) = timing.median_microseconds([calls], device, 0)
-    for tile in sorted(tiles, key=times.__getitem__):
+            times += timing.median_microseconds([calls], device, 0)
+    for time, tile in sorted(zip(times, tiles, strict=True), key=lambda pair: pair[0]):
         estimate = wgmma_cost.nanoseconds(work, tile) / 1000
-        star = "*" if tile == chosen else " "
-        yield f"{cell} {times[tile]:8.1f} us, estimated {estimate:8.1f} {star} {tile}"
+        star = "*" if (tile, tile.help) == (chosen, chosen.help) else " "
+        yield f"{cell} {time:8.1f} us, estimated {estimate:8.1f} {star} {tile}"
 
 
 if __name__ == "__main__":

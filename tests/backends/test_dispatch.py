@@ -184,7 +184,7 @@ def test_every_named_block_along_rows_is_fused(format, activation, arch):
     epilogue = ng.Epilogue(activation=activation, out_format=format)
     for m in (1, 16, 200):
         chosen = plan(BF16, "nvfp4", m, ng.Target(arch), epilogue=epilogue)
-        assert chosen.backend in ("cuda", "triton") and "pass" not in chosen.details
+        assert chosen.backend in ("cuda", "triton") and "quantises the result" not in chosen.details
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,8 @@ def test_every_named_block_along_rows_is_fused(format, activation, arch):
 def test_a_weight_needs_few_kernels_for_all_token_counts(first, second, size):
     rows = [*range(1, 512, 7), *range(512, 16384, 101)]
     plans = [plan(first, second, m, n=size, k=size) for m in rows]
-    assert len({(each.kernel, each.details) for each in plans}) <= 45
+    # How stream-K shares the last wave is an argument, and not a kernel.
+    assert len({(each.kernel, each.details.partition("help=")[0]) for each in plans}) <= 45
 
 
 @pytest.mark.parametrize(
@@ -206,7 +207,8 @@ def test_tiles_fit_the_token_count_and_fill_their_last_wave(m, n, k):
     call = Call(meta(BF16, m, k), meta("nvfp4", n, k))
     tile = cuda.Wgmma().tile(forms_of(call, check(call)).plain, HOPPER)
     blocks = math.ceil(m / tile.block_m) * math.ceil(n / tile.block_n) * tile.split_k
-    covered = math.ceil(blocks / 132) * 132 * tile.block_m * tile.block_n / tile.split_k
+    helped = tile.help.helpers * tile.help.k_blocks * 256 / k if tile.help else 0
+    covered = (math.ceil(blocks / 132) - helped) * 132 * tile.block_m * tile.block_n / tile.split_k
     assert m * n / covered > 0.75
 
 

@@ -21,6 +21,7 @@ MENUS = {
     "fp8": (BF16, "mxfp8"),
     "rebased": ("mxfp8", "mxfp4"),
     "stored": ("fp8_1x128", "fp8_128x128"),
+    "rounded": (BF16, "nvfp4"),
 }
 # Those that share a menu with one of the above, but have a decoder of their own.
 DECODERS = {
@@ -37,16 +38,24 @@ EPILOGUES = {
 }
 
 
+def precision_of(kind):
+    return "fp8" if kind == "rounded" else "fast"
+
+
 def problem_of(kind, m=64, n=8192, k=8192, epilogue="plain"):
     first, second = KINDS[kind]
     operands = meta(first, m, k), meta(second, n, k)
-    call = Call(*operands, bias=meta(BF16, n), epilogue=EPILOGUES[epilogue], precision="fast")
+    call = Call(
+        *operands, bias=meta(BF16, n), epilogue=EPILOGUES[epilogue], precision=precision_of(kind)
+    )
     return forms_of(call, check(call)).asked
 
 
 def members(problem, sms, most_per_series=None):
     """Each tile of the menu, as a small and as a large product would refine it."""
-    work = Workload.of(problem, SM_90)._replace(sms=sms)
+    work = Workload.of(
+        problem, SM_90, problem.precision == "fp8" and problem.min_block_n <= 128
+    )._replace(sms=sms)
     tiles = [tile for series in wgmma_tiles.menu(work) for tile in series[:most_per_series]]
     refined = [wgmma_tiles.refined(each, tile) for tile in tiles for each in extremes(work)]
     return list(dict.fromkeys(refined))
@@ -84,7 +93,7 @@ def test_each_tile_on_shapes_that_it_does_not_divide(site, kind, tile, monkeypat
     b, bias = site.put(integers(second, 328, k)), site.put(integers(FP16, 328))
     for m in (tile.block_m - 3, 2 * tile.block_m + 5):
         a, guarded = site.put(integers(first, m, k)), Guarded((m, 328), BF16, site.device)
-        result = site.gemm(a, b, bias=bias, out=guarded.out, precision="fast")
+        result = site.gemm(a, b, bias=bias, out=guarded.out, precision=precision_of(kind))
         assert_same(result, ng.reference.gemm(a, b, bias=bias, out_dtype=BF16))
         guarded.assert_intact()
 
@@ -92,7 +101,7 @@ def test_each_tile_on_shapes_that_it_does_not_divide(site, kind, tile, monkeypat
 def most_demanding(kind, epilogue):
     """A series' largest tile needs the most registers. One split stands for the others."""
     tiles = members(problem_of(kind, epilogue=epilogue), sms=132, most_per_series=1)
-    crowded = [tile for tile in tiles if tile.block_n > 128 or tile.block_m == 256]
+    crowded = [tile for tile in tiles if tile.block_n > 128 or tile.block_m >= 208]
     most_split_k = 2 if kind in MENUS else 1
     return [tile for tile in crowded if tile.split_k <= most_split_k and tile.multicast == 1]
 
@@ -116,6 +125,8 @@ def test_the_largest_tiles_do_not_spill(kind, epilogue, tile):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_size_gets_a_tile_from_the_menu(kind, epilogue):
     offered = members(problem_of(kind, epilogue=epilogue), sms=132)
+    if kind == "rounded":  # where that does not pay, the same operands take the other menu
+        offered += members(problem_of("fp4", epilogue=epilogue), sms=132)
     for n, k in ((256, 128), (512, 65536), (8192, 8192), (2**20, 256)):
         problem = problem_of(kind, n=n, k=k, epilogue=epilogue)
         for m in (0, 1, 9, 33, 65, 100, 257, 1000, 5000, 2**24):

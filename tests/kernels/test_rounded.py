@@ -16,6 +16,7 @@ from support import (
     ints,
     offset_copy,
     on,
+    plan,
     replaced,
     site,
 )
@@ -142,3 +143,20 @@ def test_the_ends_of_the_range(site, format, exponents):
     a, b = x.to(BF16), ng.quantize(w, format)
     result, exact = site.gemm(a, b, out_dtype=FP32, precision="fp8"), ng.reference.gemm(a, b)
     assert (result.cpu() - exact).norm() < 6e-2 * exact.norm()
+
+
+def rounds(tokens=BF16, weights="nvfp4", m=4096, **options):
+    return "rounds the tokens" in plan(tokens, weights, m, **{"precision": "fp8"} | options).details
+
+
+@each_format
+def test_it_rounds_many_tokens_and_leaves_few(format):
+    assert rounds(weights=format) and rounds(FP16, format)
+    assert str(plan(BF16, format, 16, precision="fp8")) == str(plan(BF16, format, 16))
+
+
+def test_where_it_is_high():
+    assert not rounds(precision="fast") and not rounds(batch_invariant=True)
+    assert not rounds(FP32) and not rounds(weights="mxfp6_e2m3")
+    assert not rounds(target=ng.Target("sm_80"))
+    assert not rounds(m=64, n=256, k=256)  # the pass alone would take as long as the product

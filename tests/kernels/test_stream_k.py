@@ -15,9 +15,9 @@ PREPERMUTED = {"token_order": TokenOrder.prepermuted}
 CASES = {
     "fp4": (BF16, "nvfp4", "high", 48, 128, PREPERMUTED),
     "in place": (FP16, "mxfp4", "high", 16, 64, {"token_order": TokenOrder.permuted_in_place}),
-    "fp6": (BF16, "mxfp6_e2m3", "high", 32, 64, PREPERMUTED),
-    "wide scales": (BF16, "fp8_128x128", "high", 32, 128, PREPERMUTED),
-    "multicast": (FP16, "mxfp8", "high", 32, 64, {"multicast": 2, **PREPERMUTED}),
+    "fp6": (BF16, "mxfp6_e2m3", "high", 32, 64, {}),
+    "wide scales": (BF16, "fp8_128x128", "high", 32, 128, {}),
+    "multicast": (FP16, "mxfp8", "high", 32, 64, {"multicast": 2}),
     "rounded": (BF16, "nvfp4", "fp8", 32, 64, {"rounds_tokens": True}),
     "rebased": ("mxfp8", "mxfp4", "fast", 32, 64, {}),
     "stored": ("fp8_1x128", "fp8_128x128", "high", 128, 192, {}),

@@ -63,6 +63,16 @@ def _candidates(problem: Problem, target: Target) -> list[MmaTile]:
     allows_16 = block_m == 8 and is_dense and problem.min_block_n == 16 and not problem.gate
     if allows_16 and (rows <= 4 or problem.n <= 16 * multiprocessors(target)):
         return [tile(16, warps=16, blocks_per_sm=2), tile(16, warps=8, blocks_per_sm=4), tiles[0]]
+    # With FP8 weights and 16 tokens it pays only if that makes one full wave.
+    fits_one_wave = problem.matrices * ceil_div(problem.n, 16) <= 3 * multiprocessors(target)
+    if (
+        is_small
+        and block_m == 16
+        and fits_one_wave
+        and problem.min_block_n == 16
+        and not problem.gate
+    ):
+        tiles.append(tile(16, warps=8, blocks_per_sm=3))
     return tiles
 
 

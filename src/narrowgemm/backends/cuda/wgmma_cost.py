@@ -1,27 +1,29 @@
 """A model of the time that wgmma.cu takes on a tile, by which the tiles are ranked.
 
-The constants are an H100's, in nanoseconds. They were fitted, by least squares on the logarithm of
-the time, to sweeps over real layers' shapes at 2 to 4,096 tokens; those of the stored main loop, to
-N = K = 8192. tools/sweep_tiles.py makes such sweeps.
+The constants are in nanoseconds. They were fitted, by least squares on the logarithm of the time,
+to sweeps over real layers' shapes at 2 to 4,096 tokens, on an H100 and on an H200, which has the
+same SMs. The memory's speed is the H100's. tools/sweep_tiles.py makes such sweeps.
 """
 
 import math
 from typing import NamedTuple, assert_never
 
-from narrowgemm.enums import Layout
+from narrowgemm.enums import Layout, Scaling
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target, multiprocessors
 from narrowgemm.kernels.cuda import prepermute, wgmma
 from narrowgemm.kernels.cuda.family import TokenOrder
 from narrowgemm.kernels.cuda.main_loops import MainLoop, block_k, has_fp4_weights
+from narrowgemm.kernels.cuda.stream_k import Help
 from narrowgemm.kernels.cuda.tokens import expected_rows, rows_per_token, token_pass
-from narrowgemm.kernels.cuda.wgmma import WARPGROUP, WgmmaTile
+from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.problem import Problem
 
 # By the blocks on an SM. The time of loading the codes' scales is included.
-_CODE_BYTES_PER_NANOSECOND = {1: 2440, 2: 2540}
+_CODE_BYTES_PER_NANOSECOND = {1: 2710, 2: 2660}
 # Every BLOCK_M is a multiple of this, so rounding M up to one changes no count of tiles.
 _M_STEP = 8
+_MOST_HELPERS = 3
 
 
 class Workload(NamedTuple):
@@ -35,6 +37,7 @@ class Workload(NamedTuple):
     block_k: int
     dequantizes_fp4: bool
     has_running_scales: bool
+    has_block_scales: bool  # in fp32, on the weights
     min_block_n: int
     is_gated: bool
     can_prepermute: bool
@@ -48,8 +51,7 @@ class Workload(NamedTuple):
         # A second pass over the tokens seldom pays, unless the permuted order is a given.
         allows_pass = problem.batch_invariant or token_pass(problem, main_loop) is None
         may_prepermute = allows_pass and problem.gather is None
-        # The stored main loop has so few BLOCK_Ms that the next power of two chooses as well.
-        sees_true_m = problem.layout == Layout.dense and main_loop is not MainLoop.stored
+        sees_true_m = problem.layout == Layout.dense
         true_rows = ceil_div(max(problem.m, 1) * rows_per_token(problem), _M_STEP) * _M_STEP
         return Workload(
             main_loop=main_loop,
@@ -60,6 +62,7 @@ class Workload(NamedTuple):
             block_k=block_k(problem),
             dequantizes_fp4=main_loop is MainLoop.dequantized and has_fp4_weights(problem),
             has_running_scales=wgmma.has_running_scales(problem, main_loop),
+            has_block_scales=problem.b.scaling == Scaling.per_k_block,
             min_block_n=problem.min_block_n,
             is_gated=problem.gate is not None,
             can_prepermute=may_prepermute and problem.matrices <= prepermute.MAX_MATRICES,
@@ -81,88 +84,128 @@ class _LoopCost(NamedTuple):
     per_weight_row: float  # to load and decode
     per_token: float  # to load, and perhaps permute
     latency: float  # that a second block on the SM would hide
-    latency_per_token: float
+    latency_per_width: float  # of one warpgroup's wgmma
 
 
 _FP4_COSTS = {
-    TokenOrder.natural: _LoopCost(0.0172, 3.40, 0.56, 219, 0.27),
-    TokenOrder.permuted_in_place: _LoopCost(0.0197, 1.99, 2.52, 61, 3.10),
-    TokenOrder.prepermuted: _LoopCost(0.0192, 2.23, 0.02, 167, 0.48),
+    TokenOrder.natural: _LoopCost(0.0152, 3.67, 0.32, 273, 0.19),
+    TokenOrder.permuted_in_place: _LoopCost(0.0169, 2.07, 2.95, 125, 1.15),
+    TokenOrder.prepermuted: _LoopCost(0.0172, 2.31, 0.02, 179, 0.43),
 }
-_FP8_COST = _LoopCost(0.0170, 3.50, 1.00, 237, 0.46)
+_FP8_COST = _LoopCost(0.0141, 3.69, 1.43, 299, 0.50)
+_RESCALING_FP8_COST = _LoopCost(0.0166, 3.96, 1.08, 360, 0.96)
 _REBASED_COST = _LoopCost(0.0130, 2.82, 0.17, 180, 1.57)
+_ROUNDED_COST = _LoopCost(0.0127, 2.38, 0.11, 208, 0.70)
+_STORED_COST = _LoopCost(0.0097, 1.04, 1.26, 22, 0.83)
+# SMs share the power and the L2. With all of them busy, tensor cores take this much longer.
+_CONTENTION = 1.05
+
+
+class _StepCost(NamedTuple):
+    """Of something outside the main loop, which handles a number of values."""
+
+    fixed: float
+    per_value: float
+
+    def of(self, values: int) -> float:
+        return self.fixed + self.per_value * values
+
+
+_LAUNCH = 2440
+_RESTART = 995  # blocks that split K are not persistent, and each starts anew
+# For each accumulator of a tile.
+_EPILOGUE = _StepCost(103, 0.0954)
+_REDUCTION = _StepCost(207, 0.0378)  # of split-K; the fixed part is for each doubling of the blocks
+_FILLING_A_SLOT = _StepCost(302, 0.0904)
+_ADDING_A_SLOT = _StepCost(864, 0.0210)
+# For each value of the tokens. Prepermuting starts in 1,560, but also costs the host a launch, and
+# so must win clearly.
+_PREPERMUTING = _StepCost(2000, 0.00065)
+_ROUNDING = _StepCost(2480, 0.00046)
 
 
 def nanoseconds(work: Workload, tile: WgmmaTile) -> float:
+    # A cluster must lie within one GPC, so clusters of three or four leave some SMs unused.
+    usable_sms = work.sms if tile.split_k <= 2 else max(1, work.sms * 17 // 20)
+    blocks_on_sm = max(1, ceil_div(work.blocks(tile), usable_sms))  # on the busiest
+    waves = ceil_div(blocks_on_sm, tile.blocks_per_sm)
+    code_bytes = work.matrices * work.n * work.k * 128 / work.block_k
+    reading = code_bytes / _CODE_BYTES_PER_NANOSECOND[tile.blocks_per_sm]
+    # A soft maximum: computing and reading the weights overlap, but not fully.
+    main_loop = math.pow(_computing(work, tile, blocks_on_sm, waves) ** 4 + reading**4, 0.25)
+    return main_loop + _overhead(work, tile, blocks_on_sm, waves)
+
+
+def ways_to_help(work: Workload, tile: WgmmaTile) -> list[Help]:
+    """Shares of K under which stream-K's helpers end about when the owners do."""
+    if work.batch_invariant or not tile.allows_stream_k(work.main_loop):
+        return []
+    wave = tile.last_wave(work.blocks(tile) // tile.multicast)
+    if not wave.tiles:
+        return []
+    k_blocks, ways = ceil_div(work.k, work.block_k), []
+    filling = _FILLING_A_SLOT.of(tile.block_m * tile.block_n) / _per_k_block(work, tile)
+    for helpers in sorted({1, max(1, min(_MOST_HELPERS, wave.spare // wave.tiles))}):
+        turns = wave.turns(helpers)
+        share = round((k_blocks - turns * filling) / (turns + helpers))
+        if 0 < helpers * share < k_blocks:
+            ways.append(Help(helpers, share))
+    return ways
+
+
+def _computing(work: Workload, tile: WgmmaTile, blocks_on_sm: int, waves: int) -> float:
+    """The main loops of the busiest SM, if the weights were always there."""
+    k_blocks, help = ceil_div(ceil_div(work.k, work.block_k), tile.split_k), tile.help
+    in_last_wave = k_blocks - (help.helpers * help.k_blocks if help else 0)
+    in_all = (blocks_on_sm - 1) * k_blocks + in_last_wave
+    busy = min(1.0, work.blocks(tile) * k_blocks / (in_all * work.sms))
+    per_k_block = _per_k_block(work, tile, busy, waves / blocks_on_sm)
+    if help is None:
+        return in_all * per_k_block
+    turns = tile.last_wave(work.blocks(tile) // tile.multicast).turns(help.helpers)
+    per_turn = help.k_blocks * per_k_block + _FILLING_A_SLOT.of(tile.block_m * tile.block_n)
+    return in_all * per_k_block + max(0.0, turns * per_turn - in_last_wave * per_k_block)
+
+
+def _per_k_block(work: Workload, tile: WgmmaTile, busy: float = 1.0, exposed: float = 1.0) -> float:
+    """`busy` is the share of the GPU at work, and `exposed` that of latency that no block hides."""
+    cost, accumulators = _loop_cost(work, tile), tile.block_m * tile.block_n
+    width = 2 * accumulators // tile.consumer_threads(work.main_loop)
+    per_128_of_k = math.hypot(  # another soft maximum
+        cost.per_accumulator * accumulators * (1 + _CONTENTION * busy),
+        cost.per_weight_row * tile.block_n + cost.per_token * tile.block_m,
+        exposed * (cost.latency + cost.latency_per_width * width),
+    )
+    return per_128_of_k * work.block_k / 128
+
+
+def _loop_cost(work: Workload, tile: WgmmaTile) -> _LoopCost:
     match work.main_loop:
         case MainLoop.dequantized:
-            cost = _FP4_COSTS[tile.token_order] if work.dequantizes_fp4 else _FP8_COST
-            return _decoding_nanoseconds(work, tile, cost)
-        case MainLoop.rounded:
-            return _decoding_nanoseconds(work, tile, _LoopCost(0.0105, 1.8, 0.1, 120, 0.3))
+            if work.dequantizes_fp4:
+                return _FP4_COSTS[tile.token_order]
+            return _RESCALING_FP8_COST if work.has_running_scales else _FP8_COST
         case MainLoop.rebased:
-            return _decoding_nanoseconds(work, tile, _REBASED_COST)
+            return _REBASED_COST
+        case MainLoop.rounded:
+            return _ROUNDED_COST
         case MainLoop.stored:
-            return _stored_nanoseconds(work, tile)
+            return _STORED_COST
         case _:
             assert_never(work.main_loop)
 
 
-def _decoding_nanoseconds(work: Workload, tile: WgmmaTile, cost: _LoopCost) -> float:
-    blocks_on_sm, waves = _busiest_sm(work, tile)
-    accumulators = tile.block_m * tile.block_n
-    # SMs share the power and the L2, so an idle one speeds up the others.
-    contention = 1 + 0.88 * work.blocks(tile) / (blocks_on_sm * work.sms)
-    # The norm is a soft maximum: these overlap, but not fully.
-    per_128_of_k = math.hypot(
-        blocks_on_sm * cost.per_accumulator * accumulators * contention,
-        blocks_on_sm * (cost.per_weight_row * tile.block_n + cost.per_token * tile.block_m),
-        waves * (cost.latency + cost.latency_per_token * tile.block_m),
-    )
-    main_loop = _with_memory(
-        work, tile, per_128_of_k, _CODE_BYTES_PER_NANOSECOND[tile.blocks_per_sm]
-    )
-
-    overhead = 2200 + waves * (105 + 0.0749 * accumulators)
+def _overhead(work: Workload, tile: WgmmaTile, blocks_on_sm: int, waves: int) -> float:
+    accumulators, token_values = tile.block_m * tile.block_n, work.matrices * work.m * work.k
+    total = _LAUNCH + waves * _EPILOGUE.of(accumulators)
+    if tile.help:
+        total += tile.help.helpers * _ADDING_A_SLOT.of(accumulators)
     if tile.split_k > 1:
+        reduction = _REDUCTION.of(accumulators) + _REDUCTION.fixed * (math.log2(tile.split_k) - 1)
         # A second block on the SM hides the latency of the cluster's reduction.
-        reduction = 260 * math.log2(tile.split_k) + 0.0779 * accumulators
-        overhead += waves * reduction / min(blocks_on_sm, tile.blocks_per_sm)
-        overhead += (waves - 1) * 1400  # such blocks are not persistent, and each starts anew
+        total += waves * reduction / min(blocks_on_sm, tile.blocks_per_sm) + (waves - 1) * _RESTART
     if tile.token_order is TokenOrder.prepermuted:
-        # It starts in 1,000, but also costs the host a launch, and so must win clearly.
-        overhead += 2000 + work.matrices * work.m * work.k / 1240
+        total += _PREPERMUTING.of(token_values)
     if work.rounds_tokens:
-        overhead += 2000 + work.matrices * work.m * work.k / 900
-    return main_loop + overhead
-
-
-def _stored_nanoseconds(work: Workload, tile: WgmmaTile) -> float:
-    blocks_on_sm, waves = _busiest_sm(work, tile)
-    accumulators = tile.block_m * tile.block_n
-    multiplying, loading = 0.031 * accumulators, 2 * (tile.block_m + tile.block_n)
-    latency = 230 + multiplying / (tile.consumer_threads(work.main_loop) // WARPGROUP)
-    per_128_of_k = max(max(multiplying, loading) * blocks_on_sm, latency * waves)
-    epilogue = 0.092 * accumulators
-    if tile.split_k > 1:
-        reduction = 1400 * math.log2(tile.split_k) + 0.058 * accumulators
-        epilogue += reduction / min(blocks_on_sm, tile.blocks_per_sm)
-    return _with_memory(work, tile, per_128_of_k, bytes_per_nanosecond=2135) + waves * epilogue
-
-
-def _busiest_sm(work: Workload, tile: WgmmaTile) -> tuple[int, int]:
-    """How many blocks it runs, and in how many waves."""
-    # A cluster must lie within one GPC, so clusters of three or four leave some SMs unused.
-    usable_sms = work.sms if tile.split_k <= 2 else max(1, work.sms * 17 // 20)
-    blocks = max(1, ceil_div(work.blocks(tile), usable_sms))
-    return blocks, ceil_div(blocks, tile.blocks_per_sm)
-
-
-def _with_memory(
-    work: Workload, tile: WgmmaTile, per_128_of_k: float, bytes_per_nanosecond: float
-) -> float:
-    """The main loop's time: a soft maximum of computing, and of reading the weights once."""
-    block_share_of_k = ceil_div(ceil_div(work.k, work.block_k), tile.split_k) * work.block_k
-    compute = block_share_of_k // 128 * per_128_of_k
-    code_bytes = work.matrices * work.n * work.k * 128 / work.block_k
-    return math.pow(compute**4 + (code_bytes / bytes_per_nanosecond) ** 4, 0.25)
+        total += _ROUNDING.of(token_values)
+    return total

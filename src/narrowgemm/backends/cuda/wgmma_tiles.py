@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import assert_never
 
 from narrowgemm.backends.cuda import wgmma_menus
-from narrowgemm.backends.cuda.wgmma_cost import Workload, nanoseconds
+from narrowgemm.backends.cuda.wgmma_cost import Workload, nanoseconds, ways_to_help
 from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target
@@ -22,7 +22,7 @@ from narrowgemm.problem import Problem
 
 
 def choose_dense(problem: Problem, target: Target, rounds_tokens: bool = False) -> WgmmaTile:
-    return _choose_dense(Workload.of(problem, target, rounds_tokens))
+    return fastest(Workload.of(problem, target, rounds_tokens))
 
 
 def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
@@ -36,8 +36,13 @@ def choose_pingpong(problem: Problem, target: Target) -> WgmmaTile:
 
 
 @functools.lru_cache(maxsize=16384)
-def _choose_dense(work: Workload) -> WgmmaTile:
-    return refined(work, min(candidates(work), key=functools.partial(nanoseconds, work)))
+def fastest(work: Workload) -> WgmmaTile:
+    tiles = [each for tile in candidates(work) for each in with_and_without_help(work, tile)]
+    return refined(work, min(tiles, key=functools.partial(nanoseconds, work)))
+
+
+def with_and_without_help(work: Workload, tile: WgmmaTile) -> list[WgmmaTile]:
+    return [tile, *(replace(tile, help=help) for help in ways_to_help(work, tile))]
 
 
 def candidates(work: Workload) -> Iterator[WgmmaTile]:
@@ -61,15 +66,15 @@ def candidates(work: Workload) -> Iterator[WgmmaTile]:
 def refined(work: Workload, tile: WgmmaTile) -> WgmmaTile:
     """Adds to a dense product's tile what the cost model does not see."""
     if work.main_loop is MainLoop.stored:
-        may_be_far_from_full = work.m <= 256 or tile.blocks_per_sm > 1
-        return with_smaller_widths(work, tile) if may_be_far_from_full else tile
+        return with_smaller_widths(work, tile) if tile.block_m == 64 else tile
     is_large = tile.block_m >= 192 and (tile.block_n, tile.split_k) == (128, 1)
     if not is_large or work.main_loop is not MainLoop.dequantized:
         return tile
-    # Multicast pays once L2 is busy, unless padding N to pairs of tiles adds a wave.
+    # Multicast pays once L2 is busy, unless padding N to pairs of tiles adds work.
     paired = replace(tile, multicast=2)
     waves, paired_waves = (ceil_div(work.blocks(each), work.sms) for each in (tile, paired))
-    return paired if 1 < waves == paired_waves else tile
+    keeps_the_last_wave = work.blocks(tile) == work.blocks(paired) and work.sms % 2 == 0
+    return paired if 1 < waves == paired_waves and (keeps_the_last_wave or not tile.help) else tile
 
 
 def menu(work: Workload) -> list[list[WgmmaTile]]:
@@ -81,7 +86,9 @@ def menu(work: Workload) -> list[list[WgmmaTile]]:
 def _menu_for_any_size(work: Workload) -> list[list[WgmmaTile]]:
     offered: Sequence[wgmma_menus.TileSeries]
     if work.main_loop is MainLoop.stored:
-        offered = wgmma_menus.STORED
+        is_tall = work.has_block_scales and work.min_block_n < 256
+        largest = wgmma_menus.STORED_TALL if is_tall else wgmma_menus.STORED_WIDE
+        offered = wgmma_menus.STORED + largest
     elif work.main_loop is MainLoop.rounded:
         offered = wgmma_menus.ROUNDED
     elif can_permute(work):
@@ -126,12 +133,14 @@ def fits(work: Workload, block_m: int, block_n: int) -> bool:
             is_whole = block_n in (64, 128, 256) or (block_n == 192 and not work.is_gated)
             return block_m >= 64 and is_whole and block_m * block_n <= 256 * 128
         case MainLoop.rounded:  # whose promoted sums take half as many registers again
-            return block_m <= {64: 256, 128: 208, 192: 96}.get(block_n, 0)
+            return block_m <= {64: 256, 128: 208, 192: 96 if work.is_gated else 112}.get(block_n, 0)
         case MainLoop.rebased:
             return block_n <= 128 and block_m <= (128 if work.is_gated else 256)
         case MainLoop.dequantized:
             if block_n == 256 and not fits_four_warpgroups(work):  # only where the output needs it
                 return work.min_block_n == 256 and block_m == 64
+            if block_n == 192 and work.is_gated and not work.dequantizes_fp4:
+                return block_m <= 128
             return block_m * block_n <= (256 * 128 if block_n <= 192 else 64 * 256)
         case _:
             assert_never(work.main_loop)

@@ -96,9 +96,12 @@ class WgmmaTile(Tile):
             case _:
                 assert_never(main_loop)
 
-    def allows_stream_k(self, layout: Layout, batch_invariant: bool) -> bool:
-        is_plain = self.split_k == self.consumers == self.blocks_per_sm == 1
-        return is_plain and layout == Layout.dense and not batch_invariant
+    def allows_stream_k(self, main_loop: MainLoop) -> bool:
+        """For a dense product that need not be batch-invariant."""
+        # Beside a partial product, the largest tiles have no registers left for it.
+        has_partial = main_loop in (MainLoop.rebased, MainLoop.stored)
+        is_full = has_partial and self.block_m * self.block_n >= 256 * 128
+        return self.split_k == self.consumers == self.blocks_per_sm == 1 and not is_full
 
     def last_wave(self, tiles: int) -> stream_k.LastWave:
         """`tiles` counts a multicast cluster's as one."""
@@ -123,22 +126,24 @@ class WgmmaTile(Tile):
             return self.block_m // self.multicast
         return max(math.gcd(*self.widths), quarter) // self.multicast
 
-    def steps_per_token_stage(self, problem: Problem) -> int:
+    @property
+    def steps_per_token_stage(self) -> int:
         match self.token_order:
             case TokenOrder.natural:
                 return 1
             case TokenOrder.permuted_in_place:  # the permutation mixes a whole K block
                 return 4
             case TokenOrder.prepermuted:  # fewer barriers, where there is room for large stages
-                return 4 if self.block_m <= 64 and has_fp4_weights(problem) else 1
+                return 4 if self.block_m <= 64 else 1
             case _:
                 assert_never(self.token_order)
 
-    def epilogue_m(self, problem: Problem) -> int:
+    @property
+    def epilogue_m(self) -> int:
         """The buffer is smaller where there are two, or where token stages are large and few."""
         if self.split_k > 1:
             return self.block_m
-        is_tight = self.consumers > 1 or self.steps_per_token_stage(problem) > 1
+        is_tight = self.consumers > 1 or self.steps_per_token_stage > 1
         return min(self.block_m, 32 if is_tight else 64)
 
     def shared_layout(self, problems: Sequence[Problem]) -> SharedLayout:
@@ -149,8 +154,8 @@ class WgmmaTile(Tile):
             block_n=self.block_n,
             blocks_per_sm=self.blocks_per_sm,
             consumers=self.consumers,
-            epilogue_m=self.epilogue_m(problem),
-            steps_per_token_stage=self.steps_per_token_stage(problem),
+            epilogue_m=self.epilogue_m,
+            steps_per_token_stage=self.steps_per_token_stage,
             steps_per_k_block=block_k(problem) // step_k,
             row_scales=_row_scales(problem, main_loop),
             skewed_scales=any(map(has_skewed_scales, problems)),
@@ -182,6 +187,7 @@ class WgmmaTile(Tile):
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
         problem, main_loop = problems[0], self.main_loop(problems[0])
         registers = self.registers(problem)
+        may_share = problem.layout == Layout.dense and not problem.batch_invariant
         tile = {
             "block_m": self.block_m,
             "block_n": self.block_n,
@@ -195,11 +201,11 @@ class WgmmaTile(Tile):
             "consumers": self.consumers,
             "consumer_threads": self.consumer_threads(main_loop),
             "split_k": self.split_k,
-            "stream_k": self.allows_stream_k(problem.layout, problem.batch_invariant),
+            "stream_k": may_share and self.allows_stream_k(main_loop),
             "token_order": self.token_order,
             "token_tma_rows": self.token_tma_rows,
-            "steps_per_token_stage": self.steps_per_token_stage(problem),
-            "epilogue_m": self.epilogue_m(problem),
+            "steps_per_token_stage": self.steps_per_token_stage,
+            "epilogue_m": self.epilogue_m,
             "consumer_registers": registers.consumer,
             "producer_registers": registers.producer,
         }

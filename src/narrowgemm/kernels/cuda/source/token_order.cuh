@@ -13,7 +13,7 @@ DEVICE uint4 pair_like_weights(uint4 v) {
           __byte_perm(v.y, v.w, 0x5410), __byte_perm(v.y, v.w, 0x7632)};
 }
 
-// The permutation for wgmma, within each K block. Lane q of a quad decodes quarter q of those
+// The permutation for wgmma, within each 256 of K. Lane q of a quad decodes quarter q of those
 // weights, and wgmma multiplies its pairs with word q of each 16-byte chunk of tokens. So, given
 // the chunks at the same place in the four quarters, pair p of chunk q becomes word q of chunk p.
 DEVICE void transpose_pairs(uint4 (&chunks)[4]) {

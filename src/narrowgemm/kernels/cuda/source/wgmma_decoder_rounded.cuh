@@ -36,10 +36,7 @@ class PromotedSums {
   }
 
  private:
-#ifndef PROMO
-#define PROMO 512
-#endif
-  static constexpr int PROMOTION_K = PROMO;  // as ROUNDED_PROMOTION_K, in testing/bounds.py
+  static constexpr int PROMOTION_K = 512;  // on which the error bound rests
 
   u32 tops[THREAD_ACCUMULATORS / 2] = {};  // pairs of bf16, which are both of one row
   int k_blocks = 0;                        // since the last promotion

@@ -105,27 +105,21 @@ class PermutedFp4Decoder : public Fp4Scales {
   }
 };
 
-constexpr bool PREPERMUTED = WGMMA.token_order == TokenOrder::prepermuted;
 constexpr bool E4M3_WEIGHTS = B.element.bits == 8 && B.element.mantissa_bits == 3;
 
-// Eight FP6 or FP8 codes, from byte `first` of these eight bytes on, and which pair of them is
-// wanted. For tokens in their natural order, pair i is codes 2i and 2i + 1, and lane q of a quad
-// wants pair q. For prepermuted ones, it is codes i and i + 4, and a lane wants all four pairs.
+// Eight FP6 or FP8 codes, from byte `first` of these eight bytes on. For tokens in their natural
+// order, lane q of a quad wants codes 2q and 2q + 1.
 struct Octet {
   u32 low, high;
-  int first, index;
+  int first;
 
-  // The codes as an unscaled pair.
+  // The lane's codes as an unscaled pair.
   template <int BITS = B.element.bits, int MANTISSA_BITS = B.element.mantissa_bits>
   DEVICE u32 pair() const {
     if constexpr (BITS == 8) {
-      return decode_fp8_pair<MANTISSA_BITS>(low, high, selector());
-    } else if constexpr (PREPERMUTED) {
-      u32 pairs[4];
-      decode_fp6_octet<MANTISSA_BITS>(low, high, first, pairs);
-      return pairs[index];
+      return decode_fp8_pair<MANTISSA_BITS>(low, high, fp8_pair_selector(quad_lane()));
     } else {
-      const int bit = 12 * index;
+      const int bit = 12 * quad_lane();
       return decode_fp6_pair<MANTISSA_BITS>(
           permute_bytes(low, high, 0x10 + 0x11 * (first + bit / 8)), bit % 8);
     }
@@ -134,73 +128,41 @@ struct Octet {
   // That times `factors`. For E4M3, the multiply also adds NaN where it belongs, at no cost.
   DEVICE u32 pair_times(u32 factors) const {
     if constexpr (!E4M3_WEIGHTS) return multiply_pair(pair(), factors);
-    const u32 finite = place_fp8_pair<3>(low, high, selector());
+    const u32 finite = place_fp8_pair<3>(low, high, fp8_pair_selector(quad_lane()));
     return fma_pair(finite, factors, special_halves<3>(finite));
   }
 
   // For E4M3 and fp16, there is an instruction that gives the codes' very values.
   DEVICE u32 converted() const {
-    return widen_e4m3(
-        permute_bytes(low, high, PREPERMUTED ? 0x40 + 0x11 * index : 0x10 + 0x22 * index));
-  }
-
-  // For `decode_fp8_pair`.
-  DEVICE u32 selector() const {
-    return PREPERMUTED ? 0xC480 + 0x1111 * index : fp8_pair_selector(index);
+    return widen_e4m3(permute_bytes(low, high, 0x10 + 0x22 * quad_lane()));
   }
 };
-
-// Where a thread reads FP6 or FP8 weights. With prepermuted tokens, lane q of a quad has quarter q
-// of each K block to itself, which takes a quarter of the loads that the natural order does.
-DEVICE WeightRows octet_rows(const Arguments& args, const WorkTile& tile) {
-  const int quarter = PREPERMUTED ? quad_lane() : 0;
-  return WeightRows(args, tile, B.element.bits == 8 ? 2 * quarter : 0,
-                    FOLDS_SCALES ? quarter / 2 * 2 : 0);
-}
 
 // One K step of row `r`. `dequantize(octet, i)` returns the pair for an octet of instruction i.
 template <class Dequantize>
 DEVICE void decode_octets(Fragments& fragments, const WeightRows& rows, int r, int stage, int step,
                           Dequantize dequantize) {
-  constexpr int OCTET_BYTES = B.element.bits, WORDS = (PREPERMUTED ? 2 : 8) * OCTET_BYTES / 4;
-  alignas(16) u32 words[WORDS + 1] = {};
-  if constexpr (WORDS % 4)  // a quarter of FP6 is not aligned to a chunk
-    FOR_UNROLLED (int i = 0; i < WORDS; ++i)
-      words[i] = rows.word(stage, r, WORDS * (STEPS * quad_lane() + step) + i);
-  else
-    FOR_UNROLLED (int c = 0; c < WORDS / 4; ++c)
-      ((uint4*)words)[c] = rows.codes(stage, r, WORDS / 4 * step + c);
-  FOR_UNROLLED (int i = 0; i < 4; ++i)
-    FOR_UNROLLED (int half = 0; half < 2; ++half) {
-      const int byte = OCTET_BYTES * (PREPERMUTED ? half : 2 * i + half);
-      const Octet octet{words[byte / 4], words[byte / 4 + 1], byte % 4,
-                        PREPERMUTED ? i : quad_lane()};
-      fragments[i][r + 2 * half] = dequantize(octet, i);
-    }
+  constexpr int OCTET_BYTES = B.element.bits, CHUNKS = 8 * OCTET_BYTES / 16;
+  uint4 chunks[CHUNKS];
+  FOR_UNROLLED (int c = 0; c < CHUNKS; ++c) chunks[c] = rows.codes(stage, r, CHUNKS * step + c);
+  const auto word = [&](int i) { return (&chunks[i / 4].x)[i % 4]; };
+  FOR_UNROLLED (int i = 0; i < 8; ++i) {
+    const int byte = OCTET_BYTES * i;
+    fragments[i / 2][r + i % 2 * 2] =
+        dequantize(Octet{word(byte / 4), word(byte / 4 + 1), byte % 4}, i / 2);
+  }
 }
 
-// FP6 or FP8 weights with one-byte scales, or none. In the natural order every lane decodes all of
-// the row's scales, which are a pair for each step. Otherwise a lane needs one, that of its
-// quarter.
-constexpr int OCTET_SCALE_PAIRS = PREPERMUTED ? 1 : STEPS;
-using OctetScales = ByteScales<OCTET_SCALE_PAIRS>;
-class OctetDecoder : public OctetScales {
+// FP6 or FP8 weights. Every lane decodes all of the row's scales, which are a pair for each step.
+using RowScales = ByteScales<STEPS>;
+class NaturalDecoder : public RowScales {
  public:
-  using OctetScales::OctetScales;
-
-  DEVICE static WeightRows weight_rows(const Arguments& args, const WorkTile& tile) {
-    return octet_rows(args, tile);
-  }
+  using RowScales::RowScales;
 
   DEVICE void begin_stage(const WeightRows& rows, int stage) {
-    OctetScales::begin_stage(rows, stage);
-    if constexpr (PREPERMUTED)
-      FOR_UNROLLED (int r = 0; r < 2; ++r)
-        scales[r][0] = __byte_perm(scales[r][0], 0, quad_lane() % 2 ? 0x3232 : 0x1010);
-    constexpr int LAST = OCTET_SCALE_PAIRS - 1;
-    has_small_scales =
-        HAS_SMALL_SCALE_PATH &&
-        warp_has_small_scales({scales[0][0], scales[0][LAST], scales[1][0], scales[1][LAST]});
+    RowScales::begin_stage(rows, stage);
+    has_small_scales = HAS_SMALL_SCALE_PATH && warp_has_small_scales({scales[0][0], scales[0][1],
+                                                                      scales[1][0], scales[1][1]});
   }
 
   DEVICE void decode_step(Fragments& fragments, const WeightRows& rows, int stage, int step) const {
@@ -216,11 +178,11 @@ class OctetDecoder : public OctetScales {
   DEVICE void decode_rows(Fragments& fragments, const WeightRows& rows, int stage, int step) const {
     FOR_UNROLLED (int r = 0; r < 2; ++r)
       decode_octets(fragments, rows, r, stage, step, [&](Octet octet, int i) {
-        const u32 pair = scales[r][PREPERMUTED ? 0 : step];
-        const int half = PREPERMUTED ? 0 : i / 2;
-        if constexpr (!CONVERTS) return apply_scale<SMALL_SCALES>(octet.pair(), pair, half);
+        if constexpr (!CONVERTS)
+          return apply_scale<SMALL_SCALES>(octet.pair(), scales[r][step], i / 2);
         // These values are 2^8 times those of `pair`, so the scales must be that much smaller.
-        return apply_scale(octet.converted(), multiply_pair(pair, fp16_powers_of_two(-8)), half);
+        const u32 smaller = multiply_pair(scales[r][step], fp16_powers_of_two(-8));
+        return apply_scale(octet.converted(), smaller, i / 2);
       });
   }
 };
@@ -235,10 +197,6 @@ class WideScaleDecoder : public DecoderDefaults {
  public:
   static constexpr bool RESCALES = true;
   RunningScales running;
-
-  DEVICE static WeightRows weight_rows(const Arguments& args, const WorkTile& tile) {
-    return octet_rows(args, tile);
-  }
 
   DEVICE WideScaleDecoder(const Arguments& args, const Task& task, const Rescaler&)
       : scale_stride(args.b.scale.column_stride) {
@@ -322,8 +280,15 @@ template <>
 struct DecoderFor<4, TokenOrder::prepermuted, false> {
   using type = PermutedFp4Decoder;
 };
-template <int BITS, TokenOrder ORDER, bool WIDE>
-  requires(BITS > 4 && (ORDER == TokenOrder::natural || ORDER == TokenOrder::prepermuted))
-struct DecoderFor<BITS, ORDER, WIDE> {
-  using type = Select<WIDE, WideScaleDecoder<B.scale>, OctetDecoder>;
+template <>
+struct DecoderFor<6, TokenOrder::natural, false> {
+  using type = NaturalDecoder;
+};
+template <>
+struct DecoderFor<8, TokenOrder::natural, false> {
+  using type = NaturalDecoder;
+};
+template <>
+struct DecoderFor<8, TokenOrder::natural, true> {
+  using type = WideScaleDecoder<B.scale>;
 };
