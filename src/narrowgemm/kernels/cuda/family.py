@@ -76,18 +76,25 @@ def tile_count(problem: Problem, block_m: int, block_n: int) -> int:
 def prepare(
     tile: Tile, problem: Problem, arch: str, device: torch.device
 ) -> Callable[[Call, Tensor], None]:
+    launch, pack = _launcher(tile, problem, arch, device), tile.packer(problem, device.index)
+    return lambda call, tokens: launch(pack(call, tokens))
+
+
+def _launcher(
+    tile: Tile, problem: Problem, arch: str, device: torch.device
+) -> Callable[[bytes], None]:
+    """Takes a packed parameter, and gives it scratch memory if the tile needs some."""
     variant = tile.variant([problem], arch, is_list=False)
     launch = Launcher(variant, tile.geometry(problem), device.index)
-    pack = tile.packer(problem, device.index)
     if (scratch := tile.scratch(problem)) is None:
-        return lambda call, tokens: launch(pack(call, tokens))
+        return launch
     allocate, put_into = allocator((scratch.nbytes,), torch.uint8, device), scratch.put_into
 
-    def run_with_scratch(call: Call, tokens: Tensor) -> None:
+    def launch_with_scratch(parameter: bytes) -> None:
         memory = allocate()  # held until the launch is in the stream
-        launch(put_into(pack(call, tokens), memory.data_ptr()))
+        launch(put_into(parameter, memory.data_ptr()))
 
-    return run_with_scratch
+    return launch_with_scratch
 
 
 def is_linear(tile: Tile, problem: Problem) -> bool:
@@ -98,15 +105,12 @@ def is_linear(tile: Tile, problem: Problem) -> bool:
         and not (problem.a.format or problem.gather or problem.beta)
         and token_pass(problem, tile.main_loop(problem)) is None
         and tile.token_order is not TokenOrder.prepermuted
-        and tile.scratch(problem) is None
     )
 
 
 def prepare_linear(tile: Tile, problem: Problem, arch: str, device: torch.device) -> LinearLaunch:
     """The commonest call, launched without a `Call`, which saves the host a microsecond or two."""
-    variant = tile.variant([problem], arch, is_list=False)
-    launch = Launcher(variant, tile.geometry(problem), device.index)
-    pack = tile.linear_packer(problem, device.index)
+    launch, pack = _launcher(tile, problem, arch, device), tile.linear_packer(problem, device.index)
     return LinearLaunch(lambda *addresses: launch(pack(addresses)), takes_any_alignment=False)
 
 

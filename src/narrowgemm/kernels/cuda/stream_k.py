@@ -36,9 +36,9 @@ def slot_bytes(block_m: int, block_n: int) -> int:
     return _FLAG_BYTES + 4 * block_m * block_n
 
 
-def pack(slots: int, wave: LastWave, help: Help) -> bytes:
-    """`StreamK`, given the address of the slots."""
-    return struct.pack("<Q4i", slots, wave.full_waves, wave.tiles, *help)
+def pack(wave: LastWave, help: Help) -> bytes:
+    """The fields of `StreamK` that follow the address of the slots."""
+    return struct.pack("<4i", wave.full_waves, wave.tiles, *help)
 
 
-UNUSED = pack(0, LastWave(0, 0, 0), Help(0, 0))
+UNUSED = bytes(8) + pack(LastWave(0, 0, 0), Help(0, 0))

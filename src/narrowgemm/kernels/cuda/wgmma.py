@@ -248,9 +248,10 @@ class WgmmaTile(Tile):
             return None
         wave = self.last_wave(self._tiles(problem))
         slots = wave.tiles * help.helpers * self.multicast
+        rest = stream_k.pack(wave, help) + _PADDING
 
         def with_slots(parameter: bytes, address: int) -> bytes:
-            return parameter[:_STREAM_K_OFFSET] + stream_k.pack(address, wave, help) + _PADDING
+            return parameter[:_STREAM_K_OFFSET] + address.to_bytes(8, "little") + rest
 
         return Scratch(slots * stream_k.slot_bytes(self.block_m, self.block_n), with_slots)
 
