@@ -8,11 +8,11 @@ from offline_triton import compile_instead_of_launching
 
 import narrowgemm as ng
 from narrowgemm.formats.format import as_format
-from narrowgemm.passes import activations, route, transposing
+from narrowgemm.passes import activations, forms, route, transposing
 
 
 def main(arch):
-    """Prints each kernel's name, and whether it loads 16 bytes at once and casts to FP8 itself."""
+    """Prints each kernel's name, and whether it loads vectors and rounds by PTX of ours."""
     compiled, x = compile_instead_of_launching(arch), torch.ones(256, 1024, dtype=torch.bfloat16)
     padding = transposing.pad_groups(ng.Groups.from_sizes(torch.tensor([9, 200])), len(x), 64)
     places = torch.zeros(256, 1, dtype=torch.int32)
@@ -21,13 +21,18 @@ def main(arch):
     transposing.quantize_transposed_groups(
         x, as_format("nvfp4"), padding, rotates=True, seed=torch.tensor([1, 2]), fused=True
     )
+    for format in ("mxfp8", "fp8_tensor"):
+        options = {"measures": True, "delayed": torch.ones(1)} if format == "fp8_tensor" else {}
+        both = forms.Straight(), forms.Transposed(64)
+        forms.quantize_forms(x, as_format(format), *both, **options, fused=True)
     route.combine_gradients(x, x, places, places.float(), True)
     route.sum_into_rows(x, places[:, 0], 4, True)
     activations.activation_gradient(x.float(), x[:, :512], ng.Gated(), x.dtype, True)
     for kernel in compiled:
         code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
         found = [
-            re.search(each, code) for each in (r"ld\.global\.v4|_dwordx4", r"cvt\.rn\S+e4m3x2")
+            re.search(each, code)
+            for each in (r"ld\.global\.v[24]|_dwordx[24]", r"cvt\.rn\S+e4m3x2|fma\.rp")
         ]
         print(kernel.name, *map(bool, found), sep=",")
 

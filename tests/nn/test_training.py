@@ -14,8 +14,8 @@ import narrowgemm as ng
 from narrowgemm.bench import training
 from narrowgemm.bench.setup import Setup
 from narrowgemm.errors import WrongResultError
-from narrowgemm.nn.recipes import calls
 from narrowgemm.nn.recipes.recipe import NAMED_RECIPES, formats_of
+from narrowgemm.passes import forms
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 EXPERTS = SIZES | {"num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2}
@@ -120,9 +120,9 @@ def test_the_benchmark_reports_each_products_kernel_and_error(device, monkeypatc
 
 
 def test_the_benchmark_times_nothing_wrong(monkeypatch):
-    quantize = calls.quantize_transposed
-    monkeypatch.setattr(calls, "quantize_transposed", lambda x, *a, **k: quantize(-x, *a, **k))
-    with pytest.raises(WrongResultError, match="input's gradient"):
+    quantize = forms.quantize_transposed
+    monkeypatch.setattr(forms, "quantize_transposed", lambda x, *a, **k: quantize(2 * x, *a, **k))
+    with pytest.raises(WrongResultError, match="weight's gradient"):
         measured("cpu", ["mxfp8"], monkeypatch)
 
 

@@ -120,7 +120,7 @@ def test_the_transform_is_transformer_engines():
 
 def test_the_training_kernels_compile_for_hopper_with_wide_loads():
     lines = run_python("import offline_training; offline_training.main('sm_90')").splitlines()
-    assert len(lines) == 7
+    assert len(lines) == 10
     for line in lines:
         name, loads_vectors, casts_natively = line.split(",")
-        assert (loads_vectors, casts_natively) == ("True", "False"), name
+        assert (loads_vectors, casts_natively) == ("True", str("quantize" in name)), name

@@ -14,7 +14,7 @@ from narrowgemm.bench.setup import BenchJob, Setup, Shape
 from narrowgemm.bench.timing import median_microseconds, rotation
 from narrowgemm.errors import WrongResultError
 from narrowgemm.formats.format import element_of
-from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe, calls
+from narrowgemm.nn.recipes import Recipe, RecipeProduct, as_recipe, dense
 from narrowgemm.nn.recipes.recipe import NAMED_RECIPES, formats_of
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import ScaledTensor
@@ -91,11 +91,9 @@ def _step(linear: Callable[..., Tensor], x: Tensor, weight: Tensor, dy: Tensor) 
 def _checked_kernels(recipe: Recipe, x: Tensor, weight: Tensor, dy: Tensor) -> list[str]:
     """Checks each of the three products against its error bound, and names its kernel."""
     layer, kernels = Call(x, weight, out_dtype=x.dtype), []
-    for call in (
-        calls.forward_call(recipe, layer, calls.Amaxes()),
-        calls.input_gradient_call(recipe, layer, dy, calls.Amaxes()),
-        calls.weight_gradient_call(recipe, layer, dy, calls.Amaxes()),
-    ):
+    forward, measured, _ = dense.forward_call(recipe, layer, None, keeps=())
+    backward, _ = dense.gradient_calls(recipe, layer, None, measured, {}, dy, names=("a", "b"))
+    for call in (forward, *backward.values()):
         a, b, precision = call.a, call.b, call.precision
         assert isinstance(b, ScaledTensor)
         kernels.append(explain(a, b, out_dtype=call.out_dtype, precision=precision).kernel)

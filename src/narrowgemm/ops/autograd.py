@@ -38,6 +38,9 @@ class Derivative(NamedTuple):
     # The tensors that it updates in place. They are held without autograd's version check.
     updated: Callable[[GradientRequest], Collection[int]] = lambda request: ()
     saved_results: slice = slice(0)
+    # Without this, a result that got no gradient has None for one. That spares filling zeros for
+    # large results that exist only to be saved. Only the first result may then be differentiated.
+    fills_zeros: bool = True
 
 
 class BackwardState(NamedTuple):
@@ -124,6 +127,8 @@ def _save(
     ctx: Any, state: BackwardState, tensors: Sequence[Tensor], results: Sequence[Tensor]
 ) -> None:
     ctx.state = state
+    if not state.derivative.fills_zeros:
+        ctx.set_materialize_grads(False)
     if state.updated:
         ctx.updated = {index: tensors[index] for index in state.updated}
     saved = [tensors[index] for index in state.saved]
@@ -133,6 +138,8 @@ def _save(
 def _backward(ctx: Any, incoming: Sequence[Tensor]) -> list[Tensor | None]:
     """The gradient of each wanted tensor."""
     state: BackwardState = ctx.state
+    if not state.derivative.fills_zeros and incoming[0] is None:
+        return [None] * len(state.request.wanted)
     saved = ctx.saved_tensors
     held = dict(zip(state.saved, saved, strict=False))
     if state.updated:

@@ -33,3 +33,14 @@ def amax_of_matrices(x: Tensor, groups: Groups | None = None) -> Tensor:
         return amax_of_rows(x).view(count, -1).amax(1)
     owners = group_of_rows(groups, x.shape[-2])
     return amax_by_owner(amax_of_rows(x).view(-1, 1), owners, count + 1)[:count, 0]
+
+
+def amax_in_force(own: Tensor, delayed: Tensor | None) -> Tensor:
+    """The amax that sets a scale: one from earlier steps, or the tensor's own while that is zero.
+
+    A tensor whose amax is not finite also keeps its own. An old scale would saturate its Inf, and
+    hide the overflow from a loss scaler.
+    """
+    if delayed is None:
+        return own
+    return torch.where((own < torch.inf) & (delayed > 0), delayed, own)

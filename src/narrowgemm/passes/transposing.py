@@ -13,7 +13,7 @@ from torch import Tensor
 from narrowgemm.enums import GroupKind, ScaleType
 from narrowgemm.formats import hadamard
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.formats.format import Format, block_sides
+from narrowgemm.formats.format import NAMED_FORMATS, Format, block_sides
 from narrowgemm.formats.rules import as_rule, divide, global_range, stretch_to
 from narrowgemm.hardware.target import runs_triton
 from narrowgemm.operands.groups import Groups, groups_ended_by, spans
@@ -72,13 +72,26 @@ def quantize_transposed(
     stack = x.reshape(math.prod(leading), height, width)
     source = _source(stack, None, length, rotates, format, fused)
     dynamic = format.scale == ScaleType.e4m3
-    global_scale = x.new_empty(leading, dtype=torch.float32) if dynamic else None
-    out = empty_scaled(format, (*leading, width, length), x.device, global_scale, "linear")
+    out = allocate_transposed(x, format, multiple)
     by_row = shared = None if amax is None else amax.view(-1, 1, 1)
     if amax is None and quantize.needs_amax(format):
         by_row = source.amax()
         shared = by_row if format.block == "row" and not dynamic else by_row.amax(1, keepdim=True)
     source.quantize(quantize.as_stack(out, (len(stack), width, length)), by_row, shared, seed)
+    return out
+
+
+def allocate_transposed(x: Tensor, format: Format, multiple: int) -> ScaledTensor:
+    """What `quantize_transposed` returns, unfilled."""
+    *leading, height, width = x.shape
+    dynamic = format.scale == ScaleType.e4m3
+    global_scale = x.new_empty(leading, dtype=torch.float32) if dynamic else None
+    shape = (*leading, width, ceil_div(height, multiple) * multiple)
+    out = empty_scaled(format, shape, x.device, global_scale, "linear")
+    if x.is_cuda and format == NAMED_FORMATS["fp8_1x128"] and multiple > 1:
+        # Only cuBLAS multiplies two such operands well, and it reads their scales by column.
+        by_column = out.scale.view(out.scale.mT.shape).mT
+        return assemble(out.data, by_column, format, None, "linear", 0)
     return out
 
 
@@ -173,13 +186,17 @@ class _Fused:
         self._source = TransposedInput(x, rows, length, rotates)
 
     def amax(self) -> Tensor:
-        return self._source.amax()
+        amax = self._source.amaxes(by_row=True, straight=False, transposed=True)[1]
+        assert amax is not None
+        return amax
 
     def quantize(
         self, out: ScaledTensor, by_row: Tensor | None, shared: Tensor | None, seed: Tensor | None
     ) -> None:
+        from narrowgemm.kernels.triton.transposing import Form
+
         task = _task(self._source.x, out, by_row, shared, seed)
-        self._source.quantize(out, task.rule, task.amax, task.global_amax, seed)
+        self._source.quantize(None, Form(out, task.amax, task.global_amax, seed))
 
 
 def _source(

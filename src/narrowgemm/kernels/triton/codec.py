@@ -94,6 +94,34 @@ def _nearest_fp4(magnitudes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def stochastic_fp4(values: tl.tensor, uniform: tl.tensor) -> tl.tensor:
+    """`encode_numbers` for E2M1, in PTX, with a third of the instructions.
+
+    The code is the ceiling of the climbs of `_nearest_fp4` less the noise. That is exact if every
+    step rounds up: no step then passes an integer, and at most one climb is not whole. The last
+    adds 1.5 * 2^23, whose last place is 1.
+    """
+    total = tl.inline_asm_elementwise(
+        """{
+            .reg .f32 climb, total;
+            fma.rp.sat.f32 climb, $1, 0.5, -2.0;
+            sub.rp.f32 total, climb, $2;
+            fma.rp.sat.f32 climb, $1, 0.5, -1.0;
+            fma.rp.f32 total, climb, 2.0, total;
+            mul.rp.sat.f32 climb, $1, 0.5;
+            fma.rp.f32 total, climb, 4.0, total;
+            add.rp.f32 $0, total, 12582912.0;
+        }""",
+        "=f,f,f",
+        [tl.abs(values), uniform],
+        dtype=tl.float32,
+        is_pure=True,
+        pack=1,
+    )
+    return bits_of(total) & 7 | bits_of(values) >> 28 & 8
+
+
+@triton.jit
 def _magnitude_codes(magnitudes: tl.tensor, uniform: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     clamped = tl.minimum(magnitudes, ELEMENT.max)
     lowest: tl.constexpr = (

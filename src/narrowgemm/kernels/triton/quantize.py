@@ -19,7 +19,7 @@ from narrowgemm.kernels.triton.arguments import (
     operand_views,
     strided,
 )
-from narrowgemm.kernels.triton.codec import cast_to_fp8, encode_numbers
+from narrowgemm.kernels.triton.codec import NAN_BITS, bits_of, cast_to_fp8, encode_numbers, float_of
 from narrowgemm.kernels.triton.runs import RUN, load_runs, store_runs
 from narrowgemm.kernels.triton.scale_rules import GlobalScaleTile, divide, store_scales, stretch_to
 from narrowgemm.kernels.triton.tiles import TileCoords, program_tile, store_codes, tile_address
@@ -31,67 +31,59 @@ _TILE_VALUES, _TILE_COLUMNS = 4096, 256
 
 
 @triton.jit
-def _mix(word: tl.tensor) -> tl.tensor:
-    word = (word ^ word >> 16) * MIX_FIRST
+def _start_mix(word: tl.tensor) -> tl.tensor:
+    return word ^ word >> 16
+
+
+@triton.jit
+def _finish_mix(word: tl.tensor) -> tl.tensor:
+    word *= MIX_FIRST
     word = (word ^ word >> 15) * MIX_SECOND
     return word ^ word >> 15
 
 
 @triton.jit
-def _uniform_noise(seed: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """formats/noise.py, for a tile."""
-    first, second = tl.load(seed).to(tl.uint32), tl.load(seed + 1).to(tl.uint32)
-    by_row = _mix(_mix(rows.to(tl.uint32) ^ first) ^ second)
-    by_column = _mix(columns.to(tl.uint32) + second)
-    return (_mix(by_row ^ by_column) >> 8).to(tl.float32) * 2.0**-24
+def _mix(word: tl.tensor) -> tl.tensor:
+    return _finish_mix(_start_mix(word))
 
 
 @triton.jit
-def encode_tile(
+def uniform_noise(
+    seed: tl.tensor, tile: TileCoords, height: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """formats/noise.py, for a tile of a stack whose matrices have `height` rows."""
+    rows = tile.matrix.to(tl.int64) * height + tile.rows
+    columns = tile.first + tl.arange(0, WIDTH)[None, :]
+    first, second = tl.load(seed).to(tl.uint32), tl.load(seed + 1).to(tl.uint32)
+    by_row = _mix(_mix(rows.to(tl.uint32) ^ first) ^ second)
+    by_column = _mix(columns.to(tl.uint32) + second)
+    # The first step distributes over xor, so it is taken for each row and column, not each value.
+    return (_finish_mix(_start_mix(by_row) ^ _start_mix(by_column)) >> 8).to(tl.float32) * 2.0**-24
+
+
+@triton.jit
+def global_scale_of(
     out: OperandViews,
     tile: TileCoords,
     row_mask: tl.tensor,
-    values: tl.tensor,
-    amax: Strided,
-    global_amax: Strided,
-    seed: tl.tensor,
-    height: tl.tensor,
-    ENCODING: tl.constexpr,
+    global_amax: tl.tensor,
     RULE: tl.constexpr,
-    NATIVE_CAST: tl.constexpr,
-) -> tl.tensor:
-    """Stores a tile's scales, and any global scale that comes from an amax. Returns its codes."""
+) -> GlobalScaleTile:
+    """Loads the global scale of `out`; or stores it, if it comes from `global_amax` [R, 1]."""
     if global_amax is not None:
-        inverse = stretch_to(RULE.global_range, tl.load(tile_address(global_amax, tile, 0)))
+        inverse = stretch_to(RULE.global_range, global_amax)
         scale = divide(1.0, inverse)
         writes = row_mask & (tile.first == 0)
         writes &= (tile.rows == 0) | (out.global_scale.row_stride != 0)
-        tl.store(tile_address(out.global_scale, tile, 0), scale, writes)
+        stored = float_of(tl.where(scale != scale, NAN_BITS, bits_of(scale)))  # the CPU's NaN
+        tl.store(tile_address(out.global_scale, tile, 0), stored, writes)
     elif out.global_scale is not None:
         scale = tl.load(tile_address(out.global_scale, tile, 0))
         inverse = divide(1.0, scale)
     else:
         scale = tl.full(tile.rows.shape, 1.0, tl.float32)
         inverse = scale
-
-    scaled = store_scales(
-        out,
-        tile,
-        row_mask,
-        values.to(tl.float32),
-        GlobalScaleTile(scale, inverse),
-        ENCODING,
-        RULE,
-        amax=None if amax is None else tl.load(tile_address(amax, tile, 0)),
-    )
-    if NATIVE_CAST:
-        codes = cast_to_fp8(scaled, ENCODING.element)
-    else:
-        stack_rows = tile.matrix.to(tl.int64) * height + tile.rows
-        columns = tile.first + tl.arange(0, values.shape[1])[None, :]
-        uniform = None if seed is None else _uniform_noise(seed, stack_rows, columns)
-        codes = encode_numbers(scaled, uniform, ENCODING.element)
-    return codes
+    return GlobalScaleTile(scale, inverse)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -122,19 +114,22 @@ def quantize_kernel(
         load_mask &= columns < length
         values = tl.load(tile_address(x, tile, columns), load_mask, other=0.0)
 
-    codes = encode_tile(
+    shared = None if global_amax is None else tl.load(tile_address(global_amax, tile, 0))
+    scaled = store_scales(
         out,
         tile,
         row_mask,
-        values,
-        amax=amax,
-        global_amax=global_amax,
-        seed=seed,
-        height=height,
-        ENCODING=ENCODING,
-        RULE=RULE,
-        NATIVE_CAST=NATIVE_CAST,
+        values.to(tl.float32),
+        global_scale_of(out, tile, row_mask, shared, RULE),
+        ENCODING,
+        RULE,
+        amax=None if amax is None else tl.load(tile_address(amax, tile, 0)),
     )
+    if NATIVE_CAST:
+        codes = cast_to_fp8(scaled, ENCODING.element)
+    else:
+        uniform = None if seed is None else uniform_noise(seed, tile, height, TILE_COLUMNS)
+        codes = encode_numbers(scaled, uniform, ENCODING.element)
     if IN_RUNS:
         store_runs(out.data.base, tile, height, row_mask, codes, ENCODING.element.bits)
     else:

@@ -12,6 +12,7 @@ import triton.language as tl
 from narrowgemm.kernels.triton.arguments import Strided
 from narrowgemm.kernels.triton.codec import unzip
 from narrowgemm.kernels.triton.tiles import TileCoords, tile_address
+from narrowgemm.kernels.triton.words import pack_pairs
 
 RUN = tl.constexpr(32)
 
@@ -37,12 +38,6 @@ def load_runs(
 
 
 @triton.jit
-def _pack_pairs(fields: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    even, odd = unzip(fields)
-    return even + (odd << BITS)
-
-
-@triton.jit
 def _fp6_words(triples: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Repacks each run's eight 24-bit fields as six words: (0, 1), (2, 3) and (4, 5)."""
     even, odd = unzip(triples)
@@ -65,7 +60,7 @@ def store_runs(
 ) -> None:
     """Packs codes into a contiguous stack whose rows are whole runs. A run fills BITS words."""
     stack_rows = tile.matrix.to(tl.int64) * height + tile.rows
-    fours = _pack_pairs(_pack_pairs(codes, BITS), 2 * BITS)
+    fours = pack_pairs(pack_pairs(codes, BITS), 2 * BITS)
     words_at_once: tl.constexpr = 4 if BITS == 4 else 2
     at = tl.arange(0, codes.shape[1] // RUN * words_at_once)[None, :]
     runs = tile.first // RUN + at // words_at_once
@@ -73,7 +68,7 @@ def store_runs(
     pointers = data.to(tl.pointer_type(tl.int32)) + offsets
     mask = row_mask & (runs < tile.length // RUN)
     if BITS == 4:
-        tl.store(pointers, _pack_pairs(fours, 16), mask)
+        tl.store(pointers, pack_pairs(fours, 16), mask)
     else:
         pairs = _fp6_words(fours)
         for pair in tl.static_range(3):

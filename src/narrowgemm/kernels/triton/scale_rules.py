@@ -220,7 +220,7 @@ def _search_step(trial: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_scales(
+def choose_scales(
     out: OperandViews,
     tile: TileCoords,
     row_mask: tl.tensor,
@@ -228,9 +228,9 @@ def store_scales(
     global_scale: GlobalScaleTile,
     ENCODING: tl.constexpr,
     RULE: tl.constexpr,
-    amax: tl.tensor = None,
-) -> tl.tensor:
-    """Stores a tile's scales, and returns its values over them: ready to encode, and free of NaN.
+    amax: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Stores a tile's scales. Returns their inverses, and which blocks are not finite.
 
     The tile must consist of whole blocks, with zeros outside the matrix. A row or tensor scale
     depends on values beyond the tile, so it needs `amax`.
@@ -259,19 +259,49 @@ def store_scales(
     tl.store(
         pointers, float_of(stored) if ENCODING.scale == "fp32" else stored.to(tl.uint8), owns_scale
     )
+    return inverse, demand_bits >= INFINITY_BITS
+
+
+@triton.jit
+def over_scales(
+    values: tl.tensor,
+    inverse: tl.tensor,
+    HAS_GLOBAL_SCALE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    RULE: tl.constexpr,
+) -> tl.tensor:
+    """The values over their scales, ready to encode in the blocks that are finite."""
+    if ENCODING.scale == "e8m0" and ENCODING.block_columns > 0 and not HAS_GLOBAL_SCALE:
+        # Under a bare power of two, every block's ceiling dequantises to the same constant.
+        scaled = times_blocks(tl.clamp(values, -RULE.largest_value, RULE.largest_value), inverse)
+    else:
+        scaled = _in_element_units(values, inverse, ENCODING, RULE)
+    return scaled
+
+
+@triton.jit
+def store_scales(
+    out: OperandViews,
+    tile: TileCoords,
+    row_mask: tl.tensor,
+    values: tl.tensor,
+    global_scale: GlobalScaleTile,
+    ENCODING: tl.constexpr,
+    RULE: tl.constexpr,
+    amax: tl.tensor = None,
+) -> tl.tensor:
+    """`choose_scales`, and then the values over the scales: ready to encode, and free of NaN."""
+    inverse, not_finite = choose_scales(
+        out, tile, row_mask, values, global_scale, ENCODING, RULE, amax
+    )
     # A block that is not finite keeps its NaN in the scale, and gets zeros for codes.
-    not_finite = demand_bits >= INFINITY_BITS
-    if block > 0 and not has_global_scale:
-        if ENCODING.scale == "e8m0":
-            # Under a bare power of two, every block's ceiling dequantises to the same constant.
-            clamped = tl.clamp(values, -RULE.largest_value, RULE.largest_value)
-            scaled = times_blocks(clamped, inverse)
-        else:
-            scaled = _in_element_units(values, inverse, ENCODING, RULE)
+    has_global_scale: tl.constexpr = out.global_scale is not None
+    if ENCODING.block_columns > 0 and not has_global_scale:
+        scaled = over_scales(values, inverse, has_global_scale, ENCODING, RULE)
         # No other block can hold NaN here, which saves a comparison for each value.
         scaled = tl.where(over_blocks(not_finite, values.shape[1]), 0.0, scaled)
     else:
         inverse = float_of(tl.where(not_finite, NAN_BITS, bits_of(inverse)))
-        scaled = _in_element_units(values, inverse, ENCODING, RULE)
+        scaled = over_scales(values, inverse, has_global_scale, ENCODING, RULE)
         scaled = tl.where(scaled != scaled, 0.0, scaled)
     return scaled

@@ -1,145 +1,209 @@
-"""The quantiser of a transpose. It loads along the rows in memory, and transposes each tile."""
+"""The quantiser of a matrix and of its transpose, which reads memory once for both."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowgemm.formats import hadamard
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.formats.format import block_sides
-from narrowgemm.formats.rules import Rule
+from narrowgemm.formats.format import element_of
+from narrowgemm.formats.rules import as_rule
+from narrowgemm.hardware.target import Target, architecture_of
 from narrowgemm.kernels.triton.arguments import (
+    Constants,
     Encoding,
-    OperandViews,
     RuleConfig,
     Strided,
     launching_on,
     operand_views,
     strided,
 )
-from narrowgemm.kernels.triton.codec import float_of, magnitude_bits, unzip
-from narrowgemm.kernels.triton.quantize import encode_tile
-from narrowgemm.kernels.triton.tiles import TileCoords, address, store_codes
+from narrowgemm.kernels.triton.codec import (
+    INFINITY_BITS,
+    encode_numbers,
+    magnitude_bits,
+    stochastic_fp4,
+)
+from narrowgemm.kernels.triton.patches import (
+    TileConfig,
+    TileShape,
+    amax_tile,
+    load_patches,
+    place_tile,
+    quantizing_tile,
+    tile_corner,
+    transpose,
+)
+from narrowgemm.kernels.triton.quantize import global_scale_of, uniform_noise
+from narrowgemm.kernels.triton.runs import RUN, load_runs
+from narrowgemm.kernels.triton.scale_rules import choose_scales, over_scales
+from narrowgemm.kernels.triton.tiles import TileCoords, address, over_blocks, store_codes
+from narrowgemm.kernels.triton.words import cast_to_fp8_words, pack_words, store_words
 from narrowgemm.operands.scaled_tensor import ScaledTensor
-from narrowgemm.problem import operand_spec
-
-HADAMARD_SIZE, NEGATIVE_SIGNS = tl.constexpr(hadamard.SIZE), tl.constexpr(hadamard.NEGATIVE_SIGNS)
-_TILE_VALUES, _TILE_COLUMNS, _THREAD_VALUES = 8192, 128, 32
+from narrowgemm.problem import OperandSpec, operand_spec
 
 
-@triton.jit
-def _rotate(values: tl.tensor) -> tl.tensor:
-    """formats/hadamard.py, along the rows of a tile."""
-    height: tl.constexpr = values.shape[0]
-    width: tl.constexpr = values.shape[1]
-    negative = NEGATIVE_SIGNS >> (tl.arange(0, width)[None, :] % HADAMARD_SIZE) & 1
-    values *= tl.where(negative == 1, -0.25, 0.25)
-    # Each butterfly stage combines neighbours, then rotates the index within the 16 by one bit, so
-    # that the next stage's pairs are neighbours. Four rotations restore the order.
-    for _ in tl.static_range(4):
-        even, odd = unzip(values)
-        both = tl.reshape(
-            tl.join(even + odd, even - odd), (height, width // HADAMARD_SIZE, HADAMARD_SIZE // 2, 2)
-        )
-        values = tl.reshape(tl.permute(both, (0, 1, 3, 2)), (height, width))
-    return values
+class Form(NamedTuple):
+    """One quantised form of a stack. See `passes.quantize.QuantizeTask` for the fields.
 
-
-@triton.jit
-def _load_tile(
-    x: Strided,
-    sources: tl.tensor,
-    x_height: tl.tensor,
-    height: tl.tensor,
-    length: tl.tensor,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-    ROTATES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's matrix, rows, first column and values, all in the transpose [height, length].
-
-    Consecutive programs go down the transpose, so that together they read along the rows of `x`.
+    A kernel gets views of them. The rows of the codes of `out` are contiguous and, if their length
+    allows it, aligned to 16 bytes.
     """
-    program = tl.program_id(0)
-    down, across = tl.cdiv(height, TILE_ROWS), tl.cdiv(length, TILE_COLUMNS)
-    matrix, first = program // down // across, program // down % across * TILE_COLUMNS
-    rows = program % down * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    columns = first + tl.arange(0, TILE_COLUMNS)
-    if sources is not None:
-        at = sources + matrix.to(tl.int64) * length + columns
-        columns = tl.load(at, columns < length, other=-1)
-    mask = ((columns >= 0) & (columns < x_height))[:, None] & (rows < height)[None, :]
-    pointers = address(x, matrix, columns.to(tl.int64)[:, None], rows[None, :])
-    values = tl.trans(tl.load(pointers, mask, other=0.0)).to(tl.float32)
-    if ROTATES:
-        values = _rotate(values)
-    return matrix, rows.to(tl.int64)[:, None], first, values
+
+    out: Any
+    amax: Any
+    global_amax: Any
+    seed: Any
 
 
-@triton.jit(do_not_specialize=["x_height"])
+class FormConfig(Constants):
+    encoding: Encoding
+    rule: RuleConfig
+    in_words: bool  # whether each row is whole 16-byte vectors of FP8 or FP4 codes
+    native_cast: bool  # whether PTX rounds them: FP8 to nearest, or FP4 stochastically
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(
+        spec: OperandSpec, length: int, dtype: torch.dtype, is_stochastic: bool, has_ptx: bool
+    ) -> "FormConfig":
+        """For rows of `length` values, which must stay finite in `dtype`."""
+        assert spec.format is not None
+        format, bits = spec.format, element_of(spec.format).bits
+        in_words = bits in (4, 8) and length * bits % 128 == 0
+        casts = format.element in (("e2m1",) if is_stochastic else ("e4m3", "e5m2"))
+        return FormConfig(
+            encoding=Encoding.of(spec),
+            rule=RuleConfig.of(as_rule(None, format), format, dtype),
+            in_words=in_words,
+            native_cast=in_words and has_ptx and casts,
+        )
+
+
+@triton.jit
+def _raise_amax(
+    amax: tl.tensor,
+    values: tl.tensor,
+    matrix: tl.tensor,
+    top: tl.tensor,
+    height: tl.tensor,
+    BY_ROW: tl.constexpr,
+) -> None:
+    """`amax` holds int32 bits. A maximum does not depend on the order, so results still repeat."""
+    if BY_ROW:
+        rows = top + tl.arange(0, values.shape[0])
+        at = amax + matrix.to(tl.int64) * height + rows
+        tl.atomic_max(at, tl.max(magnitude_bits(values), 1), rows < height, sem="relaxed")
+    else:
+        tl.atomic_max(amax + matrix, tl.max(magnitude_bits(values)), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["height"])
 def transposed_amax_kernel(
     x: Strided,
     sources: tl.tensor,
-    out: tl.tensor,
-    x_height: tl.tensor,
+    straight: tl.tensor,
+    transposed: tl.tensor,
     height: tl.tensor,
+    width: tl.tensor,
     length: tl.tensor,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-    ROTATES: tl.constexpr,
+    TILE: tl.constexpr,
+    BY_ROW: tl.constexpr,
 ) -> None:
-    """Writes the amax of each row of each tile: [matrices, tiles along the length, height]."""
-    _, rows, _first, values = _load_tile(
-        x, sources, x_height, height, length, TILE_ROWS, TILE_COLUMNS, ROTATES
+    # Backwards, so that the quantiser starts on the tiles that are still in the L2 cache.
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
+    matrix, top, left = tile_corner(index, width, length, TILE)
+    values = load_patches(x, sources, matrix, top, left, height, width, length, TILE)
+    if straight is not None:
+        _raise_amax(straight, values, matrix, top, height, BY_ROW)
+    if transposed is not None:
+        _raise_amax(transposed, transpose(values, TILE), matrix, left, width, BY_ROW)
+
+
+@triton.jit
+def _load_amax(amax: Strided, tile: TileCoords, BY_ROW: tl.constexpr) -> tl.tensor:
+    """[R, 1]. A matrix's amax is loaded as a scalar, so that a thread derives its scale once."""
+    loaded = tl.load(address(amax, tile.matrix, tile.rows if BY_ROW else 0, 0))
+    return tl.broadcast_to(loaded, tile.rows.shape)
+
+
+@triton.jit
+def _store_form(
+    form: Form,
+    tile: TileCoords,
+    row_mask: tl.tensor,
+    values: tl.tensor,
+    height: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> None:
+    ENCODING: tl.constexpr = CONFIG.encoding
+    ELEMENT: tl.constexpr = ENCODING.element
+    amax = None if form.amax is None else _load_amax(form.amax, tile, ENCODING.block_rows == 1)
+    shared = None if form.global_amax is None else _load_amax(form.global_amax, tile, False)
+    global_scale = global_scale_of(form.out, tile, row_mask, shared, CONFIG.rule)
+    inverse, not_finite = choose_scales(
+        form.out, tile, row_mask, values, global_scale, ENCODING, CONFIG.rule, amax
     )
-    out_row = (tl.program_id(0) // tl.cdiv(height, TILE_ROWS)).to(tl.int64)
-    amax = float_of(tl.max(magnitude_bits(values), 1, keep_dims=True))
-    tl.store(out + out_row * height + rows, amax, rows < height)
+    scaled = over_scales(values, inverse, form.out.global_scale is not None, ENCODING, CONFIG.rule)
+    noise = None if form.seed is None else uniform_noise(form.seed, tile, height, values.shape[1])
+    if CONFIG.native_cast and ELEMENT.bits == 8:
+        codes = cast_to_fp8_words(scaled, ELEMENT)
+    else:
+        if CONFIG.native_cast:
+            codes = stochastic_fp4(scaled, noise)
+        else:
+            codes = encode_numbers(scaled, noise, ELEMENT)
+        if CONFIG.in_words:
+            codes = pack_words(codes, ELEMENT)
+    # A block that is not finite gets zeros for codes, which costs least once they are packed.
+    codes = tl.where(over_blocks(not_finite, codes.shape[1]), 0, codes)
+    if CONFIG.in_words:
+        store_words(form.out.data, tile, row_mask, codes, ELEMENT)
+    else:
+        store_codes(form.out.data, tile, row_mask, codes, ELEMENT)
 
 
-@triton.jit(do_not_specialize=["x_height"])
+@triton.jit(do_not_specialize=["height"])
 def transposed_quantize_kernel(
     x: Strided,
     sources: tl.tensor,
-    out: OperandViews,
-    amax: Strided,
-    global_amax: Strided,
-    seed: tl.tensor,
-    x_height: tl.tensor,
+    straight: Form,
+    transposed: Form,
+    measured: tl.tensor,
+    tried: tl.tensor,
     height: tl.tensor,
+    width: tl.tensor,
     length: tl.tensor,
-    ENCODING: tl.constexpr,
-    RULE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-    ROTATES: tl.constexpr,
+    TILE: tl.constexpr,
+    STRAIGHT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    matrix, rows, first, values = _load_tile(
-        x, sources, x_height, height, length, TILE_ROWS, TILE_COLUMNS, ROTATES
-    )
-    row_mask = rows < height
-    tile = TileCoords(matrix, tl.minimum(rows, height - 1), first, length)
-    codes = encode_tile(
-        out,
-        tile,
-        row_mask,
-        values,
-        amax=amax,
-        global_amax=global_amax,
-        seed=seed,
-        height=height,
-        ENCODING=ENCODING,
-        RULE=RULE,
-        NATIVE_CAST=False,  # the codes are shuffled on their way out, which `cast_to_fp8` forbids
-    )
-    store_codes(out.data, tile, row_mask, codes, ENCODING.element)
+    """See `TransposedInput.quantize`."""
+    if tried is not None:  # noqa: SIM102 (only the outer test is made at compile time)
+        if (tl.load(tried) > 0) & (tl.load(measured) < INFINITY_BITS):
+            return
+    matrix, top, left = tile_corner(tl.program_id(0), width, length, TILE)
+    if not TILE.reloads:
+        values = load_patches(x, sources, matrix, top, left, height, width, length, TILE)
+    if STRAIGHT is not None:
+        tile, row_mask = place_tile(matrix, top, left, height, width, TILE.rows, TILE.even)
+        if TILE.reloads:
+            values = load_runs(x, tile, row_mask, TILE.columns // RUN, RUN).to(tl.float32)
+        _store_form(straight, tile, row_mask, values, height, STRAIGHT)
+    if TRANSPOSED is not None:
+        if TILE.reloads:
+            values = load_patches(x, sources, matrix, top, left, height, width, length, TILE)
+        tile, row_mask = place_tile(matrix, left, top, width, length, TILE.columns, TILE.even)
+        _store_form(transposed, tile, row_mask, transpose(values, TILE), width, TRANSPOSED)
+    if measured is not None and tried is None:
+        _raise_amax(measured, values, matrix, top, height, BY_ROW=False)
 
 
 class TransposedInput(NamedTuple):
-    """The transposes of the stack `x`, each padded with zeros to `length` columns.
+    """The stack `x`, and its transposes, each padded with zeros to `length` columns.
 
     With `rows` [matrices, length], `x` is one matrix instead, and column j of transpose i is its
     row `rows[i, j]`, or zeros for -1. `rotates` applies the Hadamard transform along `length`.
@@ -150,64 +214,86 @@ class TransposedInput(NamedTuple):
     length: int
     rotates: bool
 
-    def amax(self) -> Tensor:
-        """The amax of each row: [matrices, rows, 1]."""
-        rows, columns = self._tile(1, 0)
-        count, height = self._count(), self.x.shape[2]
-        shape = (count, ceil_div(self.length, columns), height)
-        partial = self.x.new_empty(shape, dtype=torch.float32)
-        with launching_on(self.x.device):
-            transposed_amax_kernel[self._grid(rows, columns)](
-                out=partial, **self._shared_arguments(rows, columns)
-            )
-        return (partial[:, 0] if shape[1] == 1 else partial.amax(1))[..., None]
+    def amaxes(self, by_row: bool, straight: bool, transposed: bool) -> list[Tensor | None]:
+        """Of `x` and of its transposes, each if it is asked for: [matrices, rows or 1, 1]."""
+        count, (_, height, width) = self._count(), self.x.shape
+        sizes = [count * (height if by_row else 1) * straight]
+        sizes.append(count * (width if by_row else 1) * transposed)
+        parts = self.x.new_zeros(sum(sizes), dtype=torch.int32).split(sizes)
+        bits = [part if len(part) else None for part in parts]
+        self._launch(
+            transposed_amax_kernel,
+            amax_tile(self.rotates),
+            straight=bits[0],
+            transposed=bits[1],
+            BY_ROW=by_row,
+        )
+        return [
+            None if each is None else each.view(torch.float32).view(count, -1, 1) for each in bits
+        ]
 
     def quantize(
         self,
-        out: ScaledTensor,
-        rule: Rule,
-        amax: Tensor | None,
-        global_amax: Tensor | None,
-        seed: Tensor | None,
+        straight: Form | None,
+        transposed: Form | None,
+        measured: Tensor | None = None,
+        tried: Tensor | None = None,
     ) -> None:
-        """See `passes.quantize.QuantizeTask` for the arguments. `out` may have any strides."""
-        rows, columns = self._tile(*block_sides(out.format))
-        spec = operand_spec(out)
-        # The transform is in fp32, and may leave the range of x's own dtype.
-        dtype = torch.float32 if self.rotates else self.x.dtype
-        with launching_on(self.x.device):
-            transposed_quantize_kernel[self._grid(rows, columns)](
-                out=operand_views(out, spec),
-                amax=strided(amax),
-                global_amax=strided(global_amax),
-                seed=seed,
-                ENCODING=Encoding.of(spec),
-                RULE=RuleConfig.of(rule, out.format, dtype),
-                **self._shared_arguments(rows, columns),
-            )
+        """Fills the forms that are given, which have one format.
 
-    def _shared_arguments(self, rows: int, columns: int) -> dict[str, object]:
-        _, x_height, height = self.x.shape
-        return {
-            "x": strided(self.x),
-            "sources": self.rows,
-            "x_height": x_height,
-            "height": height,
-            "length": self.length,
-            "TILE_ROWS": rows,
-            "TILE_COLUMNS": columns,
-            "ROTATES": self.rotates,
-            "num_warps": rows * columns // (32 * _THREAD_VALUES),
-            "enable_fp_fusion": False,
-        }
+        Args:
+            measured: zeros, which are raised to the amax of each matrix.
+            tried: the amax under which an earlier launch filled the forms of one matrix, and
+                `measured`. This launch does nothing if that is positive and `measured` finite.
+        """
+        either = straight or transposed
+        assert either is not None
+        shape = quantizing_tile(either.out.format, self.rotates, bool(straight), bool(transposed))
+        # The transform is in fp32, and may leave the range of x's own dtype.
+        turned_dtype = torch.float32 if self.rotates else self.x.dtype
+        straight, straight_config = _form_arguments(straight, self.x.dtype)
+        transposed, transposed_config = _form_arguments(transposed, turned_dtype)
+        self._launch(
+            transposed_quantize_kernel,
+            shape,
+            straight=straight,
+            transposed=transposed,
+            measured=None if measured is None else measured.view(torch.int32),
+            tried=tried,
+            STRAIGHT=straight_config,
+            TRANSPOSED=transposed_config,
+        )
+
+    def _launch(self, kernel: Any, shape: TileShape, **arguments: object) -> None:
+        _, height, width = self.x.shape
+        rows = shape.rows if self.rows is None else min(shape.rows, self.length)
+        vector = min(shape.thread_columns, 16 // self.x.element_size())
+        shape = shape._replace(rows=rows, thread_columns=vector)
+        is_unpadded = self.rows is None and height == self.length
+        even = is_unpadded and height % rows == width % shape.columns == 0
+        programs = self._count() * ceil_div(self.length, rows) * ceil_div(width, shape.columns)
+        with launching_on(self.x.device):
+            kernel[(programs,)](
+                x=strided(self.x),
+                sources=self.rows,
+                height=height,
+                width=width,
+                length=self.length,
+                TILE=TileConfig.of(shape, self.rotates, even),
+                num_warps=max(1, rows * shape.columns // (32 * shape.thread_rows * vector)),
+                enable_fp_fusion=False,
+                **arguments,
+            )
 
     def _count(self) -> int:
         return len(self.x if self.rows is None else self.rows)
 
-    def _tile(self, block_rows: int, block_columns: int) -> tuple[int, int]:
-        columns = _TILE_COLUMNS if self.rows is None else min(_TILE_COLUMNS, self.length)
-        columns = max(block_columns, min(columns, _TILE_VALUES // max(block_rows, 1)))
-        return max(block_rows, _TILE_VALUES // columns), columns
 
-    def _grid(self, rows: int, columns: int) -> tuple[int]:
-        return (self._count() * ceil_div(self.x.shape[2], rows) * ceil_div(self.length, columns),)
+def _form_arguments(form: Form | None, dtype: torch.dtype) -> tuple[Form | None, FormConfig | None]:
+    if form is None:
+        return None, None
+    out: ScaledTensor = form.out
+    spec, has_ptx = operand_spec(out), architecture_of(Target.of(out.device)).rounds_to_fp8
+    config = FormConfig.of(spec, out.shape[-1], dtype, form.seed is not None, has_ptx)
+    views = Form(operand_views(out, spec), strided(form.amax), strided(form.global_amax), form.seed)
+    return views, config

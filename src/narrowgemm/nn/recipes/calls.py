@@ -4,21 +4,24 @@
     dx = dy @ w          over N
     dw = dy.T @ x        over the tokens
 
-A `Call` describes the layer: x is its `a`, and the master weight its `b`.
+A `Call` describes the layer: x is its `a`, and the master weight its `b`. Here each product
+quantises its own operands, as groups need. dense.py shares that work between a dense layer's.
 """
 
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from narrowgemm.enums import ScaleType
 from narrowgemm.formats.format import Format, block_sides
 from narrowgemm.formats.rules import as_rule
 from narrowgemm.nn.recipes.recipe import Recipe, formats_of
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.epilogue import Epilogue
 from narrowgemm.operands.groups import Groups
-from narrowgemm.operands.scaled_tensor import ScaledTensor
+from narrowgemm.operands.scaled_tensor import ScaledTensor, assemble
 from narrowgemm.ops.quantization import draw_seed
 from narrowgemm.passes.quantize import quantize
 from narrowgemm.passes.route import take_rows
@@ -44,7 +47,7 @@ class Amaxes(NamedTuple):
 
 def forward_call(recipe: Recipe, layer: Call, amaxes: Amaxes) -> Call:
     (x, weight), (input_format, weight_format, _) = tensors_of(layer), formats_of(recipe)
-    b = _quantize_weight(weight, weight_format, amaxes.weight)
+    b = quantize_weight(weight, weight_format, amaxes.weight)
     scales_are_by_row = block_sides(input_format)[0] == 1 and input_format.scale != "e4m3"
     if layer.gather is not None and scales_are_by_row:
         # Quantise each token once, and not once for each expert that it goes to.
@@ -57,23 +60,18 @@ def forward_call(recipe: Recipe, layer: Call, amaxes: Amaxes) -> Call:
 
 def input_gradient_call(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes) -> Call:
     (x, weight), (_, weight_format, gradient_format) = tensors_of(layer), formats_of(recipe)
-    a = _quantize_rows(dy, gradient_format, layer.groups, amaxes.gradient, _seed(recipe, dy))
-    b = _quantize_weight(weight.mT, weight_format, amaxes.weight)
+    seed = gradient_seed(recipe, dy)
+    a = _quantize_rows(dy, gradient_format, layer.groups, amaxes.gradient, seed)
+    b = quantize_weight(weight.mT, weight_format, amaxes.weight)
     return Call(a, b, groups=layer.groups, out_dtype=x.dtype, precision=recipe.precision)
 
 
 def weight_gradient_call(recipe: Recipe, layer: Call, dy: Tensor, amaxes: Amaxes) -> Call:
     (x, weight), (input_format, _, gradient_format) = tensors_of(layer), formats_of(recipe)
-    formats, rotates, seed = (gradient_format, input_format), recipe.hadamard, _seed(recipe, dy)
-    chunk = max(_LEAST_CHUNK, *(block_sides(each)[1] or _PROMOTED_CHUNK for each in formats))
+    rotates, seed = recipe.hadamard, gradient_seed(recipe, dy)
     call = Call(dy, x, out_dtype=weight.dtype, precision=recipe.precision)
-    if layer.groups is None:
-        a = quantize_transposed(
-            dy, gradient_format, multiple=chunk, rotates=rotates, amax=amaxes.gradient, seed=seed
-        )
-        b = quantize_transposed(x, input_format, multiple=chunk, rotates=rotates, amax=amaxes.input)
-        return call._replace(a=a, b=b)
-    padding = pad_groups(layer.groups, dy.shape[-2], chunk)
+    assert layer.groups is not None
+    padding = pad_groups(layer.groups, dy.shape[-2], token_chunk(recipe))
     a, a_scales = quantize_transposed_groups(
         dy.flatten(0, -2),
         gradient_format,
@@ -98,6 +96,28 @@ def tensors_of(layer: Call) -> tuple[Tensor, Tensor]:
     return layer.a, layer.b
 
 
+def token_chunk(recipe: Recipe) -> int:
+    """The multiple to which the weight's gradient pads the tokens."""
+    input_format, _, gradient_format = formats_of(recipe)
+    blocks = [block_sides(each)[1] or _PROMOTED_CHUNK for each in (input_format, gradient_format)]
+    return max(_LEAST_CHUNK, *blocks)
+
+
+def gradient_seed(recipe: Recipe, dy: Tensor) -> Tensor | None:
+    return draw_seed(None, dy.device) if recipe.stochastic_gradients else None
+
+
+def without_tiles(weight: ScaledTensor) -> ScaledTensor:
+    """The same values, with a tile's one-byte scale repeated for each row, as kernels take it."""
+    format, (rows, columns) = weight.format, block_sides(weight.format)
+    if rows <= 1 or format.scale == ScaleType.fp32:
+        return weight
+    scale = weight.scale.view(torch.uint8).repeat_interleave(rows, -2)[..., : weight.shape[-2], :]
+    by_row = Format(format.element, columns, format.scale)
+    scale = scale.contiguous().view(weight.scale.dtype)
+    return assemble(weight.data, scale, by_row, weight.global_scale, "linear", weight._padding)
+
+
 def _quantize_rows(
     x: Tensor,
     format: Format,
@@ -108,12 +128,8 @@ def _quantize_rows(
     return quantize(x, format, as_rule(None, format), seed=seed, groups=groups, amax=amax)
 
 
-def _quantize_weight(weight: Tensor, format: Format, amax: Tensor | None) -> ScaledTensor:
+def quantize_weight(weight: Tensor, format: Format, amax: Tensor | None) -> ScaledTensor:
     """A transposed weight goes to the transposing quantiser, which reads it in memory order."""
     if weight.numel() and weight.stride(-1) != 1:
-        return quantize_transposed(weight.mT, format, amax=amax)
-    return _quantize_rows(weight, format, amax=amax)
-
-
-def _seed(recipe: Recipe, dy: Tensor) -> Tensor | None:
-    return draw_seed(None, dy.device) if recipe.stochastic_gradients else None
+        return without_tiles(quantize_transposed(weight.mT, format, amax=amax))
+    return without_tiles(_quantize_rows(weight, format, amax=amax))

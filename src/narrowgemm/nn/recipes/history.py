@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowgemm.passes.amax import amax_in_force
+
 
 def is_history(key: str) -> bool:
     """Whether a key of a model's `state_dict` is one that a delayed recipe added."""
@@ -18,21 +20,16 @@ def is_history(key: str) -> bool:
 
 
 def in_force(measured: Sequence[Tensor], delayed: Tensor | None) -> Sequence[Tensor]:
-    """The amaxes that set the scales: the history's, or the tensor's own until there is one.
-
-    A tensor whose amax is not finite also keeps its own. An old scale would saturate its Inf, and
-    hide the overflow from a loss scaler.
-    """
+    """The amaxes that set the scales: the history's, or the tensor's own until there is one."""
     if delayed is None:
         return measured
-    own, past = torch.stack(list(measured)), delayed[: len(measured)]
-    return torch.where(own.isfinite() & (past > 0), past, own).unbind()
+    return amax_in_force(torch.stack(list(measured)), delayed[: len(measured)]).unbind()
 
 
 def add_step(history: Tensor, measured: Sequence[Tensor]) -> None:
     """An amax that is not finite leaves its own history as it was."""
     newest = torch.stack([amax.detach() for amax in measured])[..., None]
-    if history.shape[1] == 1:
+    if history.shape[1] < newest.shape[1]:
         newest = newest.amax(1, keepdim=True)
     moved = torch.cat([newest, history[..., :-1]], -1)
-    history.copy_(torch.where(newest.isfinite(), moved, history))
+    history.copy_(torch.where(newest < torch.inf, moved, history))
