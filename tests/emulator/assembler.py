@@ -25,6 +25,7 @@ RENAMED = {
     "mbarrier.arrive": "arrive",
     "mbarrier.init": "init_barrier",
     "mbarrier.try_wait.parity": "wait",
+    "redux.sync.add": "reduce_add",
     "vote.sync.ballot": "ballot",
     "wgmma.commit_group": "wgmma_commit",
     "wgmma.fence": "sync_warp",

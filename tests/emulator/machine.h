@@ -20,8 +20,8 @@ typedef int64_t i64;
   X(bra) X(ret) X(ld) X(st) X(wait_for_previous_kernel)                                            \
   X(bar) X(bar_vote) X(cluster_arrive) X(cluster_wait) X(init_barrier) X(arrive) X(wait)           \
   X(tma_load) X(cp_async) X(cp_async_mbarrier_arrive) X(cp_async_wait_all)                         \
-  X(sync_warp) X(shfl) X(ballot) X(ldmatrix) X(stmatrix) X(mma) X(wgmma) X(wgmma_commit)           \
-  X(wgmma_wait)
+  X(sync_warp) X(shfl) X(ballot) X(reduce_add) X(ldmatrix) X(stmatrix) X(mma) X(wgmma)             \
+  X(wgmma_commit) X(wgmma_wait)
 #define TYPES(X)                                                                                   \
   X(b64) X(b32) X(b16) X(b8) X(u64) X(u32) X(u16) X(u8) X(s64) X(s32) X(s16) X(s8) X(pred)         \
   X(f64) X(f32) X(f16) X(bf16) X(e4m3) X(e5m2)

@@ -39,6 +39,12 @@ static void load_matrices(Thread* lanes, const Instruction* in) {
       R(&lanes[lane], in, i) = values[i][2 * lane] | (u32)values[i][2 * lane + 1] << 16;
 }
 
+static void reduce_add(Thread* lanes, const Instruction* in) {
+  u32 sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += R(&lanes[lane], in, 1);
+  for (int lane = 0; lane < 32; ++lane) R(&lanes[lane], in, 0) = sum;
+}
+
 static void store_matrices(Thread* lanes, const Instruction* in) {
   for (int lane = 0; lane < 32; ++lane) {
     u16* const row = (u16*)shared_at(R(&lanes[lane], in, 0) + R(&lanes[lane], in, 1), 16, 16);
@@ -156,6 +162,7 @@ static bool execute_together(Thread* thread, const Instruction* in) {
     case OP_shfl: shuffle(lanes, in, members); break;
     case OP_ballot: ballot(lanes, in); break;
     case OP_ldmatrix: load_matrices(lanes, in); break;
+    case OP_reduce_add: reduce_add(lanes, in); break;
     case OP_stmatrix: store_matrices(lanes, in); break;
     case OP_mma: mma(lanes, in); break;
     case OP_wgmma: wgmma(lanes, in); break;

@@ -2,6 +2,7 @@ import pytest
 import torch
 from support import (
     BF16,
+    CPU,
     FP4,
     FP16,
     FP32,
@@ -105,6 +106,22 @@ def test_input_format_quantises_the_input_of_both_products(site):
     assert_near(site.moe(x, gate_up, down, ids, weights, input_format="mxfp8"), expected, 2e-3)
 
 
+@on([*CPU[-1:], WGMMA])
+def test_a_wide_layer_with_many_rows_copies_them_first(site, monkeypatch):
+    monkeypatch.setattr("narrowgemm.ops.experts._LEAST_N_TO_COPY", 2 * INNER)
+    x, (ids, weights), experts = gaussian(BF16, 96, HIDDEN), routing(96), layer()
+    ids[5, 1] = -1
+    gathers, run = [], ng.ops.experts.straight_through
+    monkeypatch.setattr(
+        "narrowgemm.ops.experts.straight_through",
+        lambda source, call: gathers.append(call.gather is not None) or run(source, call),
+    )
+    expected = token_by_token(x, *experts, ids, weights)
+    for m in (96, 95):
+        assert_near(site.moe(x[:m], *experts, ids[:m], weights[:m]), expected[:m], 2.0**-7)
+    assert gathers == [False, False, True, False]
+
+
 def test_no_tokens():
     assert ng.moe(ones(BF16, 0, HIDDEN), *layer(), *routing(0)).shape == (0, HIDDEN)
 
@@ -114,17 +131,41 @@ def test_no_tokens():
     "device", [pytest.param("cuda", marks=pytest.mark.gpu), *["cpu"] * INTERPRETED]
 )
 @pytest.mark.parametrize("mapped", [False, True])
-def test_the_fused_ends_match_plain_pytorch(mapped, device):
-    ids = torch.randint(-1, 9, (900, TOP_K), device=device)
+def test_the_fused_ends_match_plain_pytorch(mapped, device, monkeypatch):
+    monkeypatch.setattr("narrowgemm.kernels.triton.route._MOST_UNCHUNKED_SLOTS", 512)
+    ids = torch.randint(-1, 9, (190, TOP_K), device=device)
     expert_map = torch.tensor([2, -1, 0, 1, 7, 3, 3], device=device) if mapped else None
     fused, plain = [route(ids, EXPERTS, expert_map, each) for each in (True, False)]
     for mine, theirs in zip(fused, plain, strict=True):
         assert_same(mine, theirs)
     rows, weights = (
-        torch.randn(2700, 70, device=device).to(BF16),
+        torch.randn(570, 70, device=device).to(BF16),
         torch.rand(40, TOP_K, device=device),
     )
     assert_same(*[combine(rows, fused.places[:40], weights, each) for each in (True, False)])
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu), *["cpu"] * INTERPRETED]
+)
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 40), (43, 16), (11, 1)])
+def test_few_slots_are_sorted_in_one_launch(tokens, experts, device):
+    ids = torch.randint(-1, experts + 1, (tokens, TOP_K), device=device, dtype=torch.int32)
+    for mine, theirs in zip(
+        *[route(ids, experts, None, each) for each in (True, False)], strict=True
+    ):
+        assert_same(mine, theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "experts"), [(682, 130), (683, 15), (5001, 512), (100_000, 30)])
+def test_many_slots_are_sorted(tokens, experts):
+    ids = torch.randint(-1, experts + 1, (tokens, TOP_K), device="cuda")
+    for mine, theirs in zip(
+        *[route(ids, experts, None, each) for each in (True, False)], strict=True
+    ):
+        assert_same(mine, theirs)
 
 
 @on(GENERAL)

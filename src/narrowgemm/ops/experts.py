@@ -22,6 +22,7 @@ from narrowgemm.ops.routing import combine, route
 from narrowgemm.passes.route import Routing
 
 SWIGLU = Gated()
+_LEAST_N_TO_COPY, _LEAST_ROWS_TO_COPY = 2048, 48  # the latter for each expert, on average
 
 
 def moe(
@@ -131,11 +132,14 @@ class ExpertLayer(NamedTuple):
         )
         out_format = None if quantizes_apart else format
         hidden_dtype = tokens.dtype if format is None else torch.float32
+        gather: Tensor | None = routing.tokens
+        if isinstance(a, Tensor) and self._gathers_apart(a, routing):
+            a, gather = a.index_select(0, routing.tokens), None
         first = make_call(
             a=a,
             b=self.gate_up,
             groups=groups,
-            gather=routing.tokens,
+            gather=gather,
             bias=self.gate_up_bias,
             epilogue=Epilogue(activation=self.activation, out_format=out_format),
             out_dtype=hidden_dtype if out_format is None else None,
@@ -159,6 +163,19 @@ class ExpertLayer(NamedTuple):
             batch_invariant=self.batch_invariant,
         )
         return straight_through(unquantized, second)
+
+    def _gathers_apart(self, a: Tensor, routing: Routing) -> bool:
+        """Whether to copy each routed row before the first product.
+
+        A product loads rows faster in order than by a gather. That repays the copy where the
+        product is bound by arithmetic, and wide enough to read each row many times.
+        """
+        # The test of the size would become a guard, or could change the kernel with the batch. And
+        # the copy's gradient would use atomics.
+        if torch.compiler.is_compiling() or self.batch_invariant or wants_gradient((a,)):
+            return False
+        experts, n, _ = self.gate_up.shape
+        return n >= _LEAST_N_TO_COPY and len(routing.tokens) >= _LEAST_ROWS_TO_COPY * experts
 
 
 def _check_weights(x: Tensor, layer: ExpertLayer, is_gated: bool) -> None:

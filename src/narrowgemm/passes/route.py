@@ -8,6 +8,7 @@ from torch import Tensor
 from narrowgemm.hardware.target import runs_triton
 
 _FEW_VALUES = 1 << 16
+_MOST_FUSED_EXPERTS = 1 << 21  # that kernel packs an expert and a position into 32 bits
 
 
 class Routing(NamedTuple):
@@ -30,7 +31,7 @@ def empty_routing(ids: Tensor, experts: int) -> Routing:
 
 def route(ids: Tensor, experts: int, expert_map: Tensor | None, fused: bool) -> Routing:
     count, top_k = ids.shape
-    if fused:
+    if fused and experts <= _MOST_FUSED_EXPERTS:
         from narrowgemm.kernels.triton.route import route as fused_route
 
         sizes, tokens, places = empty_routing(ids, experts)

@@ -21,7 +21,7 @@ def drawback(problem: Problem, target: Target) -> str | None:
     has_wgmma = architecture_of(target).has_wgmma
     if problem.layout == Layout.k_grouped:
         return None if expected_rows(problem) <= 64 else "rereads the weights for every 16 rows"
-    if has_wgmma and problem.layout != Layout.dense:
+    if has_wgmma and problem.layout != Layout.dense and not _has_few_grouped_rows(problem):
         return "is slower on groups than cuda.wgmma, which loads ahead from one group into the next"
     # This kernel rereads the tokens in every block. Loading FP8 weights leaves more time for that.
     # And narrow tokens need a pass first, which delays wgmma's pipeline more than it delays this.
@@ -42,6 +42,11 @@ def choose(problem: Problem, target: Target) -> MmaTile:
     tiles = _candidates(problem, target)
     if problem.batch_invariant:
         tiles = [tile for tile in tiles if tile.warps == _INVARIANT_WARPS]
+    if architecture_of(target).has_wgmma and _has_few_grouped_rows(problem):
+        # How many groups have rows is a matter of chance, so no last wave can be foreseen. It takes
+        # the most warps that are sure to run in one wave, or else the fewest.
+        blocks = min(problem.m, problem.matrices) * ceil_div(problem.n, tiles[0].block_n)
+        return next((tile for tile in tiles[::-1] if blocks <= tile.blocks_per_sm * sms), tiles[0])
     return min(tiles, key=cost)
 
 
@@ -74,6 +79,17 @@ def _candidates(problem: Problem, target: Target) -> list[MmaTile]:
     ):
         tiles.append(tile(16, warps=8, blocks_per_sm=3))
     return tiles
+
+
+def _has_few_grouped_rows(problem: Problem) -> bool:
+    """Whether this kernel's quicker start outweighs what each of its blocks spends on starting.
+
+    That takes few blocks or long ones, and groups that fit the smaller tile.
+    """
+    rows = problem.m * rows_per_token(problem)
+    return problem.layout == Layout.m_grouped and rows <= min(
+        problem.k / 80, 2.5 * problem.matrices
+    )
 
 
 def _has_fp8_weights(problem: Problem) -> bool:

@@ -1,30 +1,164 @@
 """Chooses the tile of a grouped product on wgmma.cu.
 
-The groups' sizes stay on the GPU, so the choice goes by the size that is expected.
+An M-grouped product on the dequantized or the rounded main loop takes the tile of a menu that is
+fastest by the model in wgmma_grouped_cost.py. The others go by rules, from the size that a group is
+expected to have.
 """
 
-from typing import Any
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from narrowgemm.backends.cuda.wgmma_cost import Workload
+from narrowgemm.backends.cuda.wgmma_grouped_cost import GroupedWorkload, nanoseconds
 from narrowgemm.backends.cuda.wgmma_tiles import (
     can_permute,
     fits,
     fits_four_warpgroups,
     with_smaller_widths,
 )
+from narrowgemm.enums import Layout
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.cuda.family import TokenOrder
 from narrowgemm.kernels.cuda.main_loops import MainLoop
+from narrowgemm.kernels.cuda.tokens import rows_per_token, token_pass, token_rows
 from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.problem import Problem
 
 _GROUPED_BLOCK_MS = (8, 16, 32, 64, 128, 256)
 
 
+class MenuEntry(NamedTuple):
+    """The last of the widths is BLOCK_M."""
+
+    widths: tuple[int, ...]
+    block_n: int
+    blocks_per_sm: int = 1
+    split_k: int = 1
+
+
+Menu = dict[TokenOrder, Sequence[MenuEntry]]
+
+# Each entry is a kernel, which all shapes share. Sweeps of many more chose these.
+_NATURAL = (
+    MenuEntry((8, 16), 64, blocks_per_sm=2),
+    MenuEntry((16, 32), 64, blocks_per_sm=2),
+    MenuEntry((32, 48, 64), 128),
+    MenuEntry((64, 96, 128), 128),
+)
+_FP4_MENU: Menu = {
+    TokenOrder.permuted_in_place: (
+        MenuEntry((8,), 64, blocks_per_sm=2, split_k=2),
+        MenuEntry((8,), 128, blocks_per_sm=2),
+        MenuEntry((8, 16), 64, blocks_per_sm=2),
+        MenuEntry((16, 32), 64, blocks_per_sm=2),
+        MenuEntry((16, 32), 128),
+        MenuEntry((16, 32), 256),
+        MenuEntry((32, 48, 64), 128),
+    ),
+    TokenOrder.prepermuted: (
+        MenuEntry((32, 48, 64), 128),
+        MenuEntry((48,), 256),
+        MenuEntry((64,), 256),
+        MenuEntry((96, 128), 192),
+        MenuEntry((112, 144), 192),
+        MenuEntry((128, 160, 192), 128),
+        MenuEntry((160, 208, 256), 128),
+    ),
+    TokenOrder.natural: (*_NATURAL, MenuEntry((160, 208, 256), 128)),
+}
+_WIDER_MENU: Menu = {
+    TokenOrder.natural: (
+        *_NATURAL,
+        MenuEntry((16, 32), 192),
+        MenuEntry((96, 128), 192),
+        MenuEntry((160, 192, 224), 128),
+    )
+}
+_ROUNDED_MENU: Menu = {
+    TokenOrder.natural: (
+        MenuEntry((16, 32), 192),
+        MenuEntry((32, 48, 64), 128),
+        MenuEntry((32, 64), 192),
+        MenuEntry((96,), 192),
+        MenuEntry((64, 96, 128), 128),
+        MenuEntry((112, 160), 128),
+        MenuEntry((144, 208), 128),
+    )
+}
+# The menus are not for results that are quantised in longer blocks than this.
+_MOST_MIN_BLOCK_N = 64
+
+
 def choose(problem: Problem, target: Target, rounds_tokens: bool = False) -> WgmmaTile:
+    shape = Workload.of(problem, target, rounds_tokens)
+    has_menu = shape.main_loop in (MainLoop.dequantized, MainLoop.rounded)
+    if problem.layout != Layout.m_grouped or not has_menu or shape.min_block_n > _MOST_MIN_BLOCK_N:
+        return _by_rules(shape)
+    shape = shape._replace(
+        matrices=max(shape.matrices, 1),
+        m=_rounded_up(problem.m * rows_per_token(problem)),
+        # Permuting works along each row, so a gather can come after it.
+        can_prepermute=token_pass(problem, shape.main_loop) is None and problem.a_rows > 0,
+    )
+    gathers = problem.gather is not None
+    return _fastest(GroupedWorkload(shape, _rounded_up(token_rows(problem)), gathers))
+
+
+def _rounded_up(rows: int) -> int:
+    """To five significant bits, so that one choice serves many token counts."""
+    unit = 1 << max(rows.bit_length() - 5, 0)
+    return max(1, ceil_div(rows, unit) * unit)
+
+
+@functools.lru_cache(maxsize=16384)
+def _fastest(work: GroupedWorkload) -> WgmmaTile:
+    # Real routing is less even than the model's, and a group that outgrows its tile decodes its
+    # weights again. So the smallest tiles must have room to spare.
+    least_block_m = min(16, 2.5 * work.shape.m / work.shape.matrices)
+    tiles = [tile for tile in candidates(work.shape) if tile.block_m >= least_block_m]
+    return min(tiles, key=functools.partial(nanoseconds, work))
+
+
+def candidates(shape: Workload) -> Iterator[WgmmaTile]:
+    """The tiles on its menu that a product may take.
+
+    Splitting K and permuting change the order of a sum, so batch-invariant groups go without both.
+    """
+    menu = _FP4_MENU if shape.dequantizes_fp4 else _WIDER_MENU
+    most_split_k = 1 if shape.batch_invariant else max(1, shape.k // shape.block_k)
+    for order, entries in (_ROUNDED_MENU if shape.main_loop is MainLoop.rounded else menu).items():
+        if order is not TokenOrder.natural and shape.batch_invariant:
+            continue
+        if order is TokenOrder.prepermuted and not shape.can_prepermute:
+            continue
+        for (*smaller_widths, block_m), block_n, blocks_per_sm, split_k in entries:
+            has_registers = _has_registers(shape, block_m, block_n * blocks_per_sm // 64)
+            if split_k <= most_split_k and has_registers and fits(shape, block_m, block_n):
+                yield WgmmaTile(
+                    block_m,
+                    block_n,
+                    sms=shape.sms,
+                    split_k=split_k,
+                    blocks_per_sm=blocks_per_sm,
+                    token_order=order,
+                    smaller_widths=tuple(smaller_widths),
+                    rounds_tokens=shape.rounds_tokens,
+                )
+
+
+def _has_registers(shape: Workload, block_m: int, warpgroups_on_sm: int) -> bool:
+    """For a main loop of each width, which `fits` does not count."""
+    if warpgroups_on_sm >= 4:
+        return fits_four_warpgroups(shape)
+    quantizes_result = shape.min_block_n > 16
+    is_crowded = warpgroups_on_sm == 3 and block_m >= 128
+    return not (is_crowded and shape.has_running_scales and quantizes_result)
+
+
+def _by_rules(work: Workload) -> WgmmaTile:
     """A tile holds twice the expected group, and has smaller widths for groups that need less."""
-    work = Workload.of(problem, target, rounds_tokens)
     block_n = max(work.min_block_n, 128)
     fitting = [block_m for block_m in _GROUPED_BLOCK_MS if fits(work, block_m, block_n)]
     wanted = 16 if work.m <= 4 else max(32, 2 * work.m)

@@ -60,7 +60,8 @@ _write_float, _write_int = struct.Struct("<f").pack_into, struct.Struct("<i").pa
 class ArgumentPacker:
     """Fills in all that the problem fixes once, so that a call only adds addresses and numbers."""
 
-    def __init__(self, problem: Problem, main_loop: MainLoop) -> None:
+    def __init__(self, problem: Problem, main_loop: MainLoop, tokens: View | None = None) -> None:
+        """`tokens` is what the kernel reads, if that differs from `token_view`."""
         gate = problem.gate or Gated()
         arguments = Arguments(
             alpha=NO_EPILOGUE.alpha,
@@ -74,7 +75,7 @@ class ArgumentPacker:
             k=problem.k,
             a_rows=problem.a_rows,
         )
-        tokens, matrices = token_view(problem, main_loop), token_matrices(problem)
+        tokens, matrices = tokens or token_view(problem, main_loop), token_matrices(problem)
         _set_strides(arguments.tokens, tokens)
         self._token_scales_offset: int | None = None
         # These passes write the scales after the codes, in one allocation.

@@ -124,7 +124,11 @@ class WgmmaTile(Tile):
         quarter = self.block_m // 4
         if self.widths[0] > 3 * quarter:
             return self.block_m // self.multicast
-        return max(math.gcd(*self.widths), quarter) // self.multicast
+        least = max(math.gcd(*self.widths), quarter)
+        # Loads must divide the tile, and start where the swizzle repeats, every eight rows.
+        sizes = range(8, self.block_m + 1, 8)
+        rows = next(each for each in sizes if each >= least and self.block_m % each == 0)
+        return rows // self.multicast
 
     @property
     def steps_per_token_stage(self) -> int:
@@ -177,12 +181,18 @@ class WgmmaTile(Tile):
             extra = accumulators // 2  # the promoted sums
         else:
             extra = min(accumulators, 64)  # the partial product
+        if self.smaller_widths and self.token_order is TokenOrder.prepermuted:
+            extra += 16  # or ptxas serialises the wgmma of such loops
         if even_share >= accumulators + extra + 96 or even_share > _MAX_CONSUMER_REGISTERS:
             return Registers()
         # The producer keeps a pointer to a row of scales for every 32 of block_n.
         producer = 56 if self.block_n > 128 and main_loop is not MainLoop.stored else 40
-        consumer = (even_share * (warpgroups + 1) - producer) // warpgroups // 8 * 8
-        return Registers(consumer=min(_MAX_CONSUMER_REGISTERS, consumer), producer=producer)
+        if problem.gather and self.token_order is TokenOrder.prepermuted:
+            producer = 56  # with nothing past K to mask, ptxas keeps more addresses at hand
+        total = even_share * (warpgroups + 1)
+        consumer = min(_MAX_CONSUMER_REGISTERS, (total - producer) // warpgroups // 8 * 8)
+        # It also takes what rounding leaves: if it runs short, ptxas serialises every wgmma.
+        return Registers(consumer, producer=min(even_share - 8, total - warpgroups * consumer))
 
     def variant(self, problems: Sequence[Problem], arch: str, is_list: bool) -> Variant:
         problem, main_loop = problems[0], self.main_loop(problems[0])
@@ -272,7 +282,7 @@ class WgmmaTile(Tile):
         return (
             map_by_address(self._code_map_shape(problem), device),
             map_by_address(self._token_map_shape(problem), device),
-            ArgumentPacker(problem, self.main_loop(problem)),
+            ArgumentPacker(problem, self.main_loop(problem), self._token_view(problem)),
         )
 
     def _code_map_shape(self, problem: Problem) -> TensorMapShape:
@@ -286,11 +296,15 @@ class WgmmaTile(Tile):
             tile_rows=self.block_n // 2 if has_halves else self.block_n,
         )
 
-    def _token_map_shape(self, problem: Problem) -> TensorMapShape:
-        main_loop = self.main_loop(problem)
-        view, columns = token_view(problem, main_loop), token_row_length(problem, main_loop)
+    def _token_view(self, problem: Problem) -> View:
         if self.token_order is TokenOrder.prepermuted:
-            view = prepermute.result_view(problem)
+            return prepermute.result_view(problem)
+        return token_view(problem, self.main_loop(problem))
+
+    def _token_map_shape(self, problem: Problem) -> TensorMapShape:
+        view = self._token_view(problem)
+        columns = token_row_length(problem, self.main_loop(problem))
+        if self.token_order is TokenOrder.prepermuted:
             columns = view.row_stride
         return map_shape(
             view,

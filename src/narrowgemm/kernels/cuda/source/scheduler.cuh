@@ -31,11 +31,11 @@ DEVICE i64 group_total(const Arguments& args) {
 }
 
 // The grouped axis, `extent` long, is cut into groups + 2 segments: what precedes the first group,
-// each group, and what follows the last. Lane i returns the end of segment `first + i`.
-// `previous_end` is that of segment `first - 1`. The host never reads the groups' values, so they
-// may be anything: ends are clamped into range and into order.
+// each group, and what follows the last. Lane i returns what the caller gave for segment
+// `first + i`: its length under GroupKind::sizes, and otherwise its end. The host never reads the
+// groups' values, so they may be anything. Here they are clamped into range.
 template <GroupKind KIND = PROBLEM.group_kind>
-DEVICE int segment_end(const Arguments& args, int first, int previous_end, int extent) {
+DEVICE int segment_value(const Arguments& args, int first, int extent) {
   const int segment = first + threadIdx.x % 32;
   const int entry = KIND == GroupKind::starts ? segment : segment - 1;
   i64 given = 0;
@@ -43,14 +43,28 @@ DEVICE int segment_end(const Arguments& args, int first, int previous_end, int e
   else if (entry >= 0 && entry < args.groups)
     given = load_index<PROBLEM.group_type>(args.group_values.base, entry);
   else if (entry == args.groups) given = group_total(args);
+  return clamp_to(given, 0, extent);
+}
+
+// Lane i returns the end of segment `first + i`, where `previous_end` is that of segment
+// `first - 1`. The ends are clamped into order.
+template <GroupKind KIND = PROBLEM.group_kind>
+DEVICE int segment_end(const Arguments& args, int first, int previous_end, int extent) {
+  const int value = segment_value(args, first, extent);
   if constexpr (KIND == GroupKind::sizes) {
     const auto add = [extent](u32 a, u32 b) { return min(a + b, u32(extent)); };
-    return add(previous_end, warp_scan(clamp_to(given, 0, extent), add));
+    return add(previous_end, warp_scan(value, add));
   } else if constexpr (KIND == GroupKind::ends || KIND == GroupKind::starts) {
-    return warp_scan(clamp_to(given, previous_end, extent), [](u32 a, u32 b) { return max(a, b); });
+    return warp_scan(max(value, previous_end), [](u32 a, u32 b) { return max(a, b); });
   } else {
     static_assert(UNHANDLED<KIND>);
   }
+}
+
+// The previous lane's `value`, or in lane 0, `first`.
+DEVICE int of_previous_lane(int value, int first) {
+  const int previous = __shfl_up_sync(WHOLE_WARP, value, 1);
+  return threadIdx.x % 32 ? previous : first;
 }
 
 template <Layout LAYOUT = PROBLEM.layout>
@@ -112,40 +126,85 @@ class Scheduler {
     return (m_tile * (units / m_tiles) + min(u32(m_tile), units % m_tiles)) * UNIT;
   }
 
-  // The search for an M-grouped tile looks at 32 segments at a time, one in each lane, and resumes
-  // where it last stopped: at segment `window`, with this many rows and tiles before it.
-  int window = 0, rows_before = 0, tiles_before = 0;
-  // With variable widths it goes over the segments twice, and leaves those whose tiles are at most
-  // three quarters full for the second pass. With the quick tiles last, blocks end closer together.
+  // The search for an M-grouped tile looks at a "window" of 32 segments at a time, one in each
+  // lane, and resumes where it last stopped: at the window that starts with segment `window`, and
+  // has this many rows and tiles before it. At first it is at an empty one, before all others.
+  int window = -32, rows_before = 0, tiles_before = 0;
+  int rows_end = 0, tiles_end = 0;  // of the lane's segment
+
+  // Where widths differ enough to matter, it goes over the segments twice, and leaves those whose
+  // tiles are at most three quarters full for the second pass. With the quick tiles last, blocks
+  // end closer together.
+  static constexpr bool TWO_PASSES = VARIABLE_WIDTH && BLOCK_M > 32;
   bool in_second_pass = false;
+
+  // How many tiles along M a segment has in the current pass.
+  DEVICE int m_tiles_in_pass(int rows) const {
+    const int m_tiles = ceil_div(rows, TILE_TOKENS);
+    const bool is_quick = TWO_PASSES && rows <= m_tiles * (TILE_TOKENS * 3 / 4);
+    return is_quick == in_second_pass ? m_tiles : 0;
+  }
 
   // Finds the segment that holds tile `index`, and makes `index` count from that segment's first.
   DEVICE bool find_segment(const Arguments& args, int n_tiles, int& index, Span& span) {
-    while (true) {
-      if (window > args.groups + 1) {
-        if (!VARIABLE_WIDTH || in_second_pass) return false;
-        in_second_pass = true, window = rows_before = 0;
-      }
-      const int end = segment_end(args, window, rows_before, args.m);
-      const int previous_end = __shfl_up_sync(WHOLE_WARP, end, 1);
-      const int start = threadIdx.x % 32 ? previous_end : rows_before,
-                m_tiles = ceil_div(end - start, TILE_TOKENS);
-      const bool is_quick = VARIABLE_WIDTH && end - start <= m_tiles * (TILE_TOKENS * 3 / 4);
-      const int tiles = is_quick == in_second_pass ? m_tiles * n_tiles : 0;
-      const int tiles_end = tiles_before + warp_scan(tiles, [](u32 a, u32 b) { return a + b; });
-      if (const u32 lanes_past_index = __ballot_sync(WHOLE_WARP, index < tiles_end)) {
-        const int lane = __ffs(lanes_past_index) - 1, group = window + lane - 1;
-        const bool is_group = group >= 0 && group < args.groups;
-        span.group = is_group ? group : 0;
-        span.start = __shfl_sync(WHOLE_WARP, start, lane);
-        span.end = __shfl_sync(WHOLE_WARP, end, lane);
-        span.live_end = is_group ? span.end : span.start;
-        index -= __shfl_sync(WHOLE_WARP, tiles_end - tiles, lane);
-        return true;
-      }
-      window += 32;
-      rows_before = __shfl_sync(WHOLE_WARP, end, 31);
-      tiles_before = __shfl_sync(WHOLE_WARP, tiles_end, 31);
+    if (window < 0) index += cache_group_values(args);
+    u32 lanes_past_index;
+    while (!(lanes_past_index = __ballot_sync(WHOLE_WARP, index < tiles_end)))
+      if (!next_window(args, n_tiles, index)) return false;
+    const int lane = __ffs(lanes_past_index) - 1, group = window + lane - 1;
+    const bool is_group = group >= 0 && group < args.groups;
+    const int previous_end = __shfl_sync(WHOLE_WARP, rows_end, lane - 1),
+              previous_tiles = __shfl_sync(WHOLE_WARP, tiles_end, lane - 1);
+    span.group = is_group ? group : 0;
+    span.start = lane ? previous_end : rows_before;
+    span.end = __shfl_sync(WHOLE_WARP, rows_end, lane);
+    span.live_end = is_group ? span.end : span.start;
+    index -= lane ? previous_tiles : tiles_before;
+    return true;
+  }
+
+  // Brings all the values into L1 at once, so that no window waits for L2 by itself. It returns 0,
+  // in a way that keeps the compiler from dropping the loads.
+  DEVICE static int cache_group_values(const Arguments& args) {
+    constexpr int SECTOR_VALUES = PROBLEM.group_type == Type::int64 ? 4 : 8;
+    if (args.groups < 32) return 0;
+    int bits = 0;
+    FOR_UNROLLED (int i = 0; i < 4; ++i) {
+      const int entry = min(int(32 * i + threadIdx.x % 32) * SECTOR_VALUES, args.groups - 1);
+      bits |= load_index<PROBLEM.group_type>(args.group_values.base, entry);
+    }
+    return warp_uniform(bits * opaque_false(args));
+  }
+
+  // Moves on, but not past the window that holds tile `index`. Returns false at the end.
+  DEVICE bool next_window(const Arguments& args, int n_tiles, int index) {
+    window += 32;
+    rows_before = __shfl_sync(WHOLE_WARP, rows_end, 31);
+    tiles_before = __shfl_sync(WHOLE_WARP, tiles_end, 31);
+    if (window > args.groups + 1) {
+      if (!TWO_PASSES || in_second_pass) return false;
+      in_second_pass = true, window = rows_before = 0;
+    }
+    skip_windows(args, n_tiles, index);
+    rows_end = segment_end(args, window, rows_before, args.m);
+    const int tiles = m_tiles_in_pass(rows_end - of_previous_lane(rows_end, rows_before)) * n_tiles;
+    tiles_end = tiles_before + warp_scan(tiles, [](u32 a, u32 b) { return a + b; });
+    return true;
+  }
+
+  // Passes the windows that end before tile `index`. That needs only sums, which take one
+  // instruction where a scan takes ten. It stops at a window whose ends would need clamping.
+  DEVICE void skip_windows(const Arguments& args, int n_tiles, int index) {
+    constexpr u32 MOST_ROWS = 1 << 26;  // so that the sum of 32 cannot overflow
+    FOR_ROLLED (; window + 31 <= args.groups; window += 32) {
+      int rows = segment_value(args, window, args.m);
+      if constexpr (PROBLEM.group_kind != GroupKind::sizes)
+        rows -= of_previous_lane(rows, rows_before);
+      const bool is_irregular = __ballot_sync(WHOLE_WARP, u32(rows) > MOST_ROWS);
+      const u32 all_rows = __reduce_add_sync(WHOLE_WARP, u32(rows));
+      const u32 tiles = __reduce_add_sync(WHOLE_WARP, u32(m_tiles_in_pass(rows))) * n_tiles;
+      if (is_irregular || all_rows > args.m - rows_before || tiles > index - tiles_before) return;
+      rows_before += all_rows, tiles_before += tiles;
     }
   }
 

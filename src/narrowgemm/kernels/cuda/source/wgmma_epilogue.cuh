@@ -2,6 +2,7 @@
 //
 //   in registers   the epilogue only scales and adds a bias, which needs no neighbours. It is done
 //                  where the accumulators are, and only 16-bit results pass through shared memory.
+//                  So is a gate, where each thread has a gate row and the up row that goes with it.
 //   general        fp32 accumulators pass through shared memory to `Epilogue`, some rows at a time.
 //   split-K        as general, but each thread adds up the accumulators of the whole cluster.
 //
@@ -29,7 +30,7 @@ struct Coordinates {
 //
 // In the stored main loop, the accumulators of the next M subtile follow after BLOCK_N columns.
 __host__ __device__ constexpr Coordinates accumulator_offset(int i) {
-  const int column = i / 4 * 8 + i % 2, row = i / 2 % 2 * 8;
+  const int column = i / 4 * 8 + i % 2, row = i / 2 % 2 * FRAGMENT_ROW_GAP;
   if (TOKENS_ARE_WGMMA_ROWS)
     return {column / BLOCK_N * (CONSUMER_THREADS / 2) + row, column % BLOCK_N};
   return {column, row};
@@ -94,17 +95,17 @@ DEVICE bool round_patch(u32 (&pairs)[4], const Arguments& args, const WorkTile& 
 // As 16-bit results, the buffer holds twice the rows. The pitch is in bytes, padded against bank
 // conflicts.
 constexpr int ROUNDED_M = 2 * EPILOGUE_M < BLOCK_M ? 2 * EPILOGUE_M : BLOCK_M;
-constexpr int ROUNDED_PITCH = 2 * BLOCK_N + 16;
+constexpr int ROUNDED_PITCH = 2 * TILE_OUT_COLUMNS + 16;
 static_assert(ceil_div(ROUNDED_M, 16) * 16 * ROUNDED_PITCH <= SHARED.accumulators.stride);
 
 // Copies the buffer's rounded rows to the result, 16 bytes at a time. This is faster than a bulk
 // copy for each row.
 DEVICE void store_rounded_rows(const Arguments& args, const WorkTile& tile, int first_m) {
-  constexpr int THREADS_PER_ROW = BLOCK_N / 8, STRIDE = CONSUMER_THREADS / THREADS_PER_ROW;
+  constexpr int THREADS_PER_ROW = TILE_OUT_COLUMNS / 8, STRIDE = CONSUMER_THREADS / THREADS_PER_ROW;
   const int byte = consumer_thread() % THREADS_PER_ROW * 16,
             top = consumer_thread() / THREADS_PER_ROW;
   const bool is_spare = CONSUMER_THREADS % THREADS_PER_ROW && top == STRIDE;
-  const int rows = byte / 2 < args.n - tile.out_column && !is_spare
+  const int rows = byte / 2 < out_columns(args) - tile.out_column && !is_spare
                        ? min(ROUNDED_M, tile.rows - first_m) - top
                        : 0;
   const u8* const from = shared + consumer_buffer() + top * ROUNDED_PITCH + byte;
@@ -152,12 +153,62 @@ DEVICE int run_epilogue_in_registers(const Arguments& args, const WorkTile& tile
   return BLOCK_M;
 }
 
+// The same under GATES_IN_REGISTERS. A warp then has eight columns of the result, and one stmatrix
+// stores 32 rows of them. It also leaves to the general epilogue a tile with rows that are to be
+// zeros, or whose gather reaches outside `a`.
+template <Type TYPE = OUT.data>
+DEVICE int run_gate_in_registers(const Arguments& args, const WorkTile& tile,
+                                 const Rescaler& rescaler, const Accumulators& acc) {
+  constexpr int PATCHES = ceil_div(ROUNDED_M, 32);
+  static_assert(!GATES_IN_REGISTERS || 32 * PATCHES * ROUNDED_PITCH <= SHARED.accumulators.stride);
+  const int lane = threadIdx.x % 32, warp = consumer_thread() / 32;
+  bool needs_general = tile.live_rows < tile.rows;
+  if constexpr (GATHERS)
+    FOR_UNROLLED (int m = 0; m < BLOCK_M; m += CONSUMER_THREADS)
+      needs_general |= a_row_of(args, tile.out_row + min(m + consumer_thread(), tile.rows - 1)) < 0;
+  int b_rows[2];
+  FOR_UNROLLED (int r = 0; r < 2; ++r)
+    b_rows[r] = min(weight_row(args, tile, fragment_row(r)), args.n - 1);
+  const int rows = warp_uniform(tile.rows);
+  FOR_UNROLLED (int first_m = 0; first_m < BLOCK_M; first_m += ROUNDED_M) {
+    if (first_m >= rows) break;
+    u32 pairs[PATCHES][4] = {};
+    float nan_if_any = 0.f;
+    FOR_UNROLLED (int m = 0; m < ROUNDED_M && first_m + m < BLOCK_M; m += 8) {
+      if (m % 32 == 0 && first_m + m >= rows) break;
+      float results[2];
+      FOR_UNROLLED (int i = 0; i < 2; ++i) {
+        float inputs[2];
+        FOR_UNROLLED (int r = 0; r < 2; ++r) {
+          const float accumulator = acc[(first_m + m) / 2 + 2 * r + i];
+          inputs[r] = rescaler.apply(args, tile, 0, b_rows[r], accumulator);
+          if (first_m + m + lane % 4 * 2 + i < rows) nan_if_any = fmaf(inputs[r], 0.f, nan_if_any);
+          inputs[r] = add_bias(args, tile, b_rows[r], inputs[r]);
+        }
+        results[i] = apply_gate(args, inputs[0], inputs[1]);
+      }
+      pairs[m / 32][m / 8 % 4] = round_pair<TYPE>(results[0], results[1]);
+    }
+    needs_general |= MAY_OVERFLOW && nan_if_any != 0.f;
+    if (named_barrier_any<CONSUMER_THREADS>(consumer_barrier(), needs_general)) return first_m;
+    FOR_UNROLLED (int i = 0; i < PATCHES; ++i)
+      stmatrix<true>(
+          shared_address(consumer_buffer()) + (32 * i + lane) * ROUNDED_PITCH + 16 * warp,
+          pairs[i]);
+    sync_consumer();
+    store_rounded_rows(args, tile, first_m);
+  }
+  return BLOCK_M;
+}
+
 DEVICE void run_epilogue(const Arguments& args, const WorkTile& tile, const Epilogue& epilogue,
                          const Accumulators& acc) {
   constexpr int ROWS_PER_TOKEN = MATH.rows_per_token;
   int first_m = 0;
   if constexpr (EPILOGUE_IN_REGISTERS)
     first_m = run_epilogue_in_registers(args, tile, epilogue.rescaler, acc);
+  if constexpr (GATES_IN_REGISTERS)
+    first_m = run_gate_in_registers(args, tile, epilogue.rescaler, acc);
   constexpr bool NEEDS_GENERAL = !EPILOGUE_IN_REGISTERS || MAY_OVERFLOW;
   FOR_ROLLED (; NEEDS_GENERAL && first_m < tile.rows * ROWS_PER_TOKEN; first_m += EPILOGUE_M) {
     sync_consumer();  // until the buffer's last contents have been read

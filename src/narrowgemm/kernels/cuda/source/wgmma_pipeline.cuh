@@ -23,7 +23,6 @@ static_assert(!SPLITS_K || (WGMMA.epilogue_m == BLOCK_M && WGMMA.consumers == 1)
 static_assert(!WGMMA.stream_k ||
               (PROBLEM.layout == Layout::dense && !SPLITS_K && WGMMA.consumers == 1));
 static_assert(TILE.multicast == 1 || !(SPLITS_K || GATHERS || PERMUTES_IN_PLACE));
-static_assert(WGMMA.token_order != TokenOrder::prepermuted || !GATHERS);
 static_assert(PROBLEM.layout != Layout::k_grouped, "no main loop masks a group's ends along K");
 
 // One thread's position in a ring of STAGES stages. Every role keeps its own, and all step through
@@ -186,10 +185,21 @@ DEVICE u32 consumer_thread() {
   return WGMMA.consumers > 1 ? threadIdx.x % CONSUMER_THREADS : threadIdx.x;
 }
 
-// wgmma gives each warp 16 rows of its 64-row operand, and each quad two of those, eight apart.
-// This is the thread's row `r`, which is 0 or 1, counted over all the warpgroups of its consumer.
+// Whether a thread applies the gate to its own accumulators: see wgmma_epilogue.cuh.
+constexpr bool GATES_IN_REGISTERS =
+    EPILOGUE.gate == GateLayout::halves && MATH.main_loop == MainLoop::dequantized &&
+    MATH.rows_per_token == 1 && A.data != Type::narrow && EPILOGUE.c_type == Type::none &&
+    (OUT.data == Type::bf16 || OUT.data == Type::fp16) && EPILOGUE.aligned_out && !SPLITS_K &&
+    BLOCK_M >= 32;
+
+// wgmma gives each warp 16 rows of its 64-row operand, and each quad two of those, eight apart. An
+// operand in registers may be loaded from any rows, though, and to apply a gate, a thread takes the
+// same row of each half of the tile.
+constexpr int FRAGMENT_ROW_GAP = GATES_IN_REGISTERS ? BLOCK_N / 2 : 8;
+// The thread's row `r`, which is 0 or 1, counted over all the warpgroups of its consumer.
 DEVICE int fragment_row(int r) {
-  return consumer_thread() / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r;
+  constexpr int WARP_ROWS = GATES_IN_REGISTERS ? 8 : 16;
+  return consumer_thread() / 32 * WARP_ROWS + threadIdx.x % 32 / 4 + FRAGMENT_ROW_GAP * r;
 }
 
 // A consumer thread's position in the two pipelines of operands.

@@ -145,7 +145,11 @@ DEVICE void load_tokens(const WgmmaArguments& launch) {
 // `held_row`, and `to` and `k` are for its own chunk of row i / 8.
 template <int ROWS>
 DEVICE void gather_rows(const Arguments& args, u32 to, u32 held_row, int first, int k) {
-  const int k_end = INTERLEAVED_TOKENS ? ceil_div(args.k, STEP_K) * STEP_K : args.k;
+  // A pass that permutes the tokens pads each row to a multiple of the length that it mixes.
+  constexpr int PADDED_TO = WGMMA.token_order == TokenOrder::prepermuted ? BLOCK_K
+                            : INTERLEAVED_TOKENS                         ? STEP_K
+                                                                         : 1;
+  const int k_end = ceil_div(args.k, PADDED_TO) * PADDED_TO;
   u32 rows[ROWS / 4];  // all shuffled first, or each copy would stall on its own shuffle
   FOR_UNROLLED (int i = 0; i < ROWS / 4; ++i)
     rows[i] = __shfl_sync(WHOLE_WARP, held_row, first / 4 + i, 8);
@@ -164,7 +168,8 @@ DEVICE void gather_rows(const Arguments& args, u32 to, u32 held_row, int first, 
 // write the same swizzled layout that TMA would.
 DEVICE void gather_tokens(const Arguments& args, int thread) {
   constexpr int ROUNDS = ceil_div(BLOCK_M, GATHER_THREADS);
-  constexpr int ROWS = TOKEN_TMA_ROWS < 32 ? TOKEN_TMA_ROWS : 32;  // copied, or skipped, together
+  // These are copied, or skipped, together. They divide both the warp's 32 and BLOCK_M.
+  constexpr int ROWS = TOKEN_TMA_ROWS % 32 == 0 ? 32 : TOKEN_TMA_ROWS % 16 == 0 ? 16 : 8;
   const int lane = thread % 32, chunk = lane % 8, warp_m = warp_uniform(thread - lane);
   TokenPipeline tokens;
   for_each_task([&](const Task task, TaskPipeline) {

@@ -31,20 +31,21 @@ class WeightRows {
   // offset of every chunk out of the main loop, each into a register of its own.
   DEVICE uint4 codes(int stage, int r, int chunk) const {
     return *(const uint4*)(shared + (offset_of(SHARED.codes, stage) + code_offset ^ chunk * 16) +
-                           r * 8 * 128);
+                           r * FRAGMENT_ROW_GAP * 128);
   }
 
   // Word `index` of the codes, where `first_chunk` is 0.
   DEVICE u32 word(int stage, int r, int index) const {
     return *(const u32*)(shared + (offset_of(SHARED.codes, stage) + code_offset ^ index * 4) +
-                         r * 8 * 128);
+                         r * FRAGMENT_ROW_GAP * 128);
   }
 
   // 1, 2 or 4 bytes of scales, from byte `first` on.
   template <int BYTES>
   DEVICE u32 scales(int stage, int r, int first = 0) const {
     const u8* const from = shared + SHARED.scales.offset + stage * SHARED.scales.stride +
-                           scale_offsets[SKEWED_SCALES * r] + r * 8 * SCALE_PITCH + first;
+                           scale_offsets[SKEWED_SCALES * r] + r * FRAGMENT_ROW_GAP * SCALE_PITCH +
+                           first;
     if constexpr (!SKEWED_SCALES && BYTES > 1)
       return BYTES == 4 ? *(const u32*)from : *(const u16*)from;
     u32 bytes = 0;
