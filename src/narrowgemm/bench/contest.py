@@ -65,7 +65,8 @@ class Rival:
         if (values := self._other_values) is not None:
             truth = grouped_truth(a, values, sizes[0] if sizes else torch.tensor([len(a)]))
         try:
-            entered = [peer.enter(self._prepared, a, each, mode) for each in sizes or [None]]
+            routings: Sequence[Tensor | None] = [*sizes] if sizes else [None]
+            entered = [peer.enter(self._prepared, a, each, mode) for each in routings]
             calls = timing.in_turn([each.calls for each in entered])
             error = RelativeError()
             error.add(calls[0]()[entered[0].rows], truth)
@@ -112,7 +113,7 @@ class Contest:
             for attempt in modes.values()
             if attempt.sampler
         ]
-        medians = timing.medians(samplers, device, self._setup.seconds, self._setup.settle_seconds)
+        medians = self._setup.medians(samplers)
         times = dict(zip(samplers, medians, strict=True))
         peers = {name: _result(modes, times) for name, modes in attempts.items()}
         return Times(

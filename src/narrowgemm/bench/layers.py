@@ -119,9 +119,7 @@ def layer_row(
     samplers = [
         timing.device_sampler(each, setup.device, setup.calls_per_graph) for each in (ours, theirs)
     ]
-    microseconds, plain_microseconds = timing.medians(
-        samplers, setup.device, setup.seconds, setup.settle_seconds
-    )
+    microseconds, plain_microseconds = setup.medians(samplers)
     live, per_expert = live_experts(sizes), 3 * hidden * inner
     live_bytes = sum(stack.live_bytes(live) for stack in stacks)
     errors = [stack.quantization_error for stack in stacks]

@@ -11,7 +11,7 @@ from torch import Tensor
 from narrowgemm.bench.ceilings import Ceilings, measure_ceilings
 from narrowgemm.bench.peers.base import Peer
 from narrowgemm.bench.rows import Row
-from narrowgemm.bench.timing import CALLS_PER_GRAPH, SETTLE_SECONDS
+from narrowgemm.bench.timing import CALLS_PER_GRAPH, SETTLE_SECONDS, Sampler, medians
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.call import Call
 from narrowgemm.operands.scaled_tensor import Operand
@@ -34,6 +34,7 @@ class Setup:
     settle_seconds: float = SETTLE_SECONDS  # for which a GPU rests before each row
     batch_invariant: bool = False  # if so, the default is timed beside it
     calls_per_graph: int = CALLS_PER_GRAPH  # at least
+    least_rounds: int | None = None  # of timing, if not the usual number
     peaks: Ceilings | None = None  # if given, they are not measured
 
     @property
@@ -48,6 +49,9 @@ class Setup:
     @cached_property
     def ceilings(self) -> Ceilings:
         return self.peaks or measure_ceilings(self.device, self.dtype)
+
+    def medians(self, samplers: Sequence[Sampler]) -> list[float]:
+        return medians(samplers, self.device, self.seconds, self.settle_seconds, self.least_rounds)
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)

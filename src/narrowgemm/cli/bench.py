@@ -52,7 +52,12 @@ _MANY_ROWS: dict[str, dict[str, Any]] = {
     "cpu": {"seconds": 0.3},
 }
 # Expert layers take up to milliseconds, and that suite sets the length of each loop itself.
-_LONG_CALLS: dict[str, Any] = {"seconds": 0.0, "settle_seconds": 0.03, "calls_per_graph": 1}
+_LONG_CALLS: dict[str, Any] = {
+    "seconds": 0.0,
+    "settle_seconds": 0.03,
+    "calls_per_graph": 1,
+    "least_rounds": 7,
+}
 
 
 class Dtype(StrEnum):
