@@ -109,7 +109,7 @@ def prepare(
         shared_tiles = stream_k.UNUSED
         if help:
             scratch = allocate()  # held until the launch is in the stream
-            shared_tiles = stream_k.pack(scratch.data_ptr(), wave, help)
+            shared_tiles = struct.pack("<Q", scratch.data_ptr()) + stream_k.pack(wave, help)
         maps = code_map(weights.data.data_ptr()) + dy_map(dy.data_ptr())
         global_scale = 0 if weights.global_scale is None else weights.global_scale.data_ptr()
         addresses = weights.scale.data_ptr(), global_scale, dx.data_ptr()
