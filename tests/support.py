@@ -14,7 +14,7 @@ import torch
 import torch.utils._pytree as pytree
 
 import narrowgemm as ng
-from narrowgemm.backends.cuda import wgmma_rounding
+from narrowgemm.backends.cuda import multistage_tiles, wgmma_rounding
 from narrowgemm.formats.format import NAMED_FORMATS, as_format, element_of
 from narrowgemm.kernels.cuda.main_loops import rounding_main_loop
 from narrowgemm.operands.scaled_tensor import linear_scale_shape, tensors_of
@@ -62,6 +62,7 @@ class Site:
         with (
             emulator.emulating() if self.is_emulated else contextlib.nullcontext(),
             mock.patch.object(wgmma_rounding, "pays", _can_round),
+            mock.patch.object(multistage_tiles, "rounding_pays", return_value=True),
         ):
             return function(*self.put(arguments), backend=self.kernel, **options)
 
@@ -82,7 +83,9 @@ class Site:
     def has_fp8_cores(self):
         if self.kernel.startswith("triton"):
             return self.device == "cuda"
-        return self.kernel.startswith(("cuda.wgmma", "vendor.fp8", "vendor.rebased"))
+        return self.kernel.startswith(
+            ("cuda.multistage", "cuda.wgmma", "vendor.fp8", "vendor.rebased")
+        )
 
 
 def site(kernel, device):
@@ -100,12 +103,13 @@ CPU = [site("cpu.avx2", "cpu"), site("cpu.portable", "cpu")]
 EAGER = [site("eager.tiles", "cpu"), site("eager.tiles", "cuda")]
 TRITON = [site("triton.portable", "cuda"), *[site("triton.portable", "cpu")] * INTERPRETED]
 MMA, WGMMA = site("cuda.mma", "cuda"), site("cuda.wgmma", "cuda")
+MULTISTAGE = site("cuda.multistage", "cuda")
 HOPPER = [WGMMA, site("cuda.wgmma_pingpong", "cuda")]
 VENDOR = [site(f"vendor.{name}", "cuda") for name in ("widen", "fp8", "fp8_blocks", "rebased")]
 WIDEN, FP8, FP8_BLOCKS, REBASED = VENDOR
 # Those that take any operands, and those that take aligned FP4 weights times bf16.
 GENERAL = [*CPU, *EAGER, *TRITON]
-FP4 = [*GENERAL, MMA, WGMMA, WIDEN]
+FP4 = [*GENERAL, MMA, MULTISTAGE, WGMMA, WIDEN]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 MMA, WGMMA, PINGPONG = "cuda.mma", "cuda.wgmma", "cuda.wgmma_pingpong"
+MULTISTAGE = "cuda.multistage"
 
 
 class Case(NamedTuple):
@@ -91,7 +92,22 @@ def cases() -> dict[str, Case]:
         "gather swiglu": grouped(MMA, 8, gather=ints(8), **swiglu),
         "k-grouped": dense(MMA, 16, groups=k_groups),
     }
+    multistage = {
+        **{f"{m} nvfp4": dense(MULTISTAGE, m) for m in (32, 200, 2048)},
+        "fp16 mxfp6": dense(MULTISTAGE, 200, a=fp16, b="mxfp6_e2m3"),
+        "fp8 blocks": dense(MULTISTAGE, 200, b="fp8_128x128"),
+        "gather swiglu": grouped(MULTISTAGE, 4096, b="mxfp4", gather=ints(4096), **swiglu),
+        "swizzled": swizzled(MULTISTAGE, 64),
+        "list": listed(MULTISTAGE),
+    }
+    on_fp8 = {
+        "stored": dense(MULTISTAGE, 200, **blocks),
+        "rebased": dense(MULTISTAGE, 200, **rebased),
+        "rounded": dense(MULTISTAGE, 2048, precision="fp8"),
+    }
     return {
+        **{f"multistage {name}": case._replace(arch="sm_80") for name, case in multistage.items()},
+        **{f"multistage {name}": case._replace(arch="sm_89") for name, case in on_fp8.items()},
         **{f"mma sm_80 {name}": case._replace(arch="sm_80") for name, case in mma.items()},
         **{f"mma {name}": case for name, case in mma.items()},
         "mma fp16 to e4m3": dense(MMA, 4, a=fp16, out_dtype=torch.float8_e4m3fn),

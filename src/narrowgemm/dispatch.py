@@ -1,5 +1,6 @@
 """Chooses a kernel for a call, from data alone, before anything is launched."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,7 @@ KERNELS: tuple[Kernel, ...] = (
     vendor.FP8_BLOCKS,
     vendor.BLOCK_SCALED,
     triton.BLOCK_SCALED,
+    cuda.MULTISTAGE,
     vendor.WIDEN,
     triton.PORTABLE,
     *cpu.KERNELS,
@@ -92,6 +94,18 @@ def _refusal(kernel: Kernel, problem: Problem, target: Target) -> str | None:
     return refusal
 
 
+def _least_estimate(
+    first: Kernel, able: Sequence[Kernel], forms: Sequence[Forms], target: Target
+) -> Kernel:
+    """If `first` estimates its time, the fastest of all the kernels that do."""
+
+    def estimate(kernel: Kernel) -> float:
+        times = [kernel.nanoseconds(each.asked, target) for each in forms]
+        return sum(math.inf if time is None else time for time in times)
+
+    return first if estimate(first) == math.inf else min(able, key=estimate)
+
+
 def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Decision:
     """One kernel for all of `forms`: a single problem, or those of a list.
 
@@ -118,6 +132,8 @@ def choose(forms: Sequence[Forms], target: Target, backend: str | None) -> Decis
         raise UnsupportedError(f"backend={backend!r} cannot serve this call: {reasons}")
     # eager.tiles, the last resort, is slower even than a kernel with a drawback.
     chosen = min(able, key=lambda kernel: (kernel is _LAST_RESORT, kernel.name in drawbacks))
+    if forms:
+        chosen = _least_estimate(chosen, able, forms, target)
 
     def reason(kernel: Kernel) -> str:
         if kernel.name in refusals:

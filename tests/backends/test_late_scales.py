@@ -10,6 +10,7 @@ from support import (
     FP32,
     GENERAL,
     MMA,
+    MULTISTAGE,
     WGMMA,
     WIDEN,
     assert_same,
@@ -72,7 +73,7 @@ def test_a_global_scale_brings_e8m0_back_from_either_end(site, scale, global_sca
     check(site, b, gaussian("nvfp4", 8, 64))
 
 
-@on([MMA, WGMMA])
+@on([MMA, MULTISTAGE, WGMMA])
 def test_fp32_scales_on_the_cuda_kernels(site):
     for format in ("fp8_row", "fp8_128x128", "fp8_1x128"):
         for tokens, weights in SIZES:
@@ -86,14 +87,14 @@ def test_fp32_scales_beside_plain_values(site, first, second):
         check(site, sized(first, tokens, 16, 128), sized(second, weights, 32, 128))
 
 
-@on([*GENERAL, FP8, WGMMA])
+@on([*GENERAL, FP8, MULTISTAGE, WGMMA])
 @pytest.mark.parametrize("format", ["fp8_tensor", "fp8_row"])
 def test_two_fp32_scales(site, format):
     for tokens, weights in SIZES:
         check(site, sized(format, tokens, 16, 128), sized(format, weights, 32, 128))
 
 
-@on([*GENERAL, FP8_BLOCKS, WGMMA])
+@on([*GENERAL, FP8_BLOCKS, MULTISTAGE, WGMMA])
 def test_two_fp32_scales_for_each_block(site):
     for tokens, weights in [*SIZES, (-60, -58)]:
         check(site, sized("fp8_1x128", tokens, 16, 256), sized("fp8_128x128", weights, 128, 256))

@@ -65,7 +65,7 @@ def pose_as(monkeypatch):
         ("sm_120", "mxfp8", "mxfp4", 4096, "triton.block_scaled"),
         ("sm_121", "mxfp8", "mxfp4", 4096, "triton.block_scaled"),
         ("sm_103", "mxfp6_e2m3", "mxfp4", 4096, "triton.block_scaled"),
-        ("sm_103", "mxfp8", "nvfp4", 4096, "triton.portable"),
+        ("sm_103", "mxfp8", "nvfp4", 4096, "cuda.multistage"),
         ("gfx950", "mxfp8", "mxfp4", 16, "triton.block_scaled"),
         ("gfx950", "nvfp4", "nvfp4", 4096, "vendor.widen"),
         ("gfx942", FNUZ_ROW, FNUZ_ROW, 4096, "vendor.fp8"),
@@ -73,7 +73,7 @@ def pose_as(monkeypatch):
         ("gfx950", FNUZ_ROW, FNUZ_ROW, 4096, "vendor.widen"),
         ("gfx1201", "fp8_tensor", "fp8_tensor", 4096, "vendor.fp8"),
         ("gfx9500", "mxfp8", "mxfp8", 4096, "triton.portable"),
-        ("sm_130", "mxfp8", "mxfp8", 4096, "triton.portable"),
+        ("sm_130", "mxfp8", "mxfp8", 4096, "cuda.multistage"),
         ("sm_130", "fp8_tensor", "fp8_tensor", 4096, "vendor.widen"),
     ],
     ids=str,
@@ -82,7 +82,7 @@ def test_choices(arch, first, second, m, kernel):
     assert plan(first, second, m, ng.Target(arch)).kernel == kernel
 
 
-@pytest.mark.parametrize(("m", "kernel"), [(4, "cuda.mma"), (4096, "vendor.widen")])
+@pytest.mark.parametrize(("m", "kernel"), [(4, "cuda.mma"), (4096, "cuda.multistage")])
 def test_sm_121_widens_where_triton_would_emulate(m, kernel):
     assert plan("mxfp4", "mxfp4", m, ng.Target("sm_121", torch="2.13.0")).kernel == kernel
 
@@ -363,6 +363,8 @@ def test_nvfp4_on_block_scaled_instructions(pose_as, monkeypatch):
         ("sm_80", "cuda.mma", BF16, "nvfp4", 1),
         ("sm_80", "cuda.mma", FP16, "nvfp4", 40),
         ("sm_80", "cuda.mma", FP16, "mxfp4", 7),
+        ("sm_80", "cuda.multistage", BF16, "nvfp4", 200),
+        ("sm_80", "cuda.multistage", FP16, "fp8_128x128", 70),
         ("sm_80", "triton.portable", BF16, "nvfp4", 200),
         ("sm_80", "triton.portable", "fp8_1x128", "fp8_128x128", 200),
         ("sm_80", "triton.portable", "mxfp8", "mxfp4", 16),

@@ -15,7 +15,7 @@ typedef struct {
 typedef struct {
   Thread* owner;
   int instruction;
-  u32 shared, bytes, barrier;
+  u32 shared, bytes, barrier, group;
   u64 global, valid;
   int column, row, matrix;
 } Copy;
@@ -59,13 +59,22 @@ static void land_oldest_copy(void) {
       memcpy(memset(shared_at(copy->shared, copy->bytes, copy->bytes), 0, copy->bytes),
              global_at(copy->global, copy->valid, copy->bytes), copy->valid);
   }
-  current->next = resumes_at, --current->copies;
+  current->next = resumes_at, --current->copies, --current->copies_in_group[copy->group];
 }
 
 static void enqueue(Thread* thread, Copy copy) {
   require(end_copy - first_copy < MOST_COPIES, "too many copies are in flight");
   copy.owner = thread, copy.instruction = thread->next, ++thread->copies;
+  copy.group = thread->copy_groups % MOST_IN_FLIGHT, ++thread->copies_in_group[copy.group];
   copies[end_copy++ % MOST_COPIES] = copy;
+}
+
+// Whether only the latest `groups` that the thread has committed, and copies since, are in flight.
+static bool has_landed_all_but(const Thread* thread, u32 groups) {
+  int allowed = 0;
+  for (u32 age = 0; age <= groups; ++age)
+    allowed += thread->copies_in_group[(thread->copy_groups - age) % MOST_IN_FLIGHT];
+  return thread->copies == allowed;
 }
 
 static void start_tma_load(Thread* thread, const Instruction* in) {

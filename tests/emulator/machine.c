@@ -80,6 +80,8 @@ static bool execute(Thread* thread, const Instruction* in) {
       return R(thread, in, 0) = barrier_at(R(thread, in, 1))->phase != R(thread, in, 3) % 2;
     case OP_tma_load ... OP_cp_async_mbarrier_arrive: start_copy(thread, in); break;
     case OP_cp_async_wait_all: return !thread->copies;
+    case OP_cp_async_commit: ++thread->copy_groups; break;
+    case OP_cp_async_wait: return has_landed_all_but(thread, R(thread, in, 0));
     default:
       if (!thread->parked) thread->parked = true, ++progress, execute_together(thread, in);
       return false;

@@ -19,7 +19,8 @@ typedef int64_t i64;
   X(max) X(abs) X(neg) X(ex2) X(copysign) X(cvt) X(set) X(setp) X(mapa)                            \
   X(bra) X(ret) X(ld) X(st) X(wait_for_previous_kernel)                                            \
   X(bar) X(bar_vote) X(cluster_arrive) X(cluster_wait) X(init_barrier) X(arrive) X(wait)           \
-  X(tma_load) X(cp_async) X(cp_async_mbarrier_arrive) X(cp_async_wait_all)                         \
+  X(tma_load) X(cp_async) X(cp_async_mbarrier_arrive) X(cp_async_wait_all) X(cp_async_commit)      \
+  X(cp_async_wait)                                                                                 \
   X(sync_warp) X(shfl) X(ballot) X(reduce_add) X(ldmatrix) X(stmatrix) X(mma) X(wgmma)             \
   X(wgmma_commit) X(wgmma_wait)
 #define TYPES(X)                                                                                   \
@@ -74,6 +75,8 @@ typedef struct {
   bool ended, parked, has_waited;
   u32 ticket, cluster_ticket;  // the generation of a barrier that it waits to see
   int copies;                  // in flight
+  // How many groups of cp.async it has committed, and the copies in flight in each of the latest.
+  u32 copy_groups, copies_in_group[MOST_IN_FLIGHT];
   u32 wgmma_groups;
   int reading_count;
   Reading readings[MOST_IN_FLIGHT];

@@ -87,10 +87,11 @@ static void accumulate(Thread* lanes, const Instruction* in, float rows[16][32],
 static void mma(Thread* lanes, const Instruction* in) {
   float rows[16][32], columns[32][256];
   rows_from_registers(rows, lanes, in, 4);
-  for (int k = 0; k < 16; ++k)
-    for (int column = 0; column < 8; ++column)
-      columns[k][column] =
-          element(in->type, R(&lanes[4 * column + k % 8 / 2], in, 8 + k / 8), k % 2);
+  const int per_word = 32 / BITS[in->source_type];
+  for (int k = 0; k < 8 * per_word; ++k)
+    for (int column = 0, word = k / per_word; column < 8; ++column)
+      columns[k][column] = element(
+          in->source_type, R(&lanes[4 * column + word % 4], in, 8 + word / 4), k % per_word);
   accumulate(lanes, in, rows, columns, 8, 10);
 }
 

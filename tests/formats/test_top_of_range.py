@@ -9,6 +9,7 @@ from support import (
     GENERAL,
     INTERPRETED,
     MMA,
+    MULTISTAGE,
     NAMES,
     UNNAMED,
     WGMMA,
@@ -157,7 +158,7 @@ def test_the_hadamard_transform_may_leave_the_dtype_of_its_input(device):
         assert rotated.dequantize().max() == 4 * 49152
 
 
-@on([*GENERAL, MMA, WGMMA])
+@on([*GENERAL, MMA, MULTISTAGE, WGMMA])
 @pytest.mark.parametrize(
     ("format", "global_scale"),
     [

@@ -20,7 +20,9 @@ def test_every_offer_is_of_a_feature():
 )
 def test_a_gpu_without_a_row_gets_its_generations_and_no_offers(name, like):
     expected = dataclasses.replace(architecture(like), name=name, offers={}, is_surveyed=False)
-    assert architecture(name) == expected
+    own = {"card": expected.card, "has_fp8_mma_sync": expected.has_fp8_mma_sync}
+    assert dataclasses.replace(architecture(name), **own) == expected
+    assert (architecture(name).card is not None) == expected.has_mma_sync
 
 
 def comparisons_of_architectures(source):

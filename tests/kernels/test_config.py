@@ -19,6 +19,7 @@ from narrowgemm.kernels.cuda.family import TokenOrder
 from narrowgemm.kernels.cuda.input_gradient import InputGradientTile
 from narrowgemm.kernels.cuda.main_loops import MainLoop
 from narrowgemm.kernels.cuda.mma import MmaTile
+from narrowgemm.kernels.cuda.multistage import MultistageTile
 from narrowgemm.kernels.cuda.wgmma import WgmmaTile
 from narrowgemm.operands.call import Call, check
 from narrowgemm.ops.planning import forms_of
@@ -28,6 +29,7 @@ CALL = Call(meta(BF16, 16, 4096), meta("nvfp4", 4096, 4096))
 PROBLEM = forms_of(CALL, check(CALL)).plain
 TILE = WgmmaTile(16, 64, sms=132, token_order=TokenOrder.permuted_in_place)
 WGMMA = TILE.variant([PROBLEM], "sm_90a", is_list=False)
+MULTISTAGE = MultistageTile(16, 64, 256, warps_n=2, warps_k=4).variant([PROBLEM], "sm_90", False)
 MMA = MmaTile(16, 64, warps=8).variant([PROBLEM], "sm_90", is_list=False)
 GRADIENT = InputGradientTile(16, 256, 2).variant(PROBLEM)
 INSTANCE = dict(WGMMA.generated)["instance.cuh"]
@@ -50,13 +52,16 @@ def bare(text):
 def test_the_samples_are_what_python_generates():
     mma_config = dict(MMA.generated)["instance.cuh"].partition("constexpr MmaConfig")
     gradient_config = dict(GRADIENT.generated)["instance.cuh"].partition("constexpr InputGradient")
-    expected = INSTANCE + "".join(gradient_config[1:]) + "".join(mma_config[1:])
+    multistage = dict(MULTISTAGE.generated)["instance.cuh"].partition("constexpr MultistageConfig")
+    expected = INSTANCE + "".join(gradient_config[1:] + mma_config[1:] + multistage[1:])
     assert bare((SOURCE / "sample_instance.cuh").read_text()) == bare(expected)
     assembly = dict(WGMMA.generated)["wgmma_asm.cuh"]
     assert bare((SOURCE / "sample_wgmma_asm.cuh").read_text()) == bare(assembly)
 
 
-@pytest.mark.parametrize("variant", [MMA, WGMMA, GRADIENT], ids=["mma", "wgmma", "input_gradient"])
+@pytest.mark.parametrize(
+    "variant", [MMA, MULTISTAGE, WGMMA, GRADIENT], ids=lambda variant: variant.kernel
+)
 def test_the_sample_compiles(variant):
     samples = {name: (SOURCE / f"sample_{name}").read_text() for name, _ in variant.generated}
     assert "warning" not in build(variant, **samples).log

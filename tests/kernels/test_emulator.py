@@ -22,7 +22,7 @@ def check(kernel, first=BF16, second="nvfp4", m=20, precision="high"):
     assert_same(result, ng.reference.grouped_gemm(a, b, groups, out_dtype=BF16))
 
 
-@pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.wgmma_pingpong"])
+@pytest.mark.parametrize("kernel", ["cuda.wgmma", "cuda.wgmma_pingpong", "cuda.multistage"])
 @pytest.mark.parametrize(
     ("first", "second", "precision"),
     [
@@ -55,7 +55,7 @@ def test_the_sweep_of_tiles_times_each_and_marks_the_choice():
     ("kernel", "file", "right", "wrong", "complaint"),
     [
         ("cuda.mma", "mma.cu", "quad), args.n - 1)", "quad), args.n)", "out of bounds"),
-        ("cuda.mma", "mma.cu", "&& HAS_GROUPS) wait", "&& false) wait", "previous kernel"),
+        ("cuda.mma", "scheduler.cuh", "&& HAS_GROUPS) wait", "&& false) wait", "previous kernel"),
         ("cuda.wgmma", LOOP, "  release_tokens(to_release);\n", "", "deadlocked"),
         ("cuda.wgmma", LOOP, "wgmma_wait<1>", "wgmma_wait<2>", "wgmma in flight"),
     ],
@@ -70,7 +70,16 @@ def test_it_catches(kernel, file, right, wrong, complaint, monkeypatch):
         check(kernel, m=20 if kernel == "cuda.mma" else 600)
 
 
-@pytest.mark.parametrize("kernel", ["cuda.mma", "cuda.wgmma"])
+def test_a_stage_that_is_read_before_its_copies_land_gives_a_wrong_result(monkeypatch):
+    sources = compiler._sources()
+    early = sources["multistage.cu"].replace("<STAGES - 2>", "<STAGES - 1>")
+    monkeypatch.setitem(sources, "multistage.cu", early)
+    monkeypatch.setattr(emulator, "_program", emulator._program.__wrapped__)
+    with pytest.raises(AssertionError, match="not equal"):
+        check("cuda.multistage")
+
+
+@pytest.mark.parametrize("kernel", ["cuda.mma", "cuda.multistage", "cuda.wgmma"])
 @pytest.mark.parametrize("weights", ["nvfp4", "mxfp4"])
 def test_a_repeated_layer_is_launched_from_each_calls_own_addresses(kernel, weights):
     with emulator.emulating():

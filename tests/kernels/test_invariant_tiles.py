@@ -14,6 +14,7 @@ from support import (
     FP32,
     HOPPER,
     MMA,
+    MULTISTAGE,
     SM_90,
     TRITON,
     WGMMA,
@@ -50,6 +51,7 @@ KINDS = {
     "stored": ("fp8_1x128", "fp8_128x128"),
 }
 EMULATED_MMA, EMULATED_WGMMA = site("cuda.mma", "cpu"), site("cuda.wgmma", "cpu")
+EMULATED_MULTISTAGE = site("cuda.multistage", "cpu")
 INVARIANT = {"precision": "fast", "batch_invariant": True}
 COUNTS = (1, 2, 8, 9, 17, 50, 65, 129, 257, 700, 4097, 10**5)
 
@@ -69,6 +71,8 @@ def order_of(forms, target, backend=None):
     tile = kernel.tile(forms.for_kernel(kernel), target)
     if isinstance(kernel, cuda.Wgmma):
         return kernel.name, SumOrder.of(tile)
+    if isinstance(kernel, cuda.Multistage):
+        return kernel.name, tile.warps_k
     return kernel.name, tile.warps if isinstance(kernel, cuda.Mma) else tile
 
 
@@ -76,7 +80,10 @@ def order_of(forms, target, backend=None):
     ("arch", "backend"),
     [
         *((arch, None) for arch in ("sm_80", "sm_90", "sm_100", "sm_120", "gfx950")),
-        *(("sm_90", name) for name in ("cuda.mma", "cuda.wgmma_pingpong", "triton")),
+        *(
+            ("sm_90", name)
+            for name in ("cuda.mma", "cuda.multistage", "cuda.wgmma_pingpong", "triton")
+        ),
     ],
 )
 @pytest.mark.parametrize("kind", KINDS)
@@ -160,12 +167,12 @@ def test_tiles_that_split_k_agree(site, kind):
     assert_dense_invariant(site, kind, 40, 8192, 140, (1,))
 
 
-@on([EMULATED_MMA, MMA, *TRITON])
+@on([EMULATED_MMA, MMA, EMULATED_MULTISTAGE, MULTISTAGE, *TRITON])
 def test_the_other_families_agree_across_m(site):
     assert_dense_invariant(site, "fp4", 40, 1056, 35, (1, 7))
 
 
-@on([EMULATED_WGMMA, *HOPPER, MMA, *TRITON])
+@on([EMULATED_WGMMA, *HOPPER, MMA, MULTISTAGE, *TRITON])
 def test_experts_agree_whatever_the_sizes_of_their_groups(site):
     x, (gate_up, down, ids, weights) = tokens(40, 256), mixture("nvfp4", 2, 256, 64, 40)
 
@@ -175,7 +182,7 @@ def test_experts_agree_whatever_the_sizes_of_their_groups(site):
     assert_invariant(run, 40, (2,))
 
 
-@on([EMULATED_WGMMA, WGMMA])
+@on([EMULATED_WGMMA, MULTISTAGE, WGMMA])
 def test_a_list_does_not_give_one_product_the_tile_of_another(site):
     x, weights = tokens(20, 8192), [gaussian("nvfp4", 40, 8192), gaussian("nvfp4", 256, 256)]
     results = [
@@ -282,7 +289,9 @@ def test_their_builds_do_not_spill(problem, tile):
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"], log
 
 
-@pytest.mark.parametrize("kernel", [cuda.Mma(), cuda.Wgmma()], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize(
+    "kernel", [cuda.Mma(), cuda.Multistage(), cuda.Wgmma()], ids=lambda kernel: kernel.name
+)
 def test_ptxas_is_left_nothing_that_it_may_fuse(kernel):
     """It fuses only instructions that name no rounding. The emulator could not show that."""
     counts = []

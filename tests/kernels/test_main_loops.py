@@ -10,6 +10,7 @@ from support import (
     FP32,
     HOPPER,
     MMA,
+    MULTISTAGE,
     Guarded,
     assert_same,
     assert_same_bytes,
@@ -72,14 +73,14 @@ def test_few_tokens(site, first, second, precision):
     check_exact(site, first, second, precision, (1, 21))
 
 
-@on(HOPPER)
+@on([MULTISTAGE, *HOPPER])
 @pairs(DEQUANTIZED + ON_FP8_CORES)
 def test_dense(site, first, second, precision):
     check_exact(site, first, second, precision, (5, 300))
 
 
 @pytest.mark.sanitized
-@on([MMA, *HOPPER])
+@on([MMA, MULTISTAGE, *HOPPER])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("format", ["mxfp6_e2m3", "mxfp6_e3m2"])
 def test_every_fp6_code_in_every_place(site, dtype, format):
@@ -93,7 +94,7 @@ def test_every_fp6_code_in_every_place(site, dtype, format):
     assert_same(result, ng.reference.dequantize(b).T)
 
 
-@on(HOPPER)
+@on([MULTISTAGE, *HOPPER])
 @pairs([BLOCKS, MIXED, ("mxfp8", "mxfp8", "fast")])
 def test_fp8_partial_products_are_promoted(site, first, second, precision):
     a, b = gaussian(first, 70, 8192), gaussian(second, 256, 8192)
@@ -102,7 +103,7 @@ def test_fp8_partial_products_are_promoted(site, first, second, precision):
 
 
 @pytest.mark.sanitized
-@on(HOPPER)
+@on([MULTISTAGE, *HOPPER])
 @pairs(
     [
         BLOCKS,
@@ -129,7 +130,7 @@ def test_groups(site, first, second, precision, rows):
     assert_same_bytes(result, ng.quantize(values.float(), "mxfp4", scale_rule="rceil"))
 
 
-@on(HOPPER)
+@on([MULTISTAGE, *HOPPER])
 def test_block_scales_as_checkpoints_and_other_libraries_hold_them(site):
     a, b = site.put(integers("fp8_1x128", 40, 640)), site.put(integers("fp8_128x128", 256, 640))
     a = replaced(a, data=offset_copy(a.data), scale=a.scale.T.contiguous().T, global_scale=0.5)
@@ -137,7 +138,7 @@ def test_block_scales_as_checkpoints_and_other_libraries_hold_them(site):
     assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
 
 
-@on(HOPPER)
+@on([MULTISTAGE, *HOPPER])
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
 def test_rebasing_loses_only_what_underflows(site, format):
     """Each row's second block lies further below its first."""
@@ -150,7 +151,7 @@ def test_rebasing_loses_only_what_underflows(site, format):
     assert_same(site.gemm(a, b, out_dtype=FP32, precision="fast"), expected)
 
 
-@on(HOPPER)
+@on([MULTISTAGE, *HOPPER])
 @pairs([BLOCKS, MIXED, ("mxfp8", "mxfp8", "high")])
 @pytest.mark.parametrize("size", [2.0**-55, 2.0**59])
 def test_results_that_overflow_their_boost_are_recomputed(site, first, second, precision, size):
@@ -162,7 +163,7 @@ def test_results_that_overflow_their_boost_are_recomputed(site, first, second, p
     assert_within_contract(result, a, b, fp8_cores=True)
 
 
-@on(HOPPER)
+@on([MULTISTAGE, *HOPPER])
 @pairs([BLOCKS, MIXED])
 def test_a_nan_stays_in_its_row_and_column(site, first, second, precision):
     x, w = torch.randn(70, 256), torch.randn(256, 256)

@@ -7,6 +7,7 @@ from support import (
     E4M3,
     FP16,
     FP32,
+    MULTISTAGE,
     WGMMA,
     Guarded,
     assert_same,
@@ -23,7 +24,7 @@ from support import (
 
 import narrowgemm as ng
 
-ROUNDING = [WGMMA, site("cuda.wgmma", "cpu")]
+ROUNDING = [MULTISTAGE, WGMMA, site("cuda.wgmma", "cpu")]
 FP4_VALUES = torch.tensor([0.5, -1, 1.5, 2, -3, 4, 6, 0])
 each_format = pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8_row", "fp8_128x128"])
 
@@ -66,10 +67,10 @@ def test_each_token_is_rounded_under_a_power_of_two_of_its_own(site, dtype):
 
 @on(ROUNDING)
 def test_every_nvfp4_scale_under_every_largest_one(site):
-    """A row starts with its largest scale, and then has 14 others, of either sign."""
-    codes = torch.arange(126, dtype=torch.uint8).view(9, 14)
+    """Each 128 of a row start with its largest scale, and then have 7 others, of either sign."""
+    codes = torch.arange(126, dtype=torch.uint8).view(18, 7)
     rows = [
-        torch.cat([largest.expand(9, 2), codes.minimum(largest)], 1)
+        torch.cat([largest.expand(18, 1), codes.minimum(largest)], 1).view(9, 16)
         for largest in torch.arange(1, 127, 5, dtype=torch.uint8)
     ]
     scales = torch.cat(rows).view(E4M3).float() * torch.tensor([1, -1]).repeat(8)
@@ -99,7 +100,7 @@ def test_scales_may_grow_anywhere_along_k(site, format):
     assert_same(site.gemm(a, b, out_dtype=FP32, precision="fp8"), ng.reference.gemm(a, b))
 
 
-@on([WGMMA])
+@on([MULTISTAGE, WGMMA])
 @each_format
 @pytest.mark.parametrize("is_positive", [False, True], ids=["gaussian", "positive"])
 def test_the_bound_holds_over_a_long_k(site, format, is_positive):
@@ -112,7 +113,7 @@ def test_the_bound_holds_over_a_long_k(site, format, is_positive):
 
 
 @pytest.mark.sanitized
-@on([WGMMA])
+@on([MULTISTAGE, WGMMA])
 @each_format
 @pytest.mark.parametrize("rows", [40, 700])
 def test_groups(site, format, rows):

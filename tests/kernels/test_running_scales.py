@@ -8,6 +8,7 @@ from support import (
     FP32,
     HOPPER,
     MMA,
+    MULTISTAGE,
     SM_90,
     WGMMA,
     assert_same,
@@ -42,7 +43,7 @@ def check(site, a, b):
     ng.testing.assert_gemm_close(site.gemm(a, b, out_dtype=FP32), a, b, fp8_cores=False)
 
 
-@on(HOPPER)
+@on([MULTISTAGE, *HOPPER])
 @each_dtype
 @pytest.mark.parametrize("format", ["fp8_128x128", "fp8_1x128"])
 def test_many_rescalings_stay_within_the_contract(site, dtype, format):
@@ -51,7 +52,7 @@ def test_many_rescalings_stay_within_the_contract(site, dtype, format):
 
 
 @pytest.mark.sanitized
-@on([WGMMA])
+@on([MMA, MULTISTAGE, WGMMA])
 @each_dtype
 def test_any_wide_scale_may_follow_any_other(site, dtype):
     sizes = [0, 2.0**-149, 2.0**-130, 1e-35, -3e-25, 1e-9, 0.0037, -1, 255, 257, 7e9, 1e20, 1e33]
@@ -60,7 +61,7 @@ def test_any_wide_scale_may_follow_any_other(site, dtype):
     check(site, one_block_each(dtype, 384, 128), b)
 
 
-@on([WGMMA])
+@on([MULTISTAGE, WGMMA])
 @each_dtype
 def test_the_largest_wide_scales(site, dtype):
     scales = torch.tensor([[2.0**60, 3e38], [3e38, 2.0**100], [2.0**126, 1.5 * 2.0**127]])
@@ -68,7 +69,7 @@ def test_the_largest_wide_scales(site, dtype):
     check(site, one_block_each(dtype, 256, 128), b)
 
 
-@on([WGMMA])
+@on([MULTISTAGE, WGMMA])
 @each_dtype
 def test_a_nan_stays_in_its_column_even_under_a_scale_of_zero(site, dtype):
     b = from_values(torch.ones(8, 384), 0.3, "fp8_1x128")
@@ -79,7 +80,7 @@ def test_a_nan_stays_in_its_column_even_under_a_scale_of_zero(site, dtype):
 
 
 @pytest.mark.sanitized
-@on([WGMMA])
+@on([MULTISTAGE, WGMMA])
 @pytest.mark.parametrize("stored_as", [FP32, BF16, FP16], ids=str)
 @pytest.mark.parametrize("format", ["fp8_128x128", "fp8_1x128"])
 def test_wide_scales_in_any_type_and_layout(site, stored_as, format):
@@ -95,7 +96,7 @@ def test_wide_scales_in_any_type_and_layout(site, stored_as, format):
         assert_same(site.gemm(a, weights, out_dtype=FP32), ng.reference.gemm(a, weights))
 
 
-@on([WGMMA])
+@on([MULTISTAGE, WGMMA])
 def test_gate_and_up_may_share_a_block_of_scales(site):
     a, b = integers(BF16, 40, 256), integers("fp8_128x128", 2 * 176, 256)
     options = {"epilogue": ng.Epilogue(activation=ng.Gated("relu")), "out_dtype": FP32}
@@ -103,7 +104,7 @@ def test_gate_and_up_may_share_a_block_of_scales(site):
 
 
 @pytest.mark.sanitized
-@on([MMA, WGMMA])
+@on([MMA, MULTISTAGE, WGMMA])
 @each_mx
 def test_fp16_meets_e8m0_scales_at_any_distance(site, format):
     """In each row, one block of codes with the lowest bit set lies further below the others."""
@@ -116,7 +117,7 @@ def test_fp16_meets_e8m0_scales_at_any_distance(site, format):
     check(site, one_block_each(FP16, 512, 32), from_values(elements, 2.0**exponents, format))
 
 
-@on([MMA, WGMMA])
+@on([MMA, MULTISTAGE, WGMMA])
 @each_mx
 def test_blocks_of_zeros_need_no_recomputing(site, format):
     """fp32 loses the middle term and fp64 keeps it, so a recomputed result would differ."""
@@ -130,7 +131,7 @@ def test_blocks_of_zeros_need_no_recomputing(site, format):
     assert result.unique().numel() == 1 and result[0, 0].item() != 2.0**-27
 
 
-@on([MMA, WGMMA])
+@on([MMA, MULTISTAGE, WGMMA])
 @each_mx
 def test_fp16_meets_the_ends_of_e8m0(site, format):
     b = from_values(torch.ones(4, 256), 1.0, format)

@@ -43,11 +43,11 @@ def routed(m, device="cpu", dtype=FP32):
     return torch.randn(m, 256, device=device, dtype=dtype), ids, weights
 
 
-def compilations(model_or_weight, max_tokens, **options):
+def compilations(model_or_weight, max_tokens, target=SM_90, **options):
     return {
         each
         for rehearsal in rehearsals_of(model_or_weight, max_tokens, **options)
-        for found in warming.discoveries(rehearsal, SM_90, lambda done: None)
+        for found in warming.discoveries(rehearsal, target, lambda done: None)
         for each in found.compilations
     }
 
@@ -265,3 +265,15 @@ def test_a_graph_is_captured_at_a_new_m_and_nothing_compiles(monkeypatch, option
     graph.replay()
     assert torch.equal(captured, run(211)) and captured.abs().sum() > 0
     assert torch.stack([run(m).isfinite().all() for m in range(1, 301)]).all()
+
+
+def test_every_tile_and_pass_of_a_card_without_wgmma_is_found():
+    target, options = ng.Target("sm_89", multiprocessors=128), {"precision": "fp8"}
+    layer = ng.nn.Linear(1024, 4096, bias=False, dtype=BF16, **options)
+    needed = set()
+    for m in range(1, 300, 7):
+        call = Call(meta(BF16, m, 1024), layer.packed.to("meta"), **options)
+        forms = forms_of(call, check(call))
+        needed |= set(choose([forms], target, None).kernel.compilations(forms.plain, target))
+    assert {each.config.kernel for each in needed} == {"mma", "multistage", "quantize_rows"}
+    assert needed <= compilations(layer, 300, target)

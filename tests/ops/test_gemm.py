@@ -18,6 +18,7 @@ from support import (
     FP32,
     GENERAL,
     MMA,
+    MULTISTAGE,
     NAMES,
     TRITON,
     UNNAMED,
@@ -111,7 +112,7 @@ def test_every_triton_tiling(site, first, second, k, m, n):
     assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
 
 
-@on([MMA, WGMMA, WIDEN])
+@on([MMA, MULTISTAGE, WGMMA, WIDEN])
 @fp4_formats
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_fp4_weights(site, format, dtype, m, n, k):
         check(site, a, b)
 
 
-@on([MMA, WGMMA, WIDEN])
+@on([MMA, MULTISTAGE, WGMMA, WIDEN])
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp6_e2m3", E4M3, "mxfp8"], ids=str)
 def test_narrow_tokens_meet_fp4_weights(site, kind):
     precision = "fast" if kind == "mxfp8" else "exact"
@@ -318,7 +319,7 @@ def test_ragged_fp8_stays_between_its_guards(site):
 
 
 @pytest.mark.full_size
-@on([TRITON[0], MMA, WGMMA, WIDEN])
+@on([TRITON[0], MMA, MULTISTAGE, WGMMA, WIDEN])
 def test_a_result_past_two_to_the_31(site):
     a, b = site.put(integers(BF16, 131073, 32)), site.put(integers("nvfp4", 16384, 32))
     result = site.gemm(a, b)

@@ -10,6 +10,7 @@ from support import (
     EAGER,
     FP32,
     MMA,
+    MULTISTAGE,
     TRITON,
     WGMMA,
     WIDEN,
@@ -25,7 +26,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import narrowgemm as ng
 
-ON_GPU = [TRITON[0], MMA, WGMMA, WIDEN, EAGER[1]]
+ON_GPU = [TRITON[0], MMA, MULTISTAGE, WGMMA, WIDEN, EAGER[1]]
 
 
 def captured(function):
@@ -54,7 +55,7 @@ def test_a_graph_sees_updated_weights_and_outlives_other_calls(site):
         pytest.param(*site.values, layout, marks=site.marks, id=f"{site.id}-{layout}")
         for site in ON_GPU
         for layout in ("m_grouped", "masked", "k_grouped")
-        if (site, layout) != (WGMMA, "k_grouped")
+        if layout != "k_grouped" or site not in (MULTISTAGE, WGMMA)
     ],
 )
 def test_a_graph_replays_with_new_group_sizes(site, layout):

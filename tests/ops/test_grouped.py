@@ -12,6 +12,7 @@ from support import (
     FP32,
     GENERAL,
     MMA,
+    MULTISTAGE,
     TRITON,
     WGMMA,
     WIDEN,
@@ -148,7 +149,7 @@ def test_gather(site, tokens, rows):
     check_exact(site, a, b, groups, gather=gather, bias=integers(FP32, 3, 48))
 
 
-@on([*GENERAL, MMA, WGMMA])
+@on([*GENERAL, MMA, MULTISTAGE, WGMMA])
 @pytest.mark.parametrize("axis", ["m", "k"])
 def test_more_groups_than_a_warp_has_lanes(site, axis):
     sizes = torch.randint(0, 9, (70,)) * (torch.rand(70) < 0.6)
@@ -159,7 +160,7 @@ def test_more_groups_than_a_warp_has_lanes(site, axis):
             integers("nvfp4", 70, 24, 64),
             ng.Groups.from_sizes(sizes),
         )
-    elif site.kernel == "cuda.wgmma":
+    elif site.kernel in ("cuda.multistage", "cuda.wgmma"):
         with pytest.raises(ng.UnsupportedError, match="K-grouped"):
             site.grouped_gemm(
                 ones(BF16, 4, 320), ones("nvfp4", 8, 320), ng.Groups.from_sizes(sizes, "k")
@@ -173,7 +174,7 @@ def test_more_groups_than_a_warp_has_lanes(site, axis):
         )
 
 
-@on([TRITON[0], MMA, WGMMA])
+@on([TRITON[0], MMA, MULTISTAGE, WGMMA])
 @pytest.mark.parametrize("gathers", [False, True])
 @pytest.mark.parametrize("rows", [40, 600, pytest.param(9000, marks=pytest.mark.full_size)])
 def test_many_tiles_for_each_block_with_skewed_routing(site, rows, gathers):

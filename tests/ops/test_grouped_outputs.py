@@ -8,6 +8,7 @@ from support import (
     FP16,
     GENERAL,
     HOPPER,
+    MULTISTAGE,
     assert_same,
     gaussian,
     integers,
@@ -38,7 +39,7 @@ def assert_quantises(result, values, epilogue):
     assert (result.dequantize().cpu() != expected.dequantize()).float().mean() <= tipped
 
 
-@on([*GENERAL, *HOPPER])
+@on([*GENERAL, MULTISTAGE, *HOPPER])
 @pytest.mark.parametrize("form", ["rows", "lists"])
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize(

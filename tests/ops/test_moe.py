@@ -8,6 +8,7 @@ from support import (
     FP32,
     GENERAL,
     INTERPRETED,
+    MULTISTAGE,
     WGMMA,
     assert_same,
     gaussian,
@@ -60,7 +61,7 @@ def test_a_layer(site, format):
     assert torch.equal(site.moe(*arguments), result)
 
 
-@on([WGMMA])
+@on([MULTISTAGE, WGMMA])
 @pytest.mark.parametrize(
     ("dtype", "format"), [(BF16, "fp8_128x128"), (BF16, "mxfp6_e2m3"), (FP16, "mxfp4")], ids=str
 )

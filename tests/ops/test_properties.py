@@ -14,6 +14,7 @@ from support import (
     GENERAL,
     HOPPER,
     MMA,
+    MULTISTAGE,
     VENDOR,
     Guarded,
     assert_same,
@@ -30,8 +31,8 @@ from narrowgemm.formats.rules import output_rule
 
 FIRST_SEED = int(os.environ.get("PROPERTY_SEED", 0))
 CONFIGS, SAMPLES = map(int, os.environ.get("PROPERTY_CASES", "4x3").split("x"))
-IN_EMULATOR = [site_of(each.values[0].kernel, "cpu") for each in (MMA, *HOPPER)]
-SITES = {each.id: each for each in (*GENERAL, MMA, *HOPPER, *IN_EMULATOR, *VENDOR)}
+IN_EMULATOR = [site_of(each.values[0].kernel, "cpu") for each in (MMA, MULTISTAGE, *HOPPER)]
+SITES = {each.id: each for each in (*GENERAL, MMA, MULTISTAGE, *HOPPER, *IN_EMULATOR, *VENDOR)}
 
 
 def serves(site, config, arguments):

@@ -12,6 +12,7 @@ from support import (
     FP32,
     GENERAL,
     MMA,
+    MULTISTAGE,
     WGMMA,
     assert_same,
     assert_within_contract,
@@ -67,7 +68,7 @@ def test_scale_codes_0_and_255(site):
     assert_same(result, torch.tensor([[2.0**-22, torch.nan]]))
 
 
-@on([*GENERAL, MMA, WGMMA])
+@on([*GENERAL, MMA, MULTISTAGE, WGMMA])
 def test_fp16_tokens_keep_every_bit_against_any_mxfp4_scale(site):
     a = torch.diag(torch.tensor([1 + 2.0**-10, 65504, 2.0**-24, -2047 / 1024]).repeat(8)).to(FP16)
     b = from_values(
@@ -87,7 +88,7 @@ def test_every_fp8_code(site, dtype):
     )
 
 
-@on([*GENERAL, MMA, WGMMA])
+@on([*GENERAL, MMA, MULTISTAGE, WGMMA])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2"])
 def test_fp8_under_scales_that_bf16_cannot_follow(site, format):
     data = torch.arange(1, 33, dtype=torch.uint8).repeat(12, 1)
@@ -98,7 +99,7 @@ def test_fp8_under_scales_that_bf16_cannot_follow(site, format):
         assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
 
 
-@on([*GENERAL, FP8, WGMMA])
+@on([*GENERAL, FP8, MULTISTAGE, WGMMA])
 def test_a_long_fp8_accumulator_is_promoted(site):
     x = torch.ones(16, 16384)
     x[:, 0] = 256
@@ -145,7 +146,7 @@ def test_torchs_settings_cannot_loosen_a_product(site):
         torch.set_float32_matmul_precision("highest")
 
 
-@on([MMA, WGMMA])
+@on([MMA, MULTISTAGE, WGMMA])
 @pytest.mark.parametrize("tokens", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("dtype", FLOAT8[:2], ids=str)
 def test_every_fp8_code_on_16_bit_tensor_cores(site, dtype, tokens):
@@ -155,7 +156,7 @@ def test_every_fp8_code_on_16_bit_tensor_cores(site, dtype, tokens):
     assert_same(result, ALL_BYTES.view(dtype)[None].float())
 
 
-@on([*GENERAL, MMA, WGMMA])
+@on([*GENERAL, MMA, MULTISTAGE, WGMMA])
 def test_mxfp8_at_the_top_of_the_range(site):
     huge = from_values(torch.full((3, 64), 448.0), 2.0**119, "mxfp8")
     small = from_values(torch.ones(5, 64), 2.0**-100, "mxfp8")
@@ -163,7 +164,7 @@ def test_mxfp8_at_the_top_of_the_range(site):
         assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
 
 
-@on([*GENERAL, MMA, WGMMA])
+@on([*GENERAL, MMA, MULTISTAGE, WGMMA])
 def test_fp16_meets_the_least_e5m2_value(site):
     b = ng.ScaledTensor(torch.ones(1, 32, dtype=torch.uint8), ALL_BYTES[None, :1], "mxfp8_e5m2")
     assert site.gemm(torch.full((1, 32), 32768, dtype=FP16), b, out_dtype=FP32).item() == 2.0**-123

@@ -50,6 +50,10 @@ class Kernel(ABC):
         """Why a kernel later in dispatch's order should be faster, even if it needs more passes."""
         return None
 
+    def nanoseconds(self, problem: Problem, target: Target) -> float | None:
+        """Its estimated time, where it is to be ranked by that against others that give one."""
+        return None
+
     def tile(self, problem: Problem, target: Target) -> object:
         """The tile shape that it would choose, if it has one."""
         return None

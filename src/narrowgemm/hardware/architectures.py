@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from narrowgemm.hardware import cards
 from narrowgemm.hardware.offers import Offer
 
 
@@ -28,6 +29,8 @@ class Architecture:
     shared_kib: int = 64
     reserved_shared_kib: int = 0
 
+    card: cards.Card | None = None  # whose rates stand for the architecture's
+
     # Tensor cores.
     multiplies_16_bits: bool = False  # both bf16 and fp16, with an fp32 accumulator
     multiplies_tf32: bool = False
@@ -40,7 +43,10 @@ class Architecture:
     mixes_fp4_with_fp8: bool = True
 
     # Other instructions.
-    has_mma_sync: bool = False  # mma.sync.m16n8k16 on bf16, which mma.cu is built on
+    has_mma_sync: bool = False  # mma.sync.m16n8k16 on bf16, for mma.cu and multistage.cu
+    # mma.sync.m16n8k32 on FP8. Hopper emulates it, which serves to test it there. On the later
+    # cards that do so too, Triton's kernels reach the FP8 tensor cores instead.
+    has_fp8_mma_sync: bool = False
     has_wgmma: bool = False  # with TMA and clusters, which wgmma.cu is built on
     has_async_copy: bool = False  # cp.async, without which more than two stages gain nothing
     has_dependent_launch: bool = False  # programmatic dependent launch: griddepcontrol
@@ -80,10 +86,23 @@ _AMPERE = replace(
     has_mma_sync=True,
     has_async_copy=True,
     portable_ptx="compute_80",
+    card=cards.RTX_3090,
 )
-_ADA = replace(_AMPERE, name="sm_89", fp8_elements=("e4m3", "e5m2"), converts_fp8=True)
+_ADA = replace(
+    _AMPERE,
+    name="sm_89",
+    fp8_elements=("e4m3", "e5m2"),
+    converts_fp8=True,
+    has_fp8_mma_sync=True,
+    card=cards.RTX_4090,
+)
 _HOPPER = replace(
-    _ADA, name="sm_90", has_dependent_launch=True, rounds_to_fp8=True, portable_ptx="compute_90"
+    _ADA,
+    name="sm_90",
+    has_dependent_launch=True,
+    rounds_to_fp8=True,
+    portable_ptx="compute_90",
+    card=cards.H100,
 )
 _GENERATIONS = (_TURING, _AMPERE, _ADA, _HOPPER)
 _AMD = Architecture("gfx", Maker.AMD, multiplies_16_bits=True)
@@ -233,14 +252,16 @@ _MX, _MX_AND_NVFP4 = ("e8m0",), ("e8m0", "e4m3")
 _ROWS = (
     _row(Architecture("cpu"), offers=_CPU_OFFERS),
     _row(_TURING, name="sm_75"),
-    _row(_AMPERE, name="sm_80", shared_kib=163, offers=_GROUPED_LOOPS),
+    _row(_AMPERE, name="sm_80", shared_kib=163, card=cards.A100, offers=_GROUPED_LOOPS),
     _row(_AMPERE, name="sm_86", offers=_GROUPED_LOOPS),
-    _row(_AMPERE, name="sm_87", shared_kib=163, offers=_GROUPED_LOOPS),
+    _row(_AMPERE, name="sm_87", shared_kib=163, card=cards.ORIN, offers=_GROUPED_LOOPS),
     _row(_ADA, name="sm_89", offers=_SM_89_OFFERS),
     _row(_HOPPER, name="sm_90", shared_kib=227, has_wgmma=True, offers=_SM_90_OFFERS),
     _row(
         _HOPPER,
         name="sm_100",
+        has_fp8_mma_sync=False,
+        card=cards.B200,
         shared_kib=227,
         block_scale_types=_MX_AND_NVFP4,
         offers=_SM_100_OFFERS,
@@ -248,12 +269,16 @@ _ROWS = (
     _row(
         _HOPPER,
         name="sm_101",
+        has_fp8_mma_sync=False,
+        card=cards.THOR,
         offers=_BLACKWELL_CUBLAS | _BLACKWELL_CUBLAS_GROUPED,
         is_surveyed=False,
     ),
     _row(
         _HOPPER,
         name="sm_103",
+        has_fp8_mma_sync=False,
+        card=cards.B200,
         shared_kib=227,
         block_scale_types=_MX_AND_NVFP4,
         offers=_SM_103_OFFERS,
@@ -261,6 +286,8 @@ _ROWS = (
     _row(
         _HOPPER,
         name="sm_110",
+        has_fp8_mma_sync=False,
+        card=cards.THOR,
         shared_kib=227,
         least_torch_for_triton="2.12.1",
         offers=_SM_110_OFFERS,
@@ -268,6 +295,7 @@ _ROWS = (
     _row(
         _HOPPER,
         name="sm_120",
+        card=cards.RTX_5090,
         block_scale_types=_MX_AND_NVFP4,
         mixes_fp4_with_fp8=False,
         offers=_SM_120_OFFERS,
@@ -275,6 +303,7 @@ _ROWS = (
     _row(
         _HOPPER,
         name="sm_121",
+        card=cards.DGX_SPARK,
         block_scale_types=_MX_AND_NVFP4,
         mixes_fp4_with_fp8=False,
         least_torch_for_block_scales="2.14",  # Triton 3.8

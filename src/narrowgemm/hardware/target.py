@@ -12,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 from narrowgemm.errors import require_one_of, wrong_type
 from narrowgemm.hardware import toolchain, torch_build
 from narrowgemm.hardware.architectures import Architecture, architecture
+from narrowgemm.hardware.cards import Card
 
 COMPILERS = ("cc", "nvrtc", "triton")
 # The fields of a target that hold versions, and how their owners spell them.
@@ -109,6 +110,19 @@ def is_gpu(target: Target) -> bool:
 
 def multiprocessors(target: Target) -> int:
     return target.multiprocessors or _USUAL_SMS
+
+
+def card_of(target: Target) -> Card:
+    """The rates of an NVIDIA GPU from sm_80 on."""
+    card = architecture_of(target).card
+    assert card is not None
+    return card.with_sms(multiprocessors(target))
+
+
+def ranks_by_estimate(target: Target) -> bool:
+    """Whether kernels are ranked by their estimated times, for want of measured crossovers."""
+    row = architecture_of(target)
+    return row.card is not None and not row.has_wgmma
 
 
 def shared_memory(target: Target) -> int:

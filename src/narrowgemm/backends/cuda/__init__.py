@@ -4,6 +4,7 @@ Tiles come from fixed sets, so however many token counts a process meets, it com
 number of kernels.
 """
 
-from narrowgemm.backends.cuda.kernels import Mma, PingPong, Wgmma
+from narrowgemm.backends.cuda.kernels import Mma, Multistage, PingPong, Wgmma
 
 KERNELS = (Mma(), Wgmma(), PingPong())
+MULTISTAGE = Multistage()

@@ -7,7 +7,9 @@ import torch
 
 from narrowgemm.backends.base import Compilation, Kernel, Launch, ListLaunch, largest
 from narrowgemm.backends.cuda import (
+    mma_cost,
     mma_tiles,
+    multistage_tiles,
     wgmma_grouped,
     wgmma_invariance,
     wgmma_rounding,
@@ -16,7 +18,13 @@ from narrowgemm.backends.cuda import (
 from narrowgemm.backends.cuda.preparation import pass_variants, prepare_tokens, with_padded_scales
 from narrowgemm.enums import GateLayout, Layout, Precision, Scaling
 from narrowgemm.formats.format import MXFP4, NAMED_FORMATS, NVFP4
-from narrowgemm.hardware.target import Target, architecture_of, block_scale_types, nvrtc_refusal
+from narrowgemm.hardware.target import (
+    Target,
+    architecture_of,
+    block_scale_types,
+    nvrtc_refusal,
+    ranks_by_estimate,
+)
 from narrowgemm.kernels.cuda import family
 from narrowgemm.kernels.cuda.compiler import image_of
 from narrowgemm.kernels.cuda.family import TokenOrder
@@ -26,6 +34,8 @@ from narrowgemm.kernels.cuda.main_loops import (
     is_stored_fp8,
     rounding_main_loop,
 )
+from narrowgemm.kernels.cuda.mma import MmaTile
+from narrowgemm.kernels.cuda.multistage import MultistageTile
 from narrowgemm.kernels.cuda.tokens import token_pass, token_rows
 from narrowgemm.kernels.cuda.wgmma import (
     code_bytes,
@@ -147,20 +157,27 @@ class Mma(Family):
     max_block_n = 64
 
     def refusal(self, problem: Problem, target: Target) -> str | None:
-        if not architecture_of(target).has_mma_sync:
-            return f"needs an NVIDIA GPU from sm_80 on, and this is {target.arch}"
-        return super().refusal(problem, target) or _token_refusal(problem)
+        return (
+            _mma_sync_refusal(target) or super().refusal(problem, target) or _token_refusal(problem)
+        )
 
     def drawback(self, problem: Problem, target: Target) -> str | None:
         if problem.mma_scale_type in block_scale_types(target):
             return "would widen operands that block-scaled instructions take as they are"
-        if fp8_main_loop(problem) is MainLoop.stored and architecture_of(target).fp8_elements:
-            return "would widen operands that FP8 tensor cores take as they are"
+        if drawback := _fp8_drawback(problem, target):
+            return drawback
         if self.max_block_n < problem.min_block_n:
             return "would need a second pass to quantise the result, whose blocks exceed its tile"
         return mma_tiles.drawback(problem, target)
 
-    def tile(self, problem: Problem, target: Target) -> family.Tile:
+    def nanoseconds(self, problem: Problem, target: Target) -> float | None:
+        is_ranked = ranks_by_estimate(target) and problem.layout != Layout.k_grouped
+        if not is_ranked or self.drawback(problem, target):
+            return None
+        work = mma_cost.MmaWorkload.of(problem, target, MainLoop.dequantized)
+        return mma_cost.mma_nanoseconds(work, self.tile(problem, target))
+
+    def tile(self, problem: Problem, target: Target) -> MmaTile:
         return mma_tiles.choose(problem, target)
 
 
@@ -218,6 +235,63 @@ class PingPong(Wgmma):
 
     def tile(self, problem: Problem, target: Target) -> family.Tile:
         return wgmma_tiles.choose_pingpong(problem, target)
+
+
+class Multistage(Family):
+    """multistage.cu, for any number of tokens where there is no wgmma."""
+
+    name = "cuda.multistage"
+    schedule = "cp.async stages"
+    max_block_n = 256
+
+    def refusal(self, problem: Problem, target: Target) -> str | None:
+        if refusal := _mma_sync_refusal(target):
+            return refusal
+        if problem.layout == Layout.k_grouped:
+            return "does not take K-grouped products"
+        if refusal := super().refusal(problem, target):
+            return refusal
+        if problem.b.data.row_stride >= 2**32:
+            return f"needs a row stride that fits 32 bits, and b's is {problem.b.data.row_stride}"
+        work = mma_cost.MmaWorkload.of(
+            problem, target, multistage_tiles.usual_loop(problem, target)
+        )
+        if not multistage_tiles.menu(work):
+            return f"has no tile for this call that fits {work.shared_bytes} bytes of shared memory"
+        return _token_refusal(problem) if work.operands.main_loop is MainLoop.dequantized else None
+
+    def _scale_refusal(self, problem: Problem) -> str | None:
+        """Wide scales are loaded and applied row by row, so any strides and global scale serve."""
+        is_wide = problem.b.scaling == Scaling.per_k_block
+        return None if is_wide else super()._scale_refusal(problem)
+
+    def drawback(self, problem: Problem, target: Target) -> str | None:
+        if architecture_of(target).has_wgmma:
+            return "is for GPUs without wgmma, since mma.sync cannot reach this one's full rate"
+        if multistage_tiles.usual_loop(problem, target) is MainLoop.dequantized:
+            return _fp8_drawback(problem, target)
+        return None
+
+    def nanoseconds(self, problem: Problem, target: Target) -> float | None:
+        is_ranked = ranks_by_estimate(target) and problem.min_block_n <= self.max_block_n
+        if not is_ranked or self.drawback(problem, target):
+            return None
+        return multistage_tiles.nanoseconds(problem, target, self.tile(problem, target))
+
+    def tile(self, problem: Problem, target: Target) -> MultistageTile:
+        return multistage_tiles.choose(problem, target)
+
+
+def _mma_sync_refusal(target: Target) -> str | None:
+    if not architecture_of(target).has_mma_sync:
+        return f"needs an NVIDIA GPU from sm_80 on, and this is {target.arch}"
+    return None
+
+
+def _fp8_drawback(problem: Problem, target: Target) -> str | None:
+    if fp8_main_loop(problem) is MainLoop.stored and architecture_of(target).fp8_elements:
+        return "would widen operands that FP8 tensor cores take as they are"
+    return None
 
 
 def _token_refusal(problem: Problem) -> str | None:

@@ -145,6 +145,22 @@ struct Region {
   int stride = REQUIRED;
 };
 
+// For multistage.cu, which explains the terms. multistage.py lays out its shared memory.
+struct MultistageConfig {
+  int block_k = REQUIRED;  // values of each row in a stage
+  int stages = REQUIRED;
+  int warps_m = REQUIRED;  // warps that share out the tile's tokens,
+  int warps_n = REQUIRED;  // its weights,
+  int warps_k = REQUIRED;  // and the K steps of a stage
+  bool dependent_launch = REQUIRED;
+  Region tokens = REQUIRED;         // in a stage, for each K step
+  Region codes = REQUIRED;          // likewise
+  Region weight_scales = REQUIRED;  // in a stage, for each row
+  Region token_scales = REQUIRED;   // likewise
+  int stage_bytes = REQUIRED;
+  int shared_bytes = REQUIRED;  // what the launch asks for
+};
+
 // The shared memory of wgmma.cu. wgmma_shared_memory.py lays it out, since tiles are chosen
 // without a compiler. wgmma_shared_memory.cuh checks that what the kernel stores there fits.
 struct SharedLayout {
@@ -158,8 +174,8 @@ struct SharedLayout {
   int bytes = REQUIRED;            // what the launch asks for
 };
 
-// Defines PROBLEM, MATH, EPILOGUE and TILE; and MMA, INPUT_GRADIENT, or WGMMA and SHARED. An
-// editor or nvcc gets the sample, which NVRTC can therefore never use by mistake.
+// Defines PROBLEM, MATH, EPILOGUE and TILE; and MMA, MULTISTAGE, INPUT_GRADIENT, or WGMMA and
+// SHARED. An editor or nvcc gets the sample, which NVRTC can therefore never use by mistake.
 #ifdef __CUDACC_RTC__
 #include "instance.cuh"
 #else

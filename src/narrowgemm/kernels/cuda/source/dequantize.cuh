@@ -85,6 +85,14 @@ DEVICE void decode_fp4_word(u32 word, u32 (&pairs)[4]) {
   FOR_UNROLLED (u32& pair : pairs) pair &= MMA_IN_BF16 ? 0x81C081C0 : 0x8E008E00;
 }
 
+// The same for two instructions more, where pair i is codes 2i and 2i + 1. With each code at the
+// top of a byte, a byte permute moves it to its half and extends its sign.
+DEVICE void decode_fp4_word_in_order(u32 word, u32 (&pairs)[4]) {
+  FOR_UNROLLED (int i = 0; i < 4; ++i)
+    pairs[i] = permute_bytes(word << 4, word, 0xC480 + 0x1111 * i) << (MMA_IN_BF16 ? 2 : 5) &
+               (MMA_IN_BF16 ? 0x81C081C0 : 0x8E008E00);
+}
+
 // For tokens in their natural order, where a pair must be two adjacent codes. Takes byte `byte` of
 // each of four words, and arranges them so that `decode_fp4_word` gives word i's byte as pair i.
 DEVICE u32 collect_fp4_bytes(uint4 words, int byte) {

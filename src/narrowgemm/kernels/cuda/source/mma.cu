@@ -10,17 +10,11 @@
 //
 //   a row of weights   | warp 0                      | warp 1                      | ...
 //                      | lane 0  lane 1  lane 2  ... | lane 0  lane 1  lane 2  ... |
-//
-// That is not the order along K that mma.sync assigns to lanes, but each lane loads its tokens in
-// the same order, and a dot product does not mind.
-#include "epilogue.cuh"
+#include "chunks.cuh"
 #include "ptx.cuh"
 #include "scheduler.cuh"
-#include "token_order.cuh"
 
 static_assert(MATH.main_loop == MainLoop::dequantized);
-
-constexpr bool FP6_WEIGHTS = B.element.bits == 6;
 
 struct Fp6Codes {
   uint2 parts[3];
@@ -52,14 +46,14 @@ using Accumulators = float[WEIGHT_ROWS / 2][TOKEN_ROWS][4];
 struct ThreadState {
   Accumulators acc;
   u32 lifts[WEIGHT_ROWS];
-  float global_scale;  // for SCALES_PER_STEP
+  float factor;  // of every partial product, besides its block scale
 
   DEVICE void load_late_scales(const Arguments& args, const WorkTile& tile,
                                const Rescaler& rescaler) {
     FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r)
       lifts[r] = rescaler.lift(args, tile, weight_row(args, tile, 8 * r + threadIdx.x % 32 / 4));
-    global_scale =
-        SCALES_PER_STEP && B.has_global ? args.b.global_scale.float_at(tile.group, 0) : 1.f;
+    factor = PARTIAL_BOOST;
+    if (SCALES_PER_STEP && B.has_global) factor *= args.b.global_scale.float_at(tile.group, 0);
   }
 };
 
@@ -161,25 +155,6 @@ DEVICE void mask_weights(Chunks& chunks, const WorkTile& tile, int k) {
   }
 }
 
-// Weights [8 * octet, 8 * octet + 8) of a chunk.
-template <bool SMALL_SCALES>
-DEVICE void dequantize_octet(Codes codes, int octet, u32 scales, u32 (&pairs)[4]) {
-  const u32* const words = (const u32*)&codes;
-  if constexpr (FP4_WEIGHTS) {
-    decode_fp4_word(words[octet], pairs);
-  } else if constexpr (FP6_WEIGHTS) {
-    const int byte = 6 * octet;
-    decode_fp6_octet<B.element.mantissa_bits>(words[byte / 4], words[byte / 4 + 1], byte % 4,
-                                              pairs);
-  } else {
-    FOR_UNROLLED (int i = 0; i < 4; ++i)
-      pairs[i] = decode_fp8_pair<B.element.mantissa_bits>(words[2 * octet], words[2 * octet + 1],
-                                                          fp8_pair_selector(i));
-  }
-  FOR_UNROLLED (u32& pair : pairs)
-    pair = apply_scale<SMALL_SCALES>(pair, scales, 8 * octet / SCALE_BLOCK_K);
-}
-
 // Adds a K step's partial product, times its wide or its largest scale, to the accumulators.
 template <Type SCALE = RELATIVE_SCALES ? Type::fp32 : B.scale>
 DEVICE void add_scaled_partial(ThreadState& state, const Accumulators& partial,
@@ -189,34 +164,7 @@ DEVICE void add_scaled_partial(ThreadState& state, const Accumulators& partial,
       FOR_UNROLLED (int i = 0; i < 4; ++i)
         state.acc[w][t][i] +=
             partial[w][t][i] *
-            (as_float<SCALE>(chunks.scales[ROWS_SHARE_SCALE ? 0 : 2 * w + i / 2]) *
-             state.global_scale);
-}
-
-// 0 if all the codes are +0 or -0.
-DEVICE u32 magnitudes_of(uint4 codes) {
-  return magnitudes_in(codes.x | codes.y | codes.z | codes.w, 0);
-}
-DEVICE u32 magnitudes_of(Fp6Codes codes) {  // whose signs lie alike in every third word
-  const auto [a, b, c] = codes.parts;
-  return magnitudes_in(a.x | b.y, 0) | magnitudes_in(a.y | c.x, 1) | magnitudes_in(b.x | c.y, 2);
-}
-
-// For RELATIVE_SCALES: gives each row its pair of `scales`, and replaces its code in `chunks` by
-// the largest scale of the K step, as a float. A chunk lies in one block.
-DEVICE void relate_scales(u32 (&scales)[WEIGHT_ROWS], Chunks& chunks) {
-  FOR_UNROLLED (int first = 0; first < WEIGHT_ROWS; first += 2) {  // two rows share the shuffles
-    u32 both = chunks.scales[first] | chunks.scales[first + 1] << 16;
-    FOR_UNROLLED (int lanes = 1; lanes < 4; lanes *= 2)
-      both = __vmaxu2(both, __shfl_xor_sync(WHOLE_WARP, both, lanes));
-    FOR_UNROLLED (int r = first; r < first + 2; ++r) {
-      const u32 largest = both >> r % 2 * 16 & 0xFFFF, code = chunks.scales[r];
-      // Keep the `&&`: without its branch, this spills registers.
-      const bool is_inexact = largest - code > RELATIVE_BINADES && magnitudes_of(chunks.codes[r]);
-      scales[r] = is_inexact ? 0x7FFF : relative_scale_pair(code, largest);  // 0x7FFF is NaN
-      chunks.scales[r] = __float_as_uint(decode_e8m0(largest));
-    }
-  }
+            (as_float<SCALE>(chunks.scales[ROWS_SHARE_SCALE ? 0 : 2 * w + i / 2]) * state.factor);
 }
 
 // Loads the tokens of a K step, eight values at a time, and multiplies them with its weights.
@@ -235,12 +183,13 @@ DEVICE void multiply_chunks(Accumulators& acc, const Chunks& chunks,
       if constexpr (MASKED && PROBLEM.layout == Layout::k_grouped)
         FOR_UNROLLED (int i = 0; i < 4; ++i)
           (&v.x)[i] &= k_range_mask(tile, chunk * CHUNK_K + 8 * octet + 2 * i, 16);
-      tokens[t] = FP4_WEIGHTS || FP6_WEIGHTS ? pair_like_weights(v) : v;
+      tokens[t] = order_like_weights(v);
     }
     FOR_UNROLLED (int w = 0; w < WEIGHT_ROWS / 2; ++w) {
       u32 pairs[2][4];
       FOR_UNROLLED (int r = 0; r < 2; ++r)
-        dequantize_octet<SMALL_SCALES>(chunks.codes[2 * w + r], octet, scales[2 * w + r], pairs[r]);
+        dequantize_octet<SMALL_SCALES>(chunks.codes[2 * w + r], octet, scales[2 * w + r],
+                                       8 * octet / SCALE_BLOCK_K, pairs[r]);
       FOR_UNROLLED (int t = 0; t < TOKEN_ROWS; ++t) {
         mma_m16n8k16<MATH.mma_type>(acc[w][t], pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1],
                                     tokens[t].x, tokens[t].y);
@@ -260,12 +209,11 @@ DEVICE void multiply_step(ThreadState& state, Chunks chunks, const Pointers& fro
   u32 scales[WEIGHT_ROWS];
   FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r)
     scales[r] = decode_scale_pair(chunks.scales[r], 0, state.lifts[r]);
-  if constexpr (RELATIVE_SCALES) relate_scales(scales, chunks);
+  if constexpr (RELATIVE_SCALES) relate_scales(scales, chunks.scales, chunks.codes);
   if constexpr (HAS_SMALL_SCALE_PATH && BLOCK_N >= 32 && !MASKED)
     if (warp_has_small_scales(scales))
       return multiply_chunks<MASKED, true>(state.acc, chunks, scales, from, tile, chunk);
   Accumulators partial = {};
-  constexpr bool HAS_PARTIAL = SCALES_PER_STEP || RELATIVE_SCALES;
   multiply_chunks<MASKED, false>(HAS_PARTIAL ? partial : state.acc, chunks, scales, from, tile,
                                  chunk);
   if constexpr (HAS_PARTIAL) add_scaled_partial(state, partial, chunks);
@@ -313,12 +261,7 @@ DEVICE void main_loop(ThreadState& state, const Arguments& args, const WorkTile&
 DEVICE void run_block(const Arguments& args) {
   __shared__ __align__(16) float partials[MMA.warps][BLOCK_M][ACCUMULATOR_PITCH];
   WorkTile tile;
-  // The scheduler reads the groups' sizes, which the previous kernel may still be writing. A dense
-  // product has none, so it can wait later.
-  constexpr bool HAS_GROUPS = PROBLEM.layout != Layout::dense;
-  if constexpr (MMA.dependent_launch && HAS_GROUPS) wait_for_previous_kernel();
-  if (!Scheduler().find(args, blockIdx.x, 0, tile)) return;
-  if constexpr (MMA.dependent_launch && !HAS_GROUPS) wait_for_previous_kernel();
+  if (!find_only_tile<MMA.dependent_launch>(args, tile)) return;
   const Epilogue epilogue(args, tile);
   if (tile.live_rows) {
     const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;
@@ -333,12 +276,8 @@ DEVICE void run_block(const Arguments& args) {
     __syncthreads();
   }
   epilogue.run<TILE_TOKENS, 32 * MMA.warps>(
-      args, tile, 0, tile.rows, threadIdx.x, [&](int m, int n) {
-        float4 total = *(const float4*)&partials[0][m][n];
-        FOR_UNROLLED (int warp = 1; warp < MMA.warps; ++warp)
-          total = total + *(const float4*)&partials[warp][m][n];
-        return total;
-      });
+      args, tile, 0, tile.rows, threadIdx.x,
+      [&](int m, int n) { return add_partial_sums(partials, m, n); });
 }
 
 extern "C" __global__ void __launch_bounds__(32 * MMA.warps, TILE.blocks_per_sm)

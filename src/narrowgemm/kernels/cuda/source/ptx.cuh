@@ -135,8 +135,17 @@ DEVICE void stmatrix(u32 to, const u32 (&m)[4]) {
                  : "memory");
 }
 
-// Loads four 8 x 8 matrices of 16-bit values, whose rows are addressed as for `stmatrix`. Lane
-// 4g + q gets column g of rows 2q and 2q + 1.
+// Loads four 8 x 8 matrices of 16-bit values, whose rows are addressed as for `stmatrix`.
+DEVICE uint4 ldmatrix(u32 from) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(from)
+               : "memory");
+  return m;
+}
+
+// The same, where lane 4g + q gets column g of rows 2q and 2q + 1.
 DEVICE void ldmatrix_transposed(u32* m, u32 from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
@@ -199,9 +208,32 @@ DEVICE void cp_async(u32 to, const void* from, u32 valid) {
                  : "memory");
 }
 
+// The same, if `is_wanted`. Under an `if`, the compiler would work the addresses out afresh in each
+// iteration of a loop.
+template <int BYTES>
+DEVICE void cp_async_if(bool is_wanted, u32 to, const void* from, u32 valid) {
+#define CP_ASYNC_IF(LEVEL)                                               \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %4, 0; @p cp.async." LEVEL \
+               ".shared.global.L2::128B [%0], [%1], %2, %3;}" ::"r"(to), \
+               "l"(from), "n"(BYTES), "r"(valid), "r"(u32(is_wanted))    \
+               : "memory")
+  if constexpr (BYTES == 16) CP_ASYNC_IF("cg");
+  else CP_ASYNC_IF("ca");
+#undef CP_ASYNC_IF
+}
+
 // Arrives once all of this thread's earlier cp.async have landed.
 DEVICE void cp_async_mbarrier_arrive(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Makes one group of the thread's cp.async since the last commit.
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most IN_FLIGHT of the thread's groups, the latest, have yet to land.
+template <int IN_FLIGHT>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(IN_FLIGHT) : "memory");
 }
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -238,19 +270,29 @@ DEVICE float quotient(float a, float b) {
   return fmaf(fmaf(-estimate, b, a), reciprocal, estimate);
 }
 
-// d += a x b, for a warp, with the operands' registers in the order that PTX gives them.
-template <Type TYPE>
-DEVICE void mma_m16n8k16(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define MMA_OF(TYPES)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES                         \
+#define MMA_OF(SHAPE, TYPES)                                                 \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPES                        \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (TYPE == Type::bf16) MMA_OF("bf16.bf16");
-  else if constexpr (TYPE == Type::fp16) MMA_OF("f16.f16");
+
+// d += a x b, for a warp, with the operands' registers in the order that PTX gives them.
+template <Type TYPE>
+DEVICE void mma_m16n8k16(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  if constexpr (TYPE == Type::bf16) MMA_OF("m16n8k16", "bf16.bf16");
+  else if constexpr (TYPE == Type::fp16) MMA_OF("m16n8k16", "f16.f16");
   else static_assert(UNHANDLED<TYPE>);
-#undef MMA_OF
 }
+
+// The same on FP8 tensor cores, from sm_89 on. Each operand is E4M3 or E5M2.
+template <bool A_IS_E4M3, bool B_IS_E4M3>
+DEVICE void mma_m16n8k32(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  if constexpr (A_IS_E4M3 && B_IS_E4M3) MMA_OF("m16n8k32", "e4m3.e4m3");
+  else if constexpr (A_IS_E4M3) MMA_OF("m16n8k32", "e4m3.e5m2");
+  else if constexpr (B_IS_E4M3) MMA_OF("m16n8k32", "e5m2.e4m3");
+  else MMA_OF("m16n8k32", "e5m2.e5m2");
+}
+#undef MMA_OF
 
 // Describes a wgmma operand in shared memory: rows of 128 bytes under the 128-byte swizzle, in
 // groups of eight rows that are 1024 bytes apart. `start` is in units of 16 bytes, and fills the

@@ -1,5 +1,5 @@
 // An example of the "instance.cuh" that Python generates for each build: 16 bf16 tokens times NVFP4
-// weights. It has the config of both mma.cu and wgmma.cu, where a real one has only its own.
+// weights. It has the config of every family, where a real one has only its own.
 //
 // NVRTC never reads this file. It is here so that an editor can follow the code, and so that
 //
@@ -181,4 +181,39 @@ constexpr InputGradientConfig INPUT_GRADIENT = {
 constexpr MmaConfig MMA = {
     .warps = 8,
     .dependent_launch = true,
+};
+
+constexpr MultistageConfig MULTISTAGE = {
+    .block_k = 256,
+    .stages = 2,
+    .warps_m = 1,
+    .warps_n = 2,
+    .warps_k = 4,
+    .dependent_launch = false,
+    .tokens =
+        {
+            .offset = 0,
+            .count = 4,
+            .stride = 2048,
+        },
+    .codes =
+        {
+            .offset = 8192,
+            .count = 4,
+            .stride = 2080,
+        },
+    .weight_scales =
+        {
+            .offset = 16512,
+            .count = 64,
+            .stride = 16,
+        },
+    .token_scales =
+        {
+            .offset = 17536,
+            .count = 16,
+            .stride = 0,
+        },
+    .stage_bytes = 17536,
+    .shared_bytes = 35072,
 };

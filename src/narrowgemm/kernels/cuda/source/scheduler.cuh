@@ -1,6 +1,7 @@
 // The tile scheduler: turns a tile's index into a `WorkTile`. It is the only part of a kernel that
 // knows how dense, batched, M-grouped, K-grouped and masked products divide into tiles.
 #pragma once
+#include "ptx.cuh"
 #include "tile.cuh"
 
 // Tiles are numbered down a band of this many along M, then across N, then on to the next band. So
@@ -218,3 +219,15 @@ class Scheduler {
     }
   }
 };
+
+// For a kernel that has a block for each tile. Under DEPENDENT_LAUNCH, it also waits for the
+// previous kernel, which may still be writing the groups' sizes. A dense product has none, so it
+// can wait later.
+template <bool DEPENDENT_LAUNCH>
+DEVICE bool find_only_tile(const Arguments& args, WorkTile& tile) {
+  constexpr bool HAS_GROUPS = PROBLEM.layout != Layout::dense;
+  if constexpr (DEPENDENT_LAUNCH && HAS_GROUPS) wait_for_previous_kernel();
+  if (!Scheduler().find(args, blockIdx.x, 0, tile)) return false;
+  if constexpr (DEPENDENT_LAUNCH && !HAS_GROUPS) wait_for_previous_kernel();
+  return true;
+}

@@ -1,0 +1,130 @@
+"""Chooses multistage.cu's tile: of a fixed menu, the one with the least estimated time."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+from narrowgemm.backends.cuda.mma_cost import MmaWorkload, multistage_nanoseconds
+from narrowgemm.hardware.target import Target, architecture_of
+from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, rounding_main_loop
+from narrowgemm.kernels.cuda.multistage import MultistageTile
+from narrowgemm.problem import Problem
+
+
+class _Shape(NamedTuple):
+    block_m: int
+    block_n: int
+    warps_n: int
+    warps_k: int
+    warps_m: int = 1
+    most_blocks_per_sm: int = 1
+
+
+# Every warp along M decodes the same weights again, so nearly all tiles have only one.
+_MENU = (
+    *(_Shape(m, 16, warps_n=1, warps_k=8) for m in (16, 32)),
+    *(_Shape(m, 32, warps_n=2, warps_k=4) for m in (16, 32, 48, 64)),
+    *(_Shape(m, 48, warps_n=3, warps_k=4) for m in (16, 24, 32, 48, 64)),
+    *(_Shape(m, 64, warps_n=2, warps_k=4) for m in (16, 24, 32, 40, 48, 64)),
+    *(_Shape(m, 96, warps_n=3, warps_k=4) for m in (16, 24, 32, 40, 48, 56)),
+    _Shape(56, 96, warps_n=2, warps_k=2),
+    _Shape(104, 96, warps_n=3, warps_k=2),
+    *(_Shape(m, 64, warps_n=4, warps_k=2) for m in (16, 32, 64)),
+    *(_Shape(m, 128, warps_n=4, warps_k=2) for m in (16, 32, 48, 64, 80, 104)),
+    *(_Shape(m, 192, warps_n=4, warps_k=2) for m in (32, 48, 56, 64)),
+    *(_Shape(m, 128, warps_n=4, warps_k=1, most_blocks_per_sm=3) for m in (16, 32, 48)),
+    *(_Shape(m, 128, warps_n=4, warps_k=1, most_blocks_per_sm=2) for m in (64, 80, 96, 112)),
+    *(_Shape(m, 256, warps_n=8, warps_k=1) for m in (16, 48, 64, 80, 96, 112)),
+    _Shape(128, 192, warps_n=4, warps_k=1, warps_m=2),
+)
+_MOST_STAGES, _MOST_WIDTHS = 4, 5
+_REGISTERS_PER_SM, _MOST_REGISTERS = 65536, 255
+_RESERVED_BYTES = 1024  # that the driver adds to each block's shared memory
+
+
+def usual_loop(problem: Problem, target: Target) -> MainLoop:
+    """The main loop, unless precision="fp8" rounds the tokens."""
+    on_fp8_cores = fp8_main_loop(problem) if architecture_of(target).has_fp8_mma_sync else None
+    return on_fp8_cores or MainLoop.dequantized
+
+
+def choose(problem: Problem, target: Target) -> MultistageTile:
+    usual = _fastest(MmaWorkload.of(problem, target, usual_loop(problem, target)))
+    main_loop = rounding_main_loop(problem) if architecture_of(target).has_fp8_mma_sync else None
+    if main_loop is None or not menu(work := MmaWorkload.of(problem, target, main_loop)):
+        return usual
+    rounding = _fastest(work)
+    return rounding if rounding_pays(problem, target, rounding, usual) else usual
+
+
+def rounding_pays(
+    problem: Problem, target: Target, rounding: MultistageTile, usual: MultistageTile
+) -> bool:
+    return nanoseconds(problem, target, rounding) < nanoseconds(problem, target, usual)
+
+
+def nanoseconds(problem: Problem, target: Target, tile: MultistageTile) -> float:
+    return multistage_nanoseconds(MmaWorkload.of(problem, target, tile.loop), tile)
+
+
+def menu(work: MmaWorkload) -> tuple[MultistageTile, ...]:
+    """Every tile that can serve, whatever the sizes."""
+    return _menu(work._replace(matrices=1, rows=0, n=0, k=0))
+
+
+@functools.lru_cache(maxsize=16384)
+def _fastest(work: MmaWorkload) -> MultistageTile:
+    return min(menu(work), key=functools.partial(multistage_nanoseconds, work))
+
+
+@functools.cache
+def _menu(work: MmaWorkload) -> tuple[MultistageTile, ...]:
+    tiles = [_fitted(shape, work) for shape in _MENU if _can_serve(shape, work)]
+    return tuple(tile for tile in tiles if tile is not None)
+
+
+def _can_serve(shape: _Shape, work: MmaWorkload) -> bool:
+    # Only the number of warps along K orders a result's sum. Two suit both few tokens and many, but
+    # the widest tiles have no room for their stages.
+    if work.batch_invariant and shape.warps_k != (2 if work.min_block_n <= 128 else 1):
+        return False
+    return shape.block_n % work.min_block_n == 0
+
+
+def _fitted(shape: _Shape, work: MmaWorkload) -> MultistageTile | None:
+    """With as many blocks on an SM as can have two stages each, and then as many stages as fit."""
+    operands, units = work.operands, shape.block_m // (8 * shape.warps_m)
+    widths = max(count for count in range(1, _MOST_WIDTHS + 1) if units % count == 0)
+    tile = MultistageTile(
+        shape.block_m,
+        shape.block_n,
+        max(128, operands.step_k * shape.warps_k),
+        warps_m=shape.warps_m,
+        warps_n=shape.warps_n,
+        warps_k=shape.warps_k,
+        widths=widths if work.has_groups else 1,
+        loop=operands.main_loop,
+        dependent_launch=work.dependent_launch,
+    )
+    per_sm, registers = work.shared_bytes + _RESERVED_BYTES, _registers(shape, work)
+    blocks = min(
+        shape.most_blocks_per_sm,
+        per_sm // (tile.shared_bytes(operands) + _RESERVED_BYTES),
+        _REGISTERS_PER_SM // (32 * tile.warps * registers),
+    )
+    if not blocks or registers > _MOST_REGISTERS:
+        return None
+    room = per_sm // blocks - _RESERVED_BYTES - operands.table_bytes
+    stages = min(_MOST_STAGES, room // tile.stage(operands).stage_bytes)
+    return replace(tile, stages=stages, blocks_per_sm=blocks)
+
+
+def _registers(shape: _Shape, work: MmaWorkload) -> int:
+    """With which a thread does not spill. The figures come from compiling the menu."""
+    weight_rows, token_rows = (
+        shape.block_n // shape.warps_n // 8,
+        shape.block_m // shape.warps_m // 8,
+    )
+    accumulators = 2 * weight_rows * token_rows * (2 if work.has_partial_products else 1)
+    operands = weight_rows * (7 if work.operands.weight_bits == 4 else 12) + 4 * token_rows
+    return accumulators + operands + 54

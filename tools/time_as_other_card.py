@@ -1,0 +1,136 @@
+"""Times, on this GPU, the kernels and tiles that another NVIDIA card would get.
+
+python tools/time_as_other_card.py sm_80
+python tools/time_as_other_card.py sm_80 --shared-kib 99 nvfp4,100,6144,4096 mxfp4,64,1536,2048,128
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+import narrowgemm as ng
+from narrowgemm.backends.cuda import Multistage, mma_cost, multistage_tiles
+from narrowgemm.bench import timing
+from narrowgemm.bench.checks import check_product
+from narrowgemm.hardware.architectures import architecture
+from narrowgemm.hardware.target import shared_memory
+from narrowgemm.kernels.cuda import family
+from narrowgemm.kernels.cuda.compiler import Variant
+from narrowgemm.kernels.cuda.driver import Geometry
+from narrowgemm.operands.call import Call, check
+from narrowgemm.ops import execution
+from narrowgemm.ops.planning import forms_of
+from narrowgemm.passes.relative_error import RelativeError
+
+MANUAL = [
+    *(f"{name},{m},6144,4096" for name in ("nvfp4", "mxfp4") for m in (24, 48, 100, 200, 1000)),
+    *(f"mxfp4,{m},1536,2048,128" for m in (64, 1024, 16384)),
+]
+# The driver adds this to each block's shared memory.
+_RESERVED = 1024
+
+
+def posing_as(arch: str, shared_kib: int | None, own: ng.Target) -> ng.Target:
+    """A card of that architecture, with as many SMs as this one."""
+    shared = 1024 * (shared_kib or architecture(arch).shared_kib)
+    return dataclasses.replace(own, arch=arch, shared_memory=min(shared, shared_memory(own)))
+
+
+@contextlib.contextmanager
+def planning_for(other: ng.Target, own: ng.Target) -> Iterator[None]:
+    """Inside, calls are planned for `other`, and the CUDA kernels compiled for this GPU."""
+    launcher, own_shared = family.Launcher, 1024 * architecture(own.arch).shared_kib_per_sm
+
+    def launch_here(variant: Variant, geometry: Geometry, device: int) -> object:
+        if geometry.shared_bytes:  # padded, so that an SM holds no more blocks than the other's
+            blocks = (shared_memory(other) + _RESERVED) // (geometry.shared_bytes + _RESERVED)
+            least = own_shared // (blocks + 1) - _RESERVED + 128
+            geometry = geometry._replace(shared_bytes=max(geometry.shared_bytes, least))
+        return launcher(variant._replace(arch=own.arch), geometry, device)
+
+    with (
+        mock.patch.multiple(execution, Target=SimpleNamespace(of=lambda device: other), _plans={}),
+        mock.patch.object(family, "Launcher", launch_here),
+    ):
+        yield
+
+
+class Cell:
+    """weights,M,N,K and perhaps a number of experts, to which the M rows are routed at random."""
+
+    def __init__(self, text: str, device: torch.device) -> None:
+        format, *sizes = text.split(",")
+        m, n, k, *experts = map(int, sizes)
+        self.x = torch.randn(m, k, dtype=torch.bfloat16, device=device)
+        plain = torch.randn(*experts, n, k, dtype=torch.bfloat16, device=device)
+        self.plain = timing.rotation([plain])
+        self.packed = timing.rotation([ng.quantize(plain, format)])
+        self.groups, self.ends = None, None
+        if experts:
+            chosen = torch.randint(experts[0], (m,), generator=torch.Generator().manual_seed(m))
+            self.ends = chosen.bincount(minlength=experts[0]).cumsum(0).to(device, torch.int32)
+            self.groups = ng.Groups.from_ends(self.ends)
+
+    def ours(self, backend: str) -> timing.Contender:
+        """Checks the result too: of a grouped product, the last row's."""
+        groups = {} if self.groups is None else {"groups": self.groups}
+        product = ng.grouped_gemm if groups else ng.gemm
+        multiply = functools.partial(product, self.x, backend=backend, **groups)
+        result, x, weights = multiply(self.packed[0]), self.x, self.packed[0]
+        if self.ends is not None:
+            result, x, weights = result[-1:], x[-1:], weights[int((self.ends < len(x)).sum())]
+        check_product(RelativeError(), result, x, weights, backend)
+        return [functools.partial(multiply, each) for each in self.packed]
+
+    def bf16(self) -> timing.Contender:
+        if self.ends is None:
+            return [functools.partial(torch.mm, self.x, each.T) for each in self.plain]
+        grouped = functools.partial(torch.nn.functional.grouped_mm, self.x, offs=self.ends)
+        return [functools.partial(grouped, each.mT) for each in self.plain]
+
+
+def time_choice(cell: Cell, other: ng.Target) -> Iterator[str]:
+    plan = ng.explain(cell.x, cell.packed[0], cell.groups, target=other)
+    contenders = [cell.ours(plan.kernel), cell.bf16()]
+    ours, bf16 = timing.median_microseconds(contenders, cell.x.device, 0)
+    yield f"{ours:8.1f} us, {bf16 / ours:.2f} of bf16's speed  {plan.kernel}  {plan.details}"
+
+
+def time_menu(cell: Cell, other: ng.Target, own: ng.Target) -> Iterator[str]:
+    """Each tile of multistage.cu, beside its estimate for this GPU, to refit the cost model."""
+    call = Call(cell.x, cell.packed[0], cell.groups)
+    problem = forms_of(call, check(call)).plain
+    chosen = multistage_tiles.choose(problem, other)
+    for tile in multistage_tiles.menu(mma_cost.MmaWorkload.of(problem, other, chosen.loop)):
+        with mock.patch.object(Multistage, "tile", return_value=tile):
+            execution._plans.clear()
+            (time,) = timing.median_microseconds([cell.ours(Multistage.name)], cell.x.device, 0)
+        estimate = multistage_tiles.nanoseconds(problem, own, tile) / 1000
+        yield f"{time:8.1f} us, estimated {estimate:8.1f} {'*' if tile == chosen else ' '} {tile}"
+
+
+def main(arguments: Sequence[str] | None = None, device: str = "cuda") -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch", help="the other card's, such as sm_80")
+    parser.add_argument("cells", nargs="*", default=MANUAL, help=Cell.__doc__)
+    parser.add_argument("--shared-kib", type=int, help="for a block; by default the card's own")
+    parser.add_argument("--every-tile", action="store_true", help=time_menu.__doc__)
+    given = parser.parse_intermixed_args(arguments)
+    own = execution.Target.of(torch.device(device))
+    other = posing_as(given.arch, given.shared_kib, own)
+    for text in given.cells:
+        cell = Cell(text, torch.device(device))
+        with planning_for(other, own):
+            lines = time_menu(cell, other, own) if given.every_tile else time_choice(cell, other)
+            for line in lines:
+                print(f"{text:26}", line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
