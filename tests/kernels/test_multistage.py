@@ -32,7 +32,7 @@ import narrowgemm as ng
 from narrowgemm.backends import cuda
 from narrowgemm.backends.cuda import multistage_tiles
 from narrowgemm.backends.cuda.mma_cost import MmaWorkload
-from narrowgemm.hardware.target import architecture_of, shared_memory
+from narrowgemm.hardware.target import shared_memory
 from narrowgemm.kernels import dump
 from narrowgemm.kernels.cuda import compiler
 from narrowgemm.kernels.cuda.main_loops import rounding_main_loop
@@ -152,24 +152,26 @@ def test_every_call_has_a_tile_that_fits_its_card(kind):
             assert needed <= shared_memory(target) + 1024
 
 
-def builds():
-    """Two kinds for each card, and others for the next."""
-    kinds = itertools.cycle(KINDS)
-    for target in CARDS:
-        has_fp8 = architecture_of(target).has_fp8_mma_sync
-        able = (kind for kind in kinds if has_fp8 or kind not in ON_FP8_CORES)
-        for kind in itertools.islice(able, 2):
-            yield pytest.param(kind, target, id=f"{kind}-{target.arch}")
+BUILDS = {
+    "sm_80": ("nvfp4", "wide scales"),
+    "sm_86": ("fp6", "relative scales"),
+    "sm_89": ("stored", "rounded"),
+    "sm_100": ("mxfp4", "fp8"),
+    "sm_120": ("nvfp4", "rebased"),
+    "sm_121": ("mxfp4", "stored"),
+}
 
 
-@pytest.mark.parametrize(("kind", "target"), list(builds()))
-def test_its_largest_tile_compiles_without_spills(kind, target, tmp_path):
+@pytest.mark.parametrize(
+    ("arch", "kind"), [(arch, kind) for arch in BUILDS for kind in BUILDS[arch]]
+)
+def test_its_largest_tile_compiles_without_spills(arch, kind, tmp_path):
     problem = problem_of(kind, k=2880, epilogue=ng.Epilogue(activation=ng.Gated()))
     tile = max(
-        menu_of(problem, target),
+        menu_of(problem, ng.Target(arch)),
         key=lambda tile: tile.block_m * tile.block_n * tile.blocks_per_sm * tile.warps_k,
     )
-    built = compiler.build(tile.variant([problem], target.arch, is_list=False))
+    built = compiler.build(tile.variant([problem], arch, is_list=False))
     assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", built.log) == ["0", "0"]
     assert "warning" not in built.log
     if kind in ON_FP8_CORES or tile.dependent_launch:
