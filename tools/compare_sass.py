@@ -160,7 +160,7 @@ def cases() -> dict[str, Case]:
 def variants(pattern: str) -> Iterator[tuple[str, Any, str]]:
     """The name, variant and launch geometry of each matching case, in the tree that is imported."""
     import narrowgemm as ng
-    from narrowgemm.backends.cuda import KERNELS
+    from narrowgemm.dispatch import KERNELS
     from narrowgemm.kernels.cuda import prepermute, split_fp16
 
     for name, case in cases().items():

@@ -38,6 +38,7 @@ def captured(function):
     return graph, result
 
 
+@pytest.mark.gpu
 @on(ON_GPU)
 def test_a_graph_sees_updated_weights_and_outlives_other_calls(site):
     a, b = site.put(ones(BF16, 1, 64)), site.put(ones("nvfp4", 64, 64))
@@ -49,6 +50,7 @@ def test_a_graph_sees_updated_weights_and_outlives_other_calls(site):
     assert (result == 128).all() and all((each == 7).all() for each in sentinels)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("site", "layout"),
     [
