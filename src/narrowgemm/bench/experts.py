@@ -15,7 +15,7 @@ from narrowgemm.bench.grouped import product_row
 from narrowgemm.bench.layers import drawn_routings, layer_options, layer_row, stack_shapes
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.setup import BenchJob, Setup
-from narrowgemm.bench.stacks import Stack
+from narrowgemm.bench.stacks import TimedStack
 from narrowgemm.formats.format import Format
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.scaled_tensor import ScaledTensor
@@ -69,7 +69,7 @@ def jobs(setup: Setup, layers: Sequence[DrawnExperts]) -> list[BenchJob]:
 
 def _measure(setup: Setup, layer: DrawnExperts, format: Format) -> Iterator[ProductRow]:
     shape = layer.shape
-    stacks = [Stack(setup, each, format) for each in stack_shapes(shape)]
+    stacks = [TimedStack(setup, each, format) for each in stack_shapes(shape)]
     for tokens in layer.tokens:
         routings = drawn_routings(setup, shape, tokens, _calls(stacks, tokens * shape.top_k))
         yield layer_row(setup, f"{shape.name} {LAYER}", stacks, routings)
@@ -81,7 +81,7 @@ def _measure(setup: Setup, layer: DrawnExperts, format: Format) -> Iterator[Prod
             yield product_row(setup, f"{shape.name} {part}", stack, contest, sizes, thorough=False)
 
 
-def _calls(stacks: Sequence[Stack], rows: int) -> int:
+def _calls(stacks: Sequence[TimedStack], rows: int) -> int:
     live_bytes = sum(stack.live_bytes(min(rows, stack.shape[0])) for stack in stacks)
     return min(_MOST_CALLS, max(_LEAST_CALLS, math.ceil(_LOOP_BYTES / live_bytes)))
 

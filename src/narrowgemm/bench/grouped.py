@@ -19,7 +19,7 @@ from narrowgemm.bench.checks import (
 from narrowgemm.bench.contest import Contest
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.setup import BenchJob, Setup
-from narrowgemm.bench.stacks import Stack, StackShape
+from narrowgemm.bench.stacks import StackShape, TimedStack
 from narrowgemm.bench.timing import in_turn
 from narrowgemm.formats.format import Format
 from narrowgemm.hardware.features import offer_for, supports
@@ -57,7 +57,7 @@ def jobs(
 def _measure(
     setup: Setup, shape: StackShape, format: Format, cells: Sequence[tuple[RoutingPattern, int]]
 ) -> Iterator[ProductRow]:
-    stack = Stack(setup, shape, format)
+    stack = TimedStack(setup, shape, format)
     contest = Contest(setup, stack.packed)
     for routing, rows in cells:
         sizes = _sizes(routing, rows, shape[0]).to(setup.device)
@@ -65,7 +65,12 @@ def _measure(
 
 
 def product_row(
-    setup: Setup, name: str, stack: Stack, contest: Contest, sizes: Sequence[Tensor], thorough: bool
+    setup: Setup,
+    name: str,
+    stack: TimedStack,
+    contest: Contest,
+    sizes: Sequence[Tensor],
+    thorough: bool,
 ) -> ProductRow:
     """Calls rotate through `sizes`, each of which shares equally many rows out among the experts.
 

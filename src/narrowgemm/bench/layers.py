@@ -16,7 +16,7 @@ from narrowgemm.bench.expert_set import ExpertShape
 from narrowgemm.bench.grouped import live_experts, plain_grouped
 from narrowgemm.bench.rows import ProductRow
 from narrowgemm.bench.setup import BenchJob, Setup
-from narrowgemm.bench.stacks import Stack, StackShape
+from narrowgemm.bench.stacks import StackShape, TimedStack
 from narrowgemm.formats.format import Format, element_of
 from narrowgemm.operands.epilogue import Epilogue, Gated
 from narrowgemm.operands.groups import Groups
@@ -79,14 +79,14 @@ def drawn_routings(setup: Setup, layer: ExpertShape, tokens: int, count: int) ->
 def _measure(
     setup: Setup, layer: ExpertShape, format: Format, all_tokens: Sequence[int]
 ) -> Iterator[ProductRow]:
-    stacks = [Stack(setup, each, format) for each in stack_shapes(layer)]
+    stacks = [TimedStack(setup, each, format) for each in stack_shapes(layer)]
     for tokens in all_tokens:
         routings = drawn_routings(setup, layer, tokens, _ROUTINGS)
         yield layer_row(setup, f"moe top {layer.top_k}", stacks, routings)
 
 
 def layer_row(
-    setup: Setup, name: str, stacks: Sequence[Stack], routings: Sequence[Choices]
+    setup: Setup, name: str, stacks: Sequence[TimedStack], routings: Sequence[Choices]
 ) -> ProductRow:
     """Its limit counts the live experts' weights, and none of the tokens' bytes."""
     (gate_up, down), ids = stacks, routings[0].ids
@@ -163,7 +163,7 @@ def _sorted(ids: Tensor) -> tuple[Tensor, Tensor]:
     return order // ids.shape[1], order.argsort().view(ids.shape)
 
 
-def _true_layer(x: Tensor, stacks: Sequence[Stack], routing: Choices, sizes: Tensor) -> Tensor:
+def _true_layer(x: Tensor, stacks: Sequence[TimedStack], routing: Choices, sizes: Tensor) -> Tensor:
     tokens, places = _sorted(routing.ids)
     gate, up = grouped_truth(x[tokens], stacks[0].values, sizes).double().chunk(2, -1)
     rows = grouped_truth(F.silu(gate) * up, stacks[1].values, sizes)

@@ -17,7 +17,7 @@ StackShape = tuple[int, int, int]  # experts, N, K
 _WEIGHTS_AT_ONCE = 2**26
 
 
-class Stack:
+class TimedStack:
     """`plain` and `packed` hold the copies that a timed loop rotates."""
 
     def __init__(self, setup: Setup, shape: StackShape, format: Format) -> None:

@@ -138,7 +138,9 @@ def nanoseconds(work: Workload, tile: WgmmaTile) -> float:
 
 def ways_to_help(work: Workload, tile: WgmmaTile) -> list[Help]:
     """Shares of K under which stream-K's helpers end about when the owners do."""
-    if work.batch_invariant or not tile.allows_stream_k(work.main_loop):
+    if work.batch_invariant or not tile.allows_stream_k(
+        work.main_loop, work.min_block_n, work.is_gated
+    ):
         return []
     wave = tile.last_wave(work.blocks(tile) // tile.multicast)
     if not wave.tiles:

@@ -24,7 +24,7 @@ class GroupedWorkload(NamedTuple):
     gathers: bool
 
 
-class _LoopCost(NamedTuple):
+class _GroupedLoopCost(NamedTuple):
     """What 128 of K cost one block's main loop. Blocks on one SM take turns at the first four."""
 
     per_accumulator: float  # of the tensor cores' time
@@ -36,12 +36,12 @@ class _LoopCost(NamedTuple):
 
 
 _FP4_COSTS = {
-    TokenOrder.natural: _LoopCost(0.0290, 3.63, 1.05, 1.37, 144, 0.59),
-    TokenOrder.permuted_in_place: _LoopCost(0.0423, 1.58, 1.59, 2.52, 142, 1.27),
-    TokenOrder.prepermuted: _LoopCost(0.0300, 2.10, 0.85, 2.45, 238, 0.59),
+    TokenOrder.natural: _GroupedLoopCost(0.0290, 3.63, 1.05, 1.37, 144, 0.59),
+    TokenOrder.permuted_in_place: _GroupedLoopCost(0.0423, 1.58, 1.59, 2.52, 142, 1.27),
+    TokenOrder.prepermuted: _GroupedLoopCost(0.0300, 2.10, 0.85, 2.45, 238, 0.59),
 }
-_WIDER_COST = _LoopCost(0.0360, 3.40, 0.82, 2.72, 365, 0.78)
-_ROUNDED_COST = _LoopCost(0.0180, 2.18, 0.84, 1.56, 145, 0.55)
+_WIDER_COST = _GroupedLoopCost(0.0360, 3.40, 0.82, 2.72, 365, 0.78)
+_ROUNDED_COST = _GroupedLoopCost(0.0180, 2.18, 0.84, 1.56, 145, 0.55)
 _BYTES_PER_NANOSECOND = 2920
 
 

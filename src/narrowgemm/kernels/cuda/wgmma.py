@@ -96,12 +96,13 @@ class WgmmaTile(Tile):
             case _:
                 assert_never(main_loop)
 
-    def allows_stream_k(self, main_loop: MainLoop) -> bool:
-        """For a dense product that need not be batch-invariant."""
-        # Beside a partial product, the largest tiles have no registers left for it.
-        has_partial = main_loop in (MainLoop.rebased, MainLoop.stored)
-        is_full = has_partial and self.block_m * self.block_n >= 256 * 128
-        return self.split_k == self.consumers == self.blocks_per_sm == 1 and not is_full
+    def allows_stream_k(self, main_loop: MainLoop, min_block_n: int, is_gated: bool) -> bool:
+        """For a dense product that need not be batch-invariant. It takes a few registers."""
+        if main_loop in (MainLoop.rebased, MainLoop.stored):  # which keep a partial product
+            has_room = self.block_m * self.block_n < 256 * 128
+        else:  # three or four warpgroups have none to spare beside a long epilogue
+            has_room = self.block_n <= 128 or not (is_gated or min_block_n > 16)
+        return has_room and self.split_k == self.consumers == self.blocks_per_sm == 1
 
     def last_wave(self, tiles: int) -> stream_k.LastWave:
         """`tiles` counts a multicast cluster's as one."""
@@ -211,7 +212,8 @@ class WgmmaTile(Tile):
             "consumers": self.consumers,
             "consumer_threads": self.consumer_threads(main_loop),
             "split_k": self.split_k,
-            "stream_k": may_share and self.allows_stream_k(main_loop),
+            "stream_k": may_share
+            and self.allows_stream_k(main_loop, problem.min_block_n, problem.gate is not None),
             "token_order": self.token_order,
             "token_tma_rows": self.token_tma_rows,
             "steps_per_token_stage": self.steps_per_token_stage,
