@@ -25,7 +25,7 @@ _MOST_UNCHUNKED_SLOTS = 2048
 _TILE_COLUMNS = 512
 
 
-class Choices(NamedTuple):
+class RoutedSlots(NamedTuple):
     """The tokens' choices, flattened."""
 
     ids: Any
@@ -38,7 +38,7 @@ class Choices(NamedTuple):
 
 
 @triton.jit
-def _local_experts(slots: Choices, at: tl.tensor) -> tl.tensor:
+def _local_experts(slots: RoutedSlots, at: tl.tensor) -> tl.tensor:
     """The expert of each slot: `experts` for a dropped one, and one more past the last slot."""
     chosen = tl.load(slots.ids + at, at < slots.total, other=-1)
     if slots.expert_map is not None:
@@ -50,7 +50,7 @@ def _local_experts(slots: Choices, at: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _earlier_in_chunk(
-    slots: Choices, chunk: tl.tensor, experts: tl.tensor, before: tl.tensor
+    slots: RoutedSlots, chunk: tl.tensor, experts: tl.tensor, before: tl.tensor
 ) -> tl.tensor:
     """For each of `experts`: the chunk's slots of earlier experts, and its own below `before`."""
     earlier, threads = tl.zeros((QUERIES, THREADS), tl.int32), tl.arange(0, THREADS)
@@ -66,7 +66,7 @@ def _earlier_in_chunk(
 
 @triton.jit
 def _earlier_in_other_chunks(
-    slots: Choices, counts: tl.tensor, own_chunk: tl.tensor, experts: tl.tensor
+    slots: RoutedSlots, counts: tl.tensor, own_chunk: tl.tensor, experts: tl.tensor
 ) -> tl.tensor:
     """Likewise, where an expert's own slots count if their chunk is before `own_chunk`."""
     earlier = tl.zeros((QUERIES, CHUNKS_AT_ONCE), tl.int32)
@@ -79,7 +79,7 @@ def _earlier_in_other_chunks(
 
 
 @triton.jit
-def _count_chunk(slots: Choices, counts: tl.tensor, program: tl.tensor) -> None:
+def _count_chunk(slots: RoutedSlots, counts: tl.tensor, program: tl.tensor) -> None:
     """counts[e, c] is how many slots of chunk c have an expert below e, for e to `experts + 1`."""
     chunk = program % slots.chunks
     experts = program // slots.chunks * QUERIES + tl.arange(0, QUERIES)
@@ -89,7 +89,7 @@ def _count_chunk(slots: Choices, counts: tl.tensor, program: tl.tensor) -> None:
 
 @triton.jit
 def _place_slots(
-    slots: Choices,
+    slots: RoutedSlots,
     counts: tl.tensor,
     tokens: tl.tensor,
     places: tl.tensor,
@@ -106,7 +106,9 @@ def _place_slots(
 
 
 @triton.jit
-def _find_sizes(slots: Choices, counts: tl.tensor, sizes: tl.tensor, program: tl.tensor) -> None:
+def _find_sizes(
+    slots: RoutedSlots, counts: tl.tensor, sizes: tl.tensor, program: tl.tensor
+) -> None:
     experts = program * QUERIES + tl.arange(0, QUERIES)
     if slots.chunks > 1:
         ends = _earlier_in_other_chunks(slots, counts, slots.chunks, experts)
@@ -140,7 +142,7 @@ def route_kernel(
 ) -> None:
     """Both launches are one kernel, so that a call with few slots compiles all that any needs."""
     follow_previous_kernel(DEPENDENT)
-    slots = Choices(ids, expert_map, known, experts, total, per_chunk, chunks)
+    slots = RoutedSlots(ids, expert_map, known, experts, total, per_chunk, chunks)
     program, placing_programs = tl.program_id(0), tl.cdiv(total, QUERIES)
     if only_counts:
         _count_chunk(slots, counts, program)
@@ -180,7 +182,7 @@ def route(
     total, experts = ids.numel(), len(sizes)
     known, per_chunk = 0 if expert_map is None else len(expert_map), _slots_per_chunk(total)
     chunks = ceil_div(total, per_chunk)
-    slots = Choices(ids, expert_map, known, experts, total, per_chunk, chunks)
+    slots = RoutedSlots(ids, expert_map, known, experts, total, per_chunk, chunks)
     counts = sizes.new_empty((experts + 2, chunks)) if chunks > 1 else sizes  # which goes unread
     arguments = (*slots, counts, sizes, tokens, places, ids.shape[1])
     options = dependent_launch(ids.device)
