@@ -10,7 +10,7 @@ from typing import NamedTuple, assert_never
 from torch import Tensor
 
 from narrowgemm.enums import GateLayout, Layout, Scaling
-from narrowgemm.formats.elements import E4M3
+from narrowgemm.formats.elements import E4M3, ceil_div
 from narrowgemm.formats.format import block_sides
 from narrowgemm.kernels.cuda import prepermute, stream_k, wgmma_asm
 from narrowgemm.kernels.cuda.arguments import ArgumentPacker, Arguments, byte_strides
@@ -44,7 +44,7 @@ from narrowgemm.kernels.cuda.main_loops import (
 from narrowgemm.kernels.cuda.tokens import token_row_length, token_rows, token_view
 from narrowgemm.kernels.cuda.wgmma_shared_memory import ROW_BYTES, SharedLayout, SharedNeeds
 from narrowgemm.operands.call import Call
-from narrowgemm.problem import Problem, View
+from narrowgemm.problem import ALIGNMENT, Problem, View
 
 WARPGROUP = 128  # threads
 _REGISTERS_PER_SM = 65536
@@ -382,9 +382,9 @@ def map_by_address(shape: TensorMapShape, device: int) -> Callable[[int], bytes]
 def map_shape(
     view: View, *, columns: int, rows: int, matrices: int, tile_rows: int
 ) -> TensorMapShape:
-    """A tensor map's strides may not be zero, even along an axis of one element."""
+    """A tensor map's strides must be aligned and not zero, even along an axis of one element."""
     matrix_stride, row_stride, item_bytes = byte_strides(view)
-    row_stride = row_stride or columns * item_bytes
+    row_stride = row_stride or ceil_div(columns * item_bytes, ALIGNMENT) * ALIGNMENT
     return TensorMapShape(
         item_bytes=item_bytes,
         sizes=(columns, rows, matrices if matrix_stride else 1),
