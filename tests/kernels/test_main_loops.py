@@ -22,6 +22,7 @@ from support import (
     offset_copy,
     on,
     replaced,
+    site,
     value_of,
 )
 
@@ -171,3 +172,9 @@ def test_a_nan_stays_in_its_row_and_column(site, first, second, precision):
     a, b = ng.quantize(x, first), ng.quantize(w, second)
     result = site.gemm(a, b, precision=precision)
     assert torch.equal(result.isnan().cpu(), ng.reference.gemm(a, b).isnan())
+
+
+@on([*HOPPER, site("cuda.wgmma", "cpu")])
+def test_a_single_row_of_fp6_may_end_between_chunks(site):
+    a, b = integers(BF16, 20, 32), integers("mxfp6_e2m3", 1, 32)
+    assert_same(site.gemm(a, b, out_dtype=FP32), ng.reference.gemm(a, b))
