@@ -10,6 +10,8 @@ from support import BF16, NAMES, assert_same, on_each_device, replaced
 from torch import nn
 
 import narrowgemm as ng
+from narrowgemm.nn import embedding
+from narrowgemm.operands import scaled_tensor
 
 IDS = torch.tensor([[0, 299, 128], [127, 128, 5]])
 
@@ -38,14 +40,15 @@ class Tied(nn.Module):
 
 @pytest.fixture
 def dequantised(monkeypatch):
-    """The number of rows in each call of `dequantize`."""
-    counts, dequantize = [], ng.ScaledTensor.dequantize
+    """The number of rows in each operand that is dequantised."""
+    counts, dequantize = [], scaled_tensor.dequantized
 
-    def counted(self, *dtype):
-        counts.append(len(self))
-        return dequantize(self, *dtype)
+    def counted(operand, dtype):
+        counts.append(len(operand))
+        return dequantize(operand, dtype)
 
-    monkeypatch.setattr(ng.ScaledTensor, "dequantize", counted)
+    for module in (scaled_tensor, embedding):
+        monkeypatch.setattr(module, "dequantized", counted)
     return counts
 
 
