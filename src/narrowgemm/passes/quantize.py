@@ -62,10 +62,10 @@ def quantize(
     stored_as = Format(format.element, "row", format.scale) if spans_groups else format
     result = allocate(x, stored_as, global_scale, scale_layout, groups)
     dynamic = global_scale is None and result.global_scale is not None
-    is_bare = global_scale is seed is groups is fused is None and not rule.searches
+    has_options = rule.searches or any(o is not None for o in (global_scale, seed, groups, fused))
     if x.numel() == 0:
         _fill_with_ones(result, dynamic)
-    elif is_bare and (launch := quantize_rows.launch_for(x, format)):
+    elif not has_options and (launch := quantize_rows.launch_for(x, format)):
         launch(x.data_ptr(), result.data.data_ptr(), result.scale.data_ptr())
     else:
         task = _task(

@@ -36,6 +36,7 @@ class MmaWorkload(NamedTuple):
     batch_invariant: bool
     card: Card
     shared_bytes: int
+    reserved_shared_bytes: int  # that the driver adds to each block's
     dependent_launch: bool
 
     @staticmethod
@@ -56,6 +57,7 @@ class MmaWorkload(NamedTuple):
             batch_invariant=problem.batch_invariant,
             card=card_of(target),
             shared_bytes=shared_memory(target),
+            reserved_shared_bytes=architecture_of(target).reserved_shared_kib * 1024,
             dependent_launch=architecture_of(target).has_dependent_launch,
         )
 

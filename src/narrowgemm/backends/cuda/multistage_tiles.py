@@ -39,7 +39,6 @@ _MENU = (
 )
 _MOST_STAGES, _MOST_WIDTHS = 4, 5
 _REGISTERS_PER_SM, _MOST_REGISTERS = 65536, 255
-_RESERVED_BYTES = 1024  # that the driver adds to each block's shared memory
 
 
 def usual_loop(problem: Problem, target: Target) -> MainLoop:
@@ -106,15 +105,15 @@ def _fitted(shape: _Shape, work: MmaWorkload) -> MultistageTile | None:
         loop=operands.main_loop,
         dependent_launch=work.dependent_launch,
     )
-    per_sm, registers = work.shared_bytes + _RESERVED_BYTES, _registers(shape, work)
+    per_sm, registers = work.shared_bytes + work.reserved_shared_bytes, _registers(shape, work)
     blocks = min(
         shape.most_blocks_per_sm,
-        per_sm // (tile.shared_bytes(operands) + _RESERVED_BYTES),
+        per_sm // (tile.shared_bytes(operands) + work.reserved_shared_bytes),
         _REGISTERS_PER_SM // (32 * tile.warps * registers),
     )
     if not blocks or registers > _MOST_REGISTERS:
         return None
-    room = per_sm // blocks - _RESERVED_BYTES - operands.table_bytes
+    room = per_sm // blocks - work.reserved_shared_bytes - operands.table_bytes
     stages = min(_MOST_STAGES, room // tile.stage(operands).stage_bytes)
     return replace(tile, stages=stages, blocks_per_sm=blocks)
 

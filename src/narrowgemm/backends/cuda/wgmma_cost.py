@@ -97,7 +97,8 @@ _RESCALING_FP8_COST = _LoopCost(0.0166, 3.96, 1.08, 360, 0.96)
 _REBASED_COST = _LoopCost(0.0130, 2.82, 0.17, 180, 1.57)
 _ROUNDED_COST = _LoopCost(0.0127, 2.38, 0.11, 208, 0.70)
 _STORED_COST = _LoopCost(0.0097, 1.04, 1.26, 22, 0.83)
-# SMs share the power and the L2. With all of them busy, tensor cores take this much longer.
+# SMs share the power and the L2. With all of them busy, the tensor cores' time
+# grows by this share of itself.
 _CONTENTION = 1.05
 
 

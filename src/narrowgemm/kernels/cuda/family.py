@@ -45,7 +45,6 @@ class Tile(ABC):
     """A kernel family's tile shape and schedule: all that a tile chooser decides."""
 
     token_order = TokenOrder.natural
-    rounds_tokens = False
 
     @abstractmethod
     def main_loop(self, problem: Problem) -> MainLoop: ...

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from narrowgemm.formats.elements import ceil_div
 from narrowgemm.formats.format import block_sides
+from narrowgemm.hardware.architectures import architecture
 from narrowgemm.kernels.cuda import stream_k, wgmma_asm
 from narrowgemm.kernels.cuda.arguments import byte_strides
 from narrowgemm.kernels.cuda.compiler import Variant
@@ -21,7 +22,8 @@ from narrowgemm.problem import Problem, View
 from narrowgemm.torch_internals import allocator
 
 BLOCK_TERMS, _STAGE_TERMS = 128, 64
-_SHARED_BYTES, _BARRIER_BYTES, _MOST_STAGES = 227 * 1024, 16, 12
+_SHARED_BYTES = architecture("sm_90").shared_kib * 1024
+_BARRIER_BYTES, _MOST_STAGES = 16, 12
 # The fields of InputGradientArguments that follow its tensor maps, padded to their alignment.
 _FIELDS = struct.Struct("<3Qq24s3i60x")
 
