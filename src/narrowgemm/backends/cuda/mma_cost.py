@@ -70,8 +70,8 @@ class MmaWorkload(NamedTuple):
         )
 
     def dense_tiles(self, tile: MultistageTile) -> int:
-        m_tiles = ceil_div(self.rows // self.matrices, tile.block_m)
-        return self.matrices * m_tiles * max(1, ceil_div(self.n, tile.block_n))
+        m_tiles, _, _ = _tiles_along_m(self, tile.block_m)
+        return int(m_tiles) * max(1, ceil_div(self.n, tile.block_n))
 
 
 # In cycles of an SM, unless the name says otherwise.

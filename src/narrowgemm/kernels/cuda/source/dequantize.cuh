@@ -1,8 +1,9 @@
 // Dequantises FP4, FP6 and FP8 weights to pairs of 16-bit floats, exactly, in registers. Every
 // kernel that multiplies on 16-bit tensor cores is built from these functions.
 //
-// No conversion instruction is used. A code's bits are shifted to where a 16-bit float reads them
-// as the same number times a fixed power of two, subnormals included. For E2M1, `s ee m`:
+// Most cards cannot convert these formats. So a code's bits are shifted to where a 16-bit float
+// reads them as the same number times a fixed power of two, subnormals included. For E2M1, `s ee
+// m`:
 //
 //   bf16   s000000e em000000   value x 2^-126
 //   fp16   s000eem0 00000000   value x 2^-14
@@ -259,15 +260,18 @@ DEVICE u32 apply_scale(u32 pair, u32 scales, int half) {
   return FOLDS_SCALES ? multiply_pair(pair, broadcast_half(scales, half)) : pair;
 }
 
-// From sm_89 on, one instruction converts E4M3 to fp16. It gives the codes' very values, which are
-// 2^8 times those of an unscaled pair.
+// The low two E4M3 codes as a pair of fp16, from sm_89 on.
+DEVICE u32 widen_e4m3(u32 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(codes)));
+  return pair;
+}
+
+// That is quicker than decoding. It gives the codes' very values, which are 2^8 times those of an
+// unscaled pair.
 constexpr bool CONVERTS_E4M3 = E4M3_WEIGHTS && !MMA_IN_BF16 && __CUDA_ARCH__ >= 890;
 DEVICE u32 convert_e4m3_pair(u32 low, u32 high, int i) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
-      : "=r"(pair)
-      : "h"(u16(permute_bytes(low, high, 0x10 + 0x22 * i))));
-  return pair;
+  return widen_e4m3(permute_bytes(low, high, 0x10 + 0x22 * i));
 }
 
 // What `decode_fp8_pair` and then `apply_scale` would give, in fewer instructions for E4M3.

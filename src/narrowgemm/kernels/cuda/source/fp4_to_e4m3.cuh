@@ -8,13 +8,6 @@
 #include "dequantize.cuh"
 #include "operand.cuh"
 
-// The low two E4M3 codes as a pair of fp16.
-DEVICE u32 widen_e4m3(u32 codes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(codes)));
-  return pair;
-}
-
 DEVICE u32 multiply_fp16(u32 pair, u32 factors) {
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
   return pair;
@@ -66,21 +59,21 @@ DEVICE u32 look_up_fp4(u32 word, int half, uint2 table, u32 sixteen = 16) {
   return permute_bytes(table.x, table.y, (word & 0x77777777) >> 16 * half) ^ signs & 0x80808080;
 }
 
-// For MainLoop::rounded: the references of a thread's two rows of weights. Each is a power of two
-// from that of its row's largest scale so far to HEADROOM binades above. It only grows, and with
-// that room seldom does.
+// The references of a thread's two rows of weights. Each is a power of two from that of its row's
+// largest scale so far to `headroom` binades above. It only grows, and with room seldom does. But
+// small weights then lose that many binades, which the rebased loop's bound does not allow.
 //
 // A lane passes the scales of a "span" of 32 weights in the low bytes of a word: one E8M0, or two
 // E4M3. The lanes of a quad must have the same rows, and the warp must call `raise` together.
 class RowReferences {
  public:
   // Takes in two more spans of each row. `ratio` then says how the references changed.
-  DEVICE void raise(const u32 (&scales)[2][2]) {
+  DEVICE void raise(const u32 (&scales)[2][2], u32 headroom) {
     u32 largest = largest_in_lane(scales);
     FOR_UNROLLED (int lanes = 1; lanes < 4; lanes *= 2)
       largest = __vmaxu2(largest, __shfl_xor_sync(WHOLE_WARP, largest, lanes));
     // E8M0 ends at 254, and 255 is its NaN.
-    const u32 wanted = __vmaxu2(largest, __vminu2(largest + HEADROOM * BOTH, 254 * BOTH));
+    const u32 wanted = __vmaxu2(largest, __vminu2(largest + headroom * BOTH, 254 * BOTH));
     previous = exponents, exponents = __vmaxu2(exponents, wanted);
   }
 
@@ -108,8 +101,6 @@ class RowReferences {
   }
 
  private:
-  // multistage.cu also rebases with this class, and that loop's bound leaves no binades to spare.
-  static constexpr u32 HEADROOM = MATH.main_loop == MainLoop::rounded ? 2 : 0;
   static constexpr u32 BOTH = 0x10001;
 
   // The scales' exponent fields, with row r in half r.

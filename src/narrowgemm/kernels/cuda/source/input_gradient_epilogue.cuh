@@ -87,9 +87,9 @@ DEVICE void run_epilogue(const InputGradientArguments& args, const Task& task, A
       acc[i] *= factors[2 * i / WIDTH][i / 2 % 2];
     using OwnSlot = Slot<CONSUMER_THREADS, sizeof(Accumulators) / sizeof(float)>;
     const StreamK& plan = args.stream_k;
-    if (task.k_block_begin > 0) return OwnSlot(plan, task.slot, 0).fill(acc);
+    if (task.k_block_begin > 0) return OwnSlot(plan.slots, task.slot, 0).fill(acc);
     FOR_ROLLED (int helper = 0; task.slot >= 0 && helper < plan.helpers; ++helper)
-      OwnSlot(plan, task.slot + helper * plan.tiles, 0).add_to(acc);
+      OwnSlot(plan.slots, task.slot + helper * plan.tiles, 0).add_to(acc);
     const Destination dx(args, task);
     FOR_UNROLLED (int i = 0; i < OCTETS; ++i) dx.store(i, octet_of(acc, 0, i), octet_of(acc, 1, i));
   }

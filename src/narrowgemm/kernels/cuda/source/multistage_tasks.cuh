@@ -14,7 +14,7 @@
 #pragma once
 #include "multistage_shared_memory.cuh"
 #include "scheduler.cuh"
-#include "wgmma_stream_k.cuh"
+#include "stream_k_slot.cuh"
 
 // multistage.py fills it in.
 struct Shares {
@@ -40,7 +40,7 @@ class Tasks {
   DEVICE bool find_first(Task& task) {
     task.k_begin = 0, task.k_end = args.k;
     if constexpr (!MULTISTAGE.stream_k)
-      return find_only_tile<MULTISTAGE.dependent_launch>(args, task.tile);
+      return find_only_tile<MULTISTAGE.dependent_launch>(args, task.tile, [] {});
     if constexpr (MULTISTAGE.dependent_launch) wait_for_previous_kernel();
     return find_next(task);
   }
@@ -88,6 +88,6 @@ class Tasks {
   int end;                      // of what is left of the share; the start of the last task's tile
 
   DEVICE Slot<THREADS, sizeof(Flat) / sizeof(float)> slot_of(int block) const {
-    return {StreamK{.slots = shares.slots}, block, 0};
+    return {shares.slots, block, 0};
   }
 };

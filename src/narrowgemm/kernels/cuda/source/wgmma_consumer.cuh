@@ -45,9 +45,9 @@ DEVICE void run_main_loop(Accumulators& acc, OperandPipelines& pipelines, const 
 // For a tile that stream-K shares. Its owner then has the whole sum.
 DEVICE void share_accumulators(Accumulators& acc, const StreamK& plan, const Task& task) {
   if (warp_uniform(task.k_block_begin) > 0)
-    return Slot<CONSUMER_THREADS>(plan, task.slot, cluster_rank()).fill(acc);
+    return Slot<CONSUMER_THREADS>(plan.slots, task.slot, cluster_rank()).fill(acc);
   FOR_ROLLED (int helper = 0; helper < plan.helpers; ++helper)
-    Slot<CONSUMER_THREADS>(plan, task.slot + helper * plan.tiles, cluster_rank()).add_to(acc);
+    Slot<CONSUMER_THREADS>(plan.slots, task.slot + helper * plan.tiles, cluster_rank()).add_to(acc);
 }
 
 // In ping-pong, the two consumers take alternate tasks from the same pipelines. Each starts its

@@ -45,6 +45,8 @@ struct Spans {
   }
 };
 
+constexpr u32 HEADROOM = 2;  // see RowReferences
+
 // A step takes the tensor cores half as long as in the dequantized loop, which is too short to hide
 // much. So each step's spans are loaded a step ahead, and a warpgroup waits for all its wgmma only
 // to promote, or if a reference has risen. A wait for a barrier also waits for the loads before it,
@@ -63,7 +65,7 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
   Spans spans;
   weights.wait_until_full();
   load_scales(scales, rows, weights.stage);
-  references.raise(scales);
+  references.raise(scales, HEADROOM);
   spans.load(rows, scales, references, weights.stage, 0);
 
   const u32 sixteen = warp_uniform(16 + opaque_false(args));
@@ -91,7 +93,7 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
     if (--k_blocks) weights.wait_until_full(), load_scales(scales, rows, weights.stage);
     spans.decode(fragments[1], sixteen);
     const bool rises = references.would_rise_in_warp(scales);
-    if (rises) references.raise(scales);
+    if (rises) references.raise(scales, HEADROOM);
     if (k_blocks) spans.load(rows, scales, references, weights.stage, 0);
     multiply(1, true);
     if (!k_blocks) break;
