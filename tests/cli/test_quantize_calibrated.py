@@ -1,6 +1,7 @@
 """`narrowgemm quantize --calibrate`, and `--calibration-data`."""
 
 import json
+import math
 import random
 import re
 import runpy
@@ -13,11 +14,11 @@ from calibration_support import divergence
 from family_support import float_folder, quantized
 from hub_support import files_of, save_tokenizer
 from safetensors.torch import load_file, save_file
-from support import ROOT
+from support import ROOT, on_each_device
 from typer.testing import CliRunner
 
 import narrowgemm as ng
-from narrowgemm.calibration import generation, observing
+from narrowgemm.calibration import generation, observing, run
 from narrowgemm.checkpoint.shards import Stored, tensors_in
 from narrowgemm.cli.app import app
 from narrowgemm.integrations.transformers import streaming
@@ -134,6 +135,27 @@ def test_it_holds_one_block_at_a_time(tmp_path, llama, monkeypatch):
     assert max(most) == 1
 
 
+@pytest.mark.gpu
+def test_a_gpu_holds_one_block_at_a_time(tmp_path, monkeypatch):
+    sizes, advance, held = {"hidden_size": 256, "intermediate_size": 4096}, run._Run._advance, []
+
+    def measured(self):
+        held.append(torch.cuda.memory_allocated())
+        advance(self)
+
+    def most_between_steps(depth):
+        source = float_folder(
+            tmp_path / f"float{depth}", "LlamaForCausalLM", num_hidden_layers=depth, **sizes
+        )
+        held.clear()
+        quantized(source, tmp_path / f"out{depth}", *SHORT, "--device", "cuda")
+        return max(held)
+
+    monkeypatch.setattr(run._Run, "_advance", measured)
+    shallow, block_bytes = most_between_steps(2), 2 * 3 * math.prod(sizes.values())
+    assert most_between_steps(6) - shallow < block_bytes
+
+
 def test_it_resumes_and_writes_the_same_bytes(tmp_path, llama, monkeypatch):
     quantized(llama, tmp_path / "whole", *SHORT)
     finish, blocks, stop_at = observing.Observer.finish, [], [1]
@@ -189,12 +211,16 @@ def test_nan_in_an_activation_is_named(tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["float"]
 
 
-def test_a_matrix_that_is_read_in_pieces_is_whole(tmp_path, monkeypatch):
+@on_each_device
+@pytest.mark.parametrize("piece_bytes", [1, 40, 1000])
+def test_matrices_that_are_read_in_pieces_are_whole(tmp_path, monkeypatch, piece_bytes, device):
     tensors = {name: torch.randn(7, 9).bfloat16() for name in "abc"}
     save_file(tensors, tmp_path / "weights")
-    monkeypatch.setattr(streaming, "_PIECE_BYTES", 20)
-    read = streaming._read_in_pieces(tensors_in(tmp_path / "weights")["b"], torch.device("cpu"))
-    assert torch.equal(read, tensors["b"])
+    stored = tensors_in(tmp_path / "weights")
+    monkeypatch.setattr(streaming, "_PIECE_BYTES", piece_bytes)
+    plain, transposed = (torch.zeros(size, device=device).bfloat16() for size in ((7, 9), (9, 7)))
+    streaming._fill([(plain, stored["b"]), (transposed.T, stored["c"])])
+    assert torch.equal(plain.cpu(), tensors["b"]) and torch.equal(transposed.cpu(), tensors["c"].T)
 
 
 def test_the_timing_tools_stages_add_up(tmp_path, capsys):

@@ -101,18 +101,6 @@ class Lender:
         return self._lent([each for each in inside if each not in self._held])
 
     @contextlib.contextmanager
-    def holding_what_fits(self) -> Iterator[None]:
-        """Keeps blocks on a GPU until half its memory is taken, for many passes of few tokens."""
-        device = self.device
-        with contextlib.ExitStack() as kept:
-            for block in self.blocks if device.type == "cuda" else ():
-                free, total = torch.cuda.mem_get_info(device)
-                if free < total / 2:
-                    break
-                kept.enter_context(self.holding(block))
-            yield
-
-    @contextlib.contextmanager
     def originals(self, layer: Module) -> Iterator[Mapping[str, Tensor]]:
         """A layer's parameters, in the dtypes that they are stored in."""
         with self._stream(layer) as real:

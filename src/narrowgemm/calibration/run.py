@@ -51,13 +51,10 @@ def calibrate(
             modules = [module for target in targets for module in target.modules]
             with tempfile.TemporaryFile(dir=store.folder) as file:
                 tape = Tape([*lender.blocks, *modules], file)
-                if isinstance(source, int):
-                    # The blocks that are kept for writing need not be read again for each batch.
-                    with lender.holding_what_fits():
-                        rows = run.record(tape, run.write_text(source))
-                else:
-                    rows = run.record(tape, list(each_batch(source)))
-                run.round_blocks(tape, rows)
+                batches = (
+                    run.write_text(source) if isinstance(source, int) else list(each_batch(source))
+                )
+                run.round_blocks(tape, run.record(tape, batches))
     return {name: [Finding(*each) for each in found] for name, found in run.findings.items()}
 
 

@@ -75,9 +75,15 @@ class Stored:
         start = self.start + index * (self.nbytes // self.shape[0])
         return replace(self, shape=self.shape[1:], start=start)
 
+    def rows(self, first: int, count: int) -> "Stored":
+        return replace(self, shape=(count, *self.shape[1:]), start=self.member(first).start)
+
     def read(self) -> Tensor:
+        return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
+
+    def read_into(self, tensor: Tensor) -> Tensor:
         """Raises unless the file is still the one whose header was read."""
-        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        assert tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes == self.nbytes
         # Not by `tensor.numpy()`, after which torch never lets the storage be resized.
         memory = (ctypes.c_char * self.nbytes).from_address(tensor.data_ptr())
         try:

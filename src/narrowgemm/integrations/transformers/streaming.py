@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -27,8 +28,7 @@ from narrowgemm.nn.fused import Matrix
 from narrowgemm.nn.options import Options
 
 _Parts = list[tuple[Stored, Role]]
-# A matrix goes to a GPU in pieces, whose memory the host reuses. New pages cost more than reading.
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 4 << 20
 
 
 def open_streamed(
@@ -86,40 +86,52 @@ def _read_layer(
     matrices: tuple[Matrix, ...], parts: Mapping[int, _Parts], stacks: _Stacks
 ) -> Iterator[dict[str, Tensor]]:
     with contextlib.ExitStack() as lent:
-        parameters = {}
+        parameters, copies = {}, []
         for index, matrix in enumerate(matrices):
             first = parts[index][0][0]
-            if matrix.weight.ndim == 2:
-                parameters[matrix.name] = _read_to(first, stacks.device)
-                continue
-            stack = lent.enter_context(stacks.lent(matrix.weight.shape, first.dtype))
-            _fill(stack.mT if matrix.transposed else stack, parts[index])
-            parameters[matrix.name] = stack
+            if matrix.weight.ndim > 2:
+                values = lent.enter_context(stacks.lent(matrix.weight.shape, first.dtype))
+                copies += _members(values.mT if matrix.transposed else values, parts[index])
+            elif stacks.device.type == "cpu":
+                values = first.read()
+            else:
+                values = torch.empty(first.shape, dtype=first.dtype, device=stacks.device)
+                copies.append((values, first))
+            parameters[matrix.name] = values
+        _fill(copies)
         yield parameters
 
 
-def _read_to(matrix: Stored, device: torch.device) -> Tensor:
-    if device.type == "cpu" or type(matrix) is not Stored:  # the others are computed whole
-        return matrix.read().to(device)
-    return _read_in_pieces(matrix, device)
-
-
-def _read_in_pieces(matrix: Stored, device: torch.device) -> Tensor:
-    values = torch.empty(matrix.shape, dtype=matrix.dtype, device=device)
-    start = matrix.start
-    for piece in values.view(-1).split(_PIECE_BYTES // matrix.dtype.itemsize):
-        piece.copy_(dataclasses.replace(matrix, shape=(len(piece),), start=start).read())
-        start += piece.nbytes
-    return values
-
-
-def _fill(stack: Tensor, parts: _Parts) -> None:
-    """`stack` has K last."""
+def _members(stack: Tensor, parts: _Parts) -> Iterator[tuple[Tensor, Stored]]:
+    """Each stored matrix, after its place in a `stack` that has K last."""
     for tensor, role in parts:
         if role.member and role.stack:
             rows = role.stack.rows(role.member.projection, stack.shape[1])
-            stack[role.member.expert, rows] = tensor.read()
+            yield stack[role.member.expert, rows], tensor
             continue
         for expert, matrix in enumerate(stack):
-            values = tensor.member(expert).read()
-            matrix.copy_(values.T if role.transposed else values)
+            yield matrix.T if role.transposed else matrix, tensor.member(expert)
+
+
+def _fill(copies: Iterable[tuple[Tensor, Stored]]) -> None:
+    """Writing text reads the whole model for every token, so this has to be quick.
+
+    Several threads read a piece each. For a GPU they read into pinned memory, which torch reuses:
+    new pages would cost more than the reading.
+    """
+
+    def fill(piece: Tensor, rows: Stored) -> None:
+        buffer = torch.empty(rows.shape, dtype=rows.dtype, device="cpu", pin_memory=piece.is_cuda)
+        piece.copy_(rows.read_into(buffer))
+
+    pieces, sources = [], []
+    for destination, source in copies:
+        if type(source) is not Stored:  # the others are computed whole
+            destination.copy_(source.read())
+            continue
+        step = max(1, _PIECE_BYTES // destination[0].nbytes)
+        for first in range(0, len(destination), step):
+            pieces.append(destination[first : first + step])
+            sources.append(source.rows(first, len(pieces[-1])))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(fill, pieces, sources))
