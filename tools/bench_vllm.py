@@ -4,7 +4,7 @@
     python tools/bench_vllm.py --models dense --engine '{"attention_backend": "TRITON_ATTN"}'
 
 Each contender has an engine of its own, in its own process, with the same options. The full sizes
-need a GPU of 40 GB, and 25 GB of disk under TMPDIR. It prints a Markdown table for each model.
+need a GPU of 80 GB, and as much disk under TMPDIR. It prints a Markdown table for each model.
 """
 
 import argparse
@@ -31,10 +31,10 @@ MODELS = {
     "dense": _QWEN3
     | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288}
     | {"num_hidden_layers": 36, "num_key_value_heads": 8},
-    # Qwen3-30B-A3B's, with a quarter of its layers, which also makes 8B parameters.
+    # Qwen3-30B-A3B's.
     "mixture": _QWEN3
     | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768}
-    | {"num_hidden_layers": 12, "num_key_value_heads": 4}
+    | {"num_hidden_layers": 48, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
     "tiny": _TINY
     | {"model_type": "qwen3_moe", "moe_intermediate_size": 32}
@@ -72,6 +72,9 @@ def write_checkpoint(name: str, format: str, folder: Path, device: str) -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # As in a trained model, the token then decides its route, and a prompt uses many experts.
     torch.nn.init.normal_(model.get_input_embeddings().weight)
+    if "num_experts" in MODELS[name]:
+        for block in model.model.layers:  # random attention would soon make all tokens alike
+            block.self_attn.o_proj.weight.data /= 64
     if format == "bf16":
         model.save_pretrained(folder)
     else:
