@@ -43,6 +43,7 @@ def save(
 
     Raises:
         CheckpointError: for a weight that the layout cannot hold, or a folder that would not load.
+        FileExistsError: if the folder holds a model, and `overwrite` is False.
 
     Example:
         >>> weight = ng.quantize(torch.randn(8, 32), "nvfp4")

@@ -274,4 +274,4 @@ def _remove_empty(folders: list[Path]) -> None:
 
 def _check_room(taken: list[Path], overwrite: bool) -> None:
     if taken and not overwrite:
-        raise FileExistsError(f"{taken[0]} exists; choose another folder, or ask to overwrite")
+        raise FileExistsError(f"{taken[0]} exists; choose another folder, or pass overwrite=True")

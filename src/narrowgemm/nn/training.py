@@ -26,7 +26,7 @@ def convert_for_training(
 
     Args:
         recipe: a `Recipe`, or fp8_tensor, fp8_delayed, fp8_row, fp8_block, mxfp8 or nvfp4.
-        skip: modules to leave, besides `lm_head`: "router", "layers.0", "layers.*.mlp".
+        skip: modules to leave, besides `lm_head` and routers: "layers.0", "layers.*.mlp".
 
     Returns:
         What was converted, and why each other module that holds a matrix was left.

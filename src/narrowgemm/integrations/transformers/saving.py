@@ -77,6 +77,7 @@ def save_pretrained(
 
     Raises:
         CheckpointError: for a layer that the layout cannot hold, or a folder that would not load.
+        FileExistsError: if the folder holds a model, and `overwrite` is False.
 
     Example:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
