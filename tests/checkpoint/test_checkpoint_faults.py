@@ -23,6 +23,8 @@ from checkpoint_support import (
 from support import BF16, E4M3, gaussian, ones, replaced
 
 import narrowgemm as ng
+from narrowgemm.checkpoint.packed import bad_codes
+from narrowgemm.formats.elements import ELEMENTS
 
 CheckpointError, load = ng.checkpoint.CheckpointError, ng.checkpoint.load
 SINGLE, SECOND = "model.safetensors", "model-00002-of-00002.safetensors"
@@ -318,6 +320,24 @@ def test_a_block_scale_that_is_nan_infinite_or_negative(tmp_path, layout, good, 
         refusal(write_checkpoint(tmp_path, tensors, config), repr(name), SINGLE, place)
         with pytest.raises(CheckpointError, match="NaN, infinite or negative"):
             ng.checkpoint.stream(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["fp8_row", "deepseek", "mxfp8"])
+@pytest.mark.parametrize("sign", [0, 0x80])
+def test_a_code_that_is_nan(tmp_path, layout, sign):
+    tensors, config, _ = block_scaled(layout)
+    codes = tensors["a.weight"].view(torch.uint8)
+    codes[2, 5] = sign | 0x7E
+    assert len(load(write_checkpoint(tmp_path, tensors, config))) == 1
+    codes[2, 5] = sign | 0x7F
+    refusal(write_checkpoint(tmp_path, tensors, config), "'a.weight'", SINGLE, "NaN", "[2, 5]")
+
+
+@pytest.mark.parametrize("element", ["e4m3", "e5m2", "e2m1"])
+def test_the_bad_codes_are_those_that_decode_to_nan_or_inf(element):
+    for byte in torch.arange(256, dtype=torch.uint8).split(1):
+        is_finite = ng.decode(byte, element).isfinite().all()
+        assert (bad_codes(byte, ELEMENTS[element]) is None) == is_finite
 
 
 @pytest.mark.parametrize("shards", [1, 2])

@@ -65,6 +65,14 @@ def test_a_tensor_that_is_missing_skipped_or_damaged(mixture, change, message):
     assert_refused(edit_tensors(mixture, change), message)
 
 
+def test_a_code_that_is_nan(tmp_path):
+    def spoil(tensors):
+        tensors[f"{BLOCK}.self_attn.v_proj.weight"].view(torch.uint8)[1, 2] = 0xFF
+
+    folder = saved(varied_model("llama"), tmp_path, "fp8_row")
+    assert_refused(edit_tensors(folder, spoil), "qkv_proj.weight was loaded with NaN")
+
+
 def test_a_tensor_that_a_models_own_loader_skips(tmp_path):
     folder = exported_gpt_oss(varied_model("gpt_oss"), tmp_path)
     extra = {f"{BLOCK}.self_attn.q_norm.weight": torch.ones(32)}

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.checkpoint.schemes import Scheme
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.formats.codec import scale_values
-from narrowgemm.formats.elements import ELEMENTS
+from narrowgemm.formats.elements import ELEMENTS, Element, Specials
 from narrowgemm.formats.format import NVFP4, block_sides, element_of
 from narrowgemm.formats.layouts import unswizzle
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale_shape
@@ -22,6 +23,22 @@ def bad_block_scales(scale: Tensor, scale_type: str) -> Tensor:
         return ~(scale.isfinite() & (scale >= 0))
     codes = scale.view(torch.uint8)  # which saves decoding them to four times the memory
     return (codes >= 0x7F) & (codes != 0x80) if scale_type == "e4m3" else codes == 0xFF
+
+
+def bad_codes(codes: Tensor, element: Element) -> str | None:
+    """Says which codes are NaN or Inf, if any are. Only FP8 has such codes."""
+    if element.specials not in (Specials.fn, Specials.ieee) or codes.is_meta or not codes.numel():
+        return None
+    # These find the largest positive code and the largest negative one, and allocate nothing.
+    positive, negative = codes.view(torch.int8).amax(), codes.view(torch.uint8).amax()
+    if max(int(positive), int(negative) - element.sign_bit) <= element.max_code:
+        return None
+    return f"NaN or Inf in {_places(codes.view(torch.uint8) & 0x7F > element.max_code)}"
+
+
+def _places(mask: Tensor) -> str:
+    first = [int(each) for each in torch.unravel_index(mask.view(torch.uint8).argmax(), mask.shape)]
+    return f"{int(mask.count_nonzero())} of {mask.numel()} places, first at {first}"
 
 
 @dataclass(frozen=True)
@@ -53,6 +70,8 @@ class PackedWeight:
 
     def read(self) -> ScaledTensor:
         codes, (scale, global_scale) = self._codes(), self.read_scales()
+        if fault := bad_codes(codes, element_of(self.scheme.format)):
+            raise CheckpointError(f"{self.data} is {fault}")
         return ScaledTensor(codes, scale, self.scheme.format, global_scale=global_scale)
 
     def read_scales(self) -> tuple[Tensor, Tensor | None]:
@@ -93,11 +112,7 @@ class PackedWeight:
         is_bad = bad_block_scales(scale, format.scale)
         if not is_bad.any():
             return []
-        first = torch.unravel_index(is_bad.view(torch.uint8).argmax(), is_bad.shape)
-        return [
-            f"{self.scale} is NaN, infinite or negative in {int(is_bad.count_nonzero())} of "
-            f"{is_bad.numel()} places, first at {[int(index) for index in first]}"
-        ]
+        return [f"{self.scale} is NaN, infinite or negative in {_places(is_bad)}"]
 
     def input_scale_faults(self) -> list[str]:
         return self._faults(self.input_scale) if self.input_scale else []

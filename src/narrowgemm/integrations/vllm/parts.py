@@ -16,7 +16,7 @@ from torch.nn import Module, Parameter
 from narrowgemm.checkpoint import compressed
 from narrowgemm.checkpoint.experts import row_format
 from narrowgemm.checkpoint.faults import CheckpointError
-from narrowgemm.checkpoint.packed import bad_block_scales
+from narrowgemm.checkpoint.packed import bad_block_scales, bad_codes
 from narrowgemm.checkpoint.schemes import Scheme
 from narrowgemm.errors import UnsupportedError
 from narrowgemm.formats.format import (
@@ -129,11 +129,14 @@ class Parts:
         return tensor.repeat_interleave(height, -2) if self.cuts_tiles else tensor
 
     def finish(self, layer: Module) -> None:
-        """Checks the scales that have just been loaded, and derives the rest from them."""
+        """Checks what has just been loaded, and derives the other scales from it."""
         for role, name in self.names.items():
             param = getattr(layer, name)
             is_used = role != TensorRole.input_scale or self.is_calibrated
-            if role != TensorRole.data and is_used and param.filled:
+            if role == TensorRole.data and param.filled:
+                if fault := bad_codes(param.data, element_of(self.format)):
+                    raise CheckpointError(f"{self.label}.{name} was loaded with {fault}")
+            elif is_used and param.filled:
                 self._check_scales(role, param.data)
         whole = TensorRole.scale if self.format.block == "tensor" else TensorRole.global_scale
         if whole in self.names:
