@@ -64,6 +64,40 @@ def test_an_adapter_loads_with_its_packed_base(family, targets, options, device,
     assert_near(logits(model), logits(expected), 1e-4)
 
 
+@pytest.mark.parametrize("way", ["named", "transformers", "NarrowConfig", "only the head"])
+def test_an_adapter_of_a_model_packed_in_memory_loads_only_on_the_packed_base(way, tmp_path):
+    source = float_model("llama", tie_word_embeddings=False)
+    if way == "only the head":
+        ng.quantize_model(source)
+        ng.save_pretrained(source, tmp_path / "base")
+        model = ng.from_pretrained(tmp_path / "base")
+    else:
+        source.save_pretrained(tmp_path / "base")
+        config = ng.NarrowConfig() if way == "NarrowConfig" else None
+        model = type(source).from_pretrained(tmp_path / "base", quantization_config=config)
+    if way != "NarrowConfig":
+        ng.quantize_model(model, include="head")
+    ng.save_pretrained(model, tmp_path / "packed")
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    if way == "transformers":
+        model.add_adapter(lora)
+    else:
+        model = peft.get_peft_model(model, lora, "adapter" if way == "named" else "default")
+    model.eval().save_pretrained(tmp_path if way == "named" else tmp_path / "adapter")
+    with pytest.raises(CheckpointError, match=r"packed in memory.*nvfp4"):
+        ng.from_pretrained(tmp_path / "adapter")
+    name_base(tmp_path, str(tmp_path / "packed"))
+    assert_near(logits(ng.from_pretrained(tmp_path / "adapter")), logits(model), 1e-4)
+
+
+def test_an_adapter_of_a_model_that_was_unpacked_again_loads_on_a_float_base(tmp_path):
+    model = ng.dequantize_model(packed_and_twin("llama")[0])
+    model.save_pretrained(tmp_path / "base")
+    model.name_or_path = str(tmp_path / "base")
+    expected = saved_adapter(tmp_path, model, ["q_proj"])
+    assert_near(logits(ng.from_pretrained(tmp_path / "adapter")), logits(expected))
+
+
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("options", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}])
 def test_a_float_base_grows_to_the_adapters_vocabulary(is_tied, options, tmp_path):

@@ -8,7 +8,9 @@ packed modules alone, and leaves every other model to PEFT's own code.
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from narrowgemm.checkpoint.adapter_base import record_base
 from narrowgemm.conventions import DOWN
 from narrowgemm.integrations.peft import internals
 from narrowgemm.integrations.peft.internals import Function
@@ -218,6 +221,19 @@ def _copying_module(own: Function, wrapper: Any, *rest: Any, **named: Any) -> An
         wrapper.original_module = module.requires_grad_(False)
 
 
+# Saving.
+
+
+def _saving(own: Function, model: Any, *rest: Any, **named: Any) -> None:
+    own(model, *rest, **named)
+    given = inspect.signature(own).bind(model, *rest, **named).arguments
+    if given.get("is_main_process", True):
+        selected = given.get("selected_adapters")
+        for name in model.peft_config if selected is None else selected:
+            subfolder = "" if name == internals.ADAPTER else name
+            record_base(model, Path(given["save_directory"], subfolder))
+
+
 _EXTENSIONS: dict[internals.Target, Function] = {
     internals.CONVERT_CONFIG: _converting_config,
     internals.INJECT_PARAMETERS: _injecting_parameters,
@@ -231,6 +247,7 @@ _EXTENSIONS: dict[internals.Target, Function] = {
     internals.FIND_TIES: _finding_ties,
     internals.FIND_TIES_FOR_TUNER: _finding_ties,
     internals.COPY_MODULE: _copying_module,
+    internals.SAVE: _saving,
 }
 
 

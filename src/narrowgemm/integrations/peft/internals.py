@@ -32,6 +32,7 @@ COPY_MODULE = "peft.utils.other:ModulesToSaveWrapper", "update"
 NAME_EMBEDDINGS = "peft.utils.save_and_load", "get_embedding_layer_name"
 FIND_TIES = "peft.utils.other", "_get_module_names_tied_with_embedding"
 FIND_TIES_FOR_TUNER = _TUNER, FIND_TIES[1]
+SAVE = "peft.peft_model:PeftModel", "save_pretrained"
 CONVERT_CONFIG = "peft.utils.transformers_weight_conversion", "convert_peft_config_for_transformers"
 
 # The name under which an adapter is loaded, unless it is given another.

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.nn import Module, ModuleList, Parameter
 
+from narrowgemm.checkpoint.adapter_base import require_base
 from narrowgemm.checkpoint.adapters import Adapter
 from narrowgemm.checkpoint.faults import CheckpointError
 from narrowgemm.integrations.peft import internals
@@ -24,6 +25,7 @@ from narrowgemm.nn.unpacking import unpack
 def load_adapter(model: Any, adapter: Adapter, is_read: bool = True) -> None:
     """Applies all of it, or raises. For a model without values, it only checks that they fit."""
     config = config_of(adapter)
+    require_base(model, adapter.file)
     if offloads(model) and not _is_plain_lora(config):
         raise CheckpointError(
             f"{adapter.config.file} is no plain LoRA, and reads the weights of layers that the "

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
 
+from narrowgemm.checkpoint.adapter_base import record_base
 from narrowgemm.checkpoint.contents import Loader
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
 from narrowgemm.checkpoint.writer import SHARD_BYTES
@@ -26,10 +27,16 @@ def save(
     method: Callable[..., Any], model: PreTrainedModel, *arguments: Any, **options: Any
 ) -> Any:
     """`method` is transformers' own, whose arguments these are."""
-    if _has_adapter(model) or _builds_its_packed_layers(model):
+    has_adapter = _has_adapter(model)
+    if not has_adapter and _builds_its_packed_layers(model):
         return method(model, *arguments, **options)
     bound = inspect.signature(method).bind(model, *arguments, **options).arguments
     given = bound | bound.pop("kwargs", {})
+    if has_adapter:
+        method(model, *arguments, **options)
+        if model.should_save_on_this_rank(given.get("is_main_process", True)):
+            record_base(model, given["save_directory"])
+        return None
     for name in ("variant", "distributed_checkpoint"):
         if given.get(name):
             raise ValueError(f"{name} is given, and a packed model has one layout; expected none")
