@@ -6,7 +6,13 @@ from collections.abc import Collection
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from narrowgemm.torch_internals import has_storage, is_jit_tracing, is_zero_tensor
+from narrowgemm.torch_internals import (
+    guard_graph_input,
+    has_storage,
+    is_exporting,
+    is_jit_tracing,
+    is_zero_tensor,
+)
 
 NO_JIT_TRACE = (
     "torch.jit.trace cannot record narrowgemm's operations, since TorchScript cannot view bytes as "
@@ -88,9 +94,14 @@ def require_memory(argument: str, tensor: torch.Tensor) -> None:
     """Raises where reading a strided tensor would leave its storage.
 
     A tensor keeps its shape when its storage is freed or shrunk, and neither our kernels nor most
-    of torch's would notice. Tracers' tensors pass: our operators check the real ones as they run.
+    of torch's would notice. Under torch.compile the check becomes a guard, so it precedes every
+    read. Other tracers' tensors pass: our operators check the real ones as they run.
     """
-    if is_dynamo_compiling() or type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
+    if is_dynamo_compiling():
+        if not is_exporting():
+            guard_graph_input(argument, tensor, has_memory, require_memory)
+        return
+    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
         return
     if is_jit_tracing():  # under which sizes are not numbers
         raise UnsupportedError(NO_JIT_TRACE)

@@ -122,6 +122,74 @@ def let_compilers_look_up_torch() -> None:
     torch._dynamo.trace_rules.get_torch_obj_rule_map()
 
 
+# Guards, which torch.compile evaluates before each run of a graph.
+
+
+def guard_graph_input(
+    argument: str,
+    tensor: Tensor,
+    holds: Callable[[Tensor], bool],
+    require: Callable[[str, Tensor], None],
+) -> None:
+    """Lets the graph that Dynamo is tracing run only if `holds` is true of an input.
+
+    That input is `tensor`, or the one of which it is a view. A tensor that the graph computes gets
+    no guard. Nothing is added to the graph. Where the guard fails, Dynamo traces again, and the
+    caller gets the `ValueError` of `require`.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_guard_graph_input)
+
+
+class _BadGraphInput(ValueError, AssertionError):
+    """Dynamo lets an AssertionError through, and would report a ValueError as its own bug."""
+
+
+def _guard_graph_input(context: Any) -> None:
+    from torch._dynamo.guards import install_guard
+
+    found = _graph_input_under(context.get_local("tensor").as_proxy().node)
+    if found is None or type(found.example).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return  # the latter is another tracer's stand-in, which has no memory
+    holds, require = [context.get_local(name).as_python_constant() for name in ("holds", "require")]
+    if not holds(found.example):
+        try:
+            require(context.get_local("argument").as_python_constant(), found.example)
+        except ValueError as error:
+            raise _BadGraphInput(*error.args) from None
+    else:
+        install_guard(found.source.make_guard(_guard_builder(holds)))
+
+
+def _graph_input_under(node: Any) -> Any:
+    """Dynamo's record of the input whose storage a node's tensor shares, or None."""
+
+    def storage_of(node: Any) -> torch.UntypedStorage | None:
+        values = pytree.tree_leaves(node.meta.get("example_value"))  # `split` gives several views
+        # A subclass such as DTensor has no storage of its own.
+        is_plain = values and type(values[0]) is torch._subclasses.FakeTensor
+        return values[0].untyped_storage() if is_plain and has_storage(values[0]) else None
+
+    if (storage := storage_of(node)) is None:
+        return None
+    while node is not None and node.op != "placeholder":
+        node = next((each for each in node.all_input_nodes if storage_of(each) is storage), None)
+    return None if node is None else node.meta.get("grapharg")
+
+
+@functools.cache  # Dynamo drops a repeated guard only if its builder is the same object
+def _guard_builder(holds: Callable[[Tensor], bool]) -> Callable[..., None]:
+    return functools.partial(_add_guard, holds=holds)
+
+
+def _add_guard(builder: Any, guard: Any, holds: Callable[[Tensor], bool]) -> None:
+    """At the root, since Dynamo skips a Parameter's own guards while its module is unchanged."""
+    code = [f"{holds.__name__}({builder.arg_ref(guard)})"]
+    names = {**torch._dynamo.guards._get_closure_vars(), holds.__name__: holds}
+    builder.add_python_lambda_leaf_guard_to_root(code, code, closure_vars=names)
+
+
 # Containers of tensors, and tensor subclasses.
 
 pytree = _pytree
@@ -136,6 +204,11 @@ without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 def mark_as_parameter(tensor: Tensor) -> None:
     """How `Parameter` makes a tensor of a subclass pass for one of its own."""
     vars(tensor)["_is_param"] = True
+
+
+def is_operator(func: object) -> bool:
+    """Whether it is one of `torch.ops`, which is what a traced graph calls."""
+    return isinstance(func, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket))
 
 
 def schema_of(operator: Any) -> torch.FunctionSchema:

@@ -94,10 +94,10 @@ def moe():
 
 
 def compiled_moe():
-    """Compiled, it is several operators, and each names its own arguments."""
+    """Compiled, its weights are checked by operators, which name their own arguments."""
     others, bind = moe()
-    names = {"a": "x", "b.scale": "down.scale", "bias": "gate_up_bias"}
-    names |= {"ids": "topk_ids", "weights": "topk_weights", "expert_map": "expert_map"}
+    names = {name: name for name in ("x", "gate_up_bias", "topk_ids", "topk_weights", "expert_map")}
+    names["b.scale"] = "down.scale"
     tensors = {name: others[own] for name, own in names.items()}
     return tensors, lambda t: bind(others | {own: t[name] for name, own in names.items()})
 
@@ -285,11 +285,87 @@ def test_under_torch_compile(case, is_warm, backend):
     spoil_each((CASES | {"compiled_moe": compiled_moe})[case], "cpu", 0, lambda size: 0, prepare)
 
 
+def layer_case(kind, **options):
+    """A layer whose own steps read its inputs before any operator does, and those inputs."""
+    tensors = {"input": torch.randn(3, 64)}
+    if kind == "linear":
+        return Calling(lambda t, layer: layer(t["input"]), ng.nn.Linear(64, 8, **options)), tensors
+    layer = ng.nn.GroupedLinear(2, 64, 64, **options)
+    if kind == "grouped":
+
+        def run(t, layer):
+            return layer(t["input"], ng.Groups.from_sizes(t["groups.values"]), t["gather"])
+
+        return Calling(run, layer), tensors | {"gather": ints(2, 0, 1), "groups.values": ints(1, 2)}
+    experts = ng.nn.Experts(layer, ng.nn.GroupedLinear(2, 32, 64, **options))
+    tensors |= {"top_k_index": torch.randint(2, (3, 2)), "top_k_weights": torch.rand(3, 2)}
+    return Calling(lambda t, experts: experts(*t.values()), experts), tensors
+
+
+def function_case(case):
+    tensors, bind = case()
+    return Calling(lambda t: bind(t)()), {name: each.clone() for name, each in tensors.items()}
+
+
+STATIC = {"activations": "fp8_tensor", "input_scale": 0.5}
+READ_BY_THE_GRAPH = {
+    "linear": bound(layer_case, "linear"),
+    "static": bound(layer_case, "linear", **STATIC),
+    "gathered": bound(layer_case, "grouped", **STATIC),
+    "experts": bound(layer_case, "experts", **STATIC),
+    "quantize": bound(function_case, quantize),
+    "scaled_mm": bound(function_case, CASES["scaled_mm"]),
+}
+
+
+@pytest.mark.parametrize("case", READ_BY_THE_GRAPH)
+def test_what_a_compiled_graph_reads_before_any_operator(case):
+    module, tensors = READ_BY_THE_GRAPH[case]()
+    torch.compiler.reset()
+    call = bound(torch.compile(module, fullgraph=True, backend="eager"), tensors)
+    with torch.autocast("cpu"), torch.no_grad():
+        call()
+        for name, tensor in tensors.items():
+            storage, kept = tensor.untyped_storage(), tensor.clone()
+            storage.resize_(0)
+            assert_named("sizes" if name == "groups.values" else name, call)  # of `from_sizes`
+            storage.resize_(kept.nbytes)
+            tensor.copy_(kept)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            call()
+
+
+@pytest.mark.parametrize("name", ["input", "input_scale_e4m3_tensor_fp32"])
+def test_a_compiled_graph_checks_the_input_under_a_view(name):
+    layer, x = ng.nn.Linear(64, 8, **STATIC), torch.randn(4, 128)
+    torch.compiler.reset()
+    call = torch.compile(lambda: layer(x.chunk(2, 1)[1].detach()), fullgraph=True, backend="eager")
+    call()
+    (x if name == "input" else getattr(layer, name)).untyped_storage().resize_(0)
+    # On a CPU, Dynamo reads a scalar as it traces again, and so raises before we can.
+    with pytest.raises((ValueError, RuntimeError), match=r"^input has a storage|not allocated"):
+        call()
+
+
+def test_the_check_adds_nothing_to_a_compiled_graph(monkeypatch):
+    def graph_of(model):
+        codes = []
+        torch.compiler.reset()
+        with torch.autocast("cpu"):
+            torch.compile(model, backend=lambda graph, _: codes.append(graph.code) or graph)(x)
+        return codes
+
+    x, model = torch.randn(2, 64), torch.nn.Sequential(ng.nn.Linear(64, 64), ng.nn.Linear(64, 8))
+    checked = graph_of(model)
+    monkeypatch.setattr(ng.errors, "guard_graph_input", lambda *arguments: None)
+    assert len(checked) == 1 and checked == graph_of(model)
+
+
 def embedding():
     def bind(t):
-        return bound(ng.nn.Embedding.from_weight(packed(t, "weight")), ints(3, 0))
+        return bound(ng.nn.Embedding.from_weight(packed(t, "weight")), t["input"])
 
-    return nvfp4("weight", 4, 64), bind
+    return nvfp4("weight", 4, 64) | {"input": ints(3, 0)}, bind
 
 
 @pytest.mark.parametrize(
@@ -322,12 +398,12 @@ def test_a_copy_of_an_operand(function):
 
 
 class Calling(torch.nn.Module):
-    def __init__(self, function):
+    def __init__(self, function, *layers):
         super().__init__()
-        self.function = function
+        self.function, self.layers = function, torch.nn.ModuleList(layers)
 
     def forward(self, tensors):
-        return pytree.tree_leaves(self.function(tensors))
+        return pytree.tree_leaves(self.function(tensors, *self.layers))
 
 
 def exported_cases():
@@ -357,6 +433,18 @@ def test_plain_pytorch_code_in_an_exported_program(originals, function):
             storage.resize_(keeps(storage.nbytes()))
             with pytest.raises(RuntimeError, match="out of bounds for storage"):
                 program(tensors)
+
+
+@pytest.mark.parametrize("case", ["linear", "static", "gathered", "experts", "quantize"])
+def test_what_an_exported_program_reads_before_any_operator(case):
+    module, originals = READ_BY_THE_GRAPH[case]()
+    with torch.autocast("cpu", enabled=case == "linear"):
+        program = torch.export.export(module, (originals,)).module()
+    for name in originals:
+        tensors = {key: each.clone() for key, each in originals.items()}
+        tensors[name].untyped_storage().resize_(0)
+        with pytest.raises((ValueError, RuntimeError), match=r"has a storage|bounds for storage"):
+            program(tensors)
 
 
 @pytest.mark.parametrize("name", ["weight_e2m1", "scale_16_e4m3", "global_scale"])

@@ -33,6 +33,13 @@ def checked_view(tensor: Tensor) -> Tensor:
     return tensor.unsqueeze(0).squeeze(0)
 
 
+def check_if_exporting(*tensors: Tensor) -> None:
+    """An exported program has no guards. It runs its steps in order, even those that are unused."""
+    if is_exporting():
+        for tensor in tensors:
+            checked_view(tensor)
+
+
 def zero_once_checked(tensors: Mapping[str, Tensor]) -> Tensor | None:
     """A scalar in a compiled graph. Otherwise None, and the check is of the tensors as they are."""
     # A subclass such as DTensor has no such operator.

@@ -123,8 +123,8 @@ class Embedding(Weighted, torch.nn.Embedding):
 
     def _rows(self, indices: Tensor) -> Tensor:
         holder = packed_holder(self)
+        require_tensor("input", indices, (torch.int64, torch.int32))
         if not torch.compiler.is_compiling():
-            require_tensor("input", indices, (torch.int64, torch.int32))
             holder.check(self)
         table, flat = holder.operand(self), indices.reshape(-1)
         if torch.compiler.is_compiling():

@@ -10,6 +10,7 @@ from narrowgemm.nn.experts import Experts, Finish
 from narrowgemm.nn.fused import FusedExperts
 from narrowgemm.nn.linear import GroupedLinear
 from narrowgemm.nn.own_steps import NORM, normalized
+from narrowgemm.operands.call import check_wide
 
 
 def packed_experts(
@@ -35,6 +36,7 @@ class PresortedExperts(Experts):
 
     def forward(self, hidden_states: Tensor, **updates: Any) -> Tensor:  # type: ignore[override]
         """[E * tokens, H], with all of the first expert's rows first."""
+        check_wide("hidden_states", hidden_states)
         rows = hidden_states.reshape(-1, hidden_states.shape[-1])
         is_chosen = rows.ne(0).any(-1).view(self.num_experts, len(rows) // self.num_experts)
         experts = torch.arange(self.num_experts, device=rows.device)[:, None]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from narrowgemm.errors import wrong_type
+from narrowgemm.errors import require_tensor, wrong_type
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.configuring import configure
 from narrowgemm.nn.float_tools import refuse_float_tools
@@ -268,7 +268,7 @@ def _has_one_dynamic_format(formats: Sequence[Format | None], *scales: Tensor | 
 def _low_rank_product(rows: Tensor, update: Update, groups: Groups, settings: Settings) -> Tensor:
     """From rows that are not quantised, as LoRA on a Linear layer has them."""
     for factor in update:
-        weight = factor.to(rows).contiguous()
+        weight = require_tensor("an update's factor", factor).to(rows).contiguous()
         rows = grouped_gemm(rows, weight, groups, batch_invariant=settings.batch_invariant)
     return rows
 

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from narrowgemm.errors import require_tensor, wrong_type
 from narrowgemm.formats.format import Format, element_of
+from narrowgemm.formats.readable import check_if_exporting
 from narrowgemm.nn.settings import DEFAULT_SETTINGS, Settings
 from narrowgemm.operands.call import Call, check_groups, check_wide, new_call
 from narrowgemm.operands.epilogue import NO_EPILOGUE, Epilogue, check_scale_number
@@ -23,7 +24,10 @@ from narrowgemm.torch_internals import may_autocast, unsafe_view
 def autocast(x: Tensor) -> Tensor:
     """The input in the dtype that `F.linear` would compute in."""
     if may_autocast() and isinstance(x, Tensor) and x.is_floating_point():
-        return require_tensor("input", x).to(autocast_dtype(x))
+        require_tensor("input", x)
+        if (dtype := autocast_dtype(x)) != x.dtype:
+            check_if_exporting(x)
+            return x.to(dtype)
     return x
 
 
@@ -38,6 +42,7 @@ def check_routed(x: Tensor, ids: Tensor, weights: Tensor) -> None:
     check_wide("hidden_states", x)
     require_tensor("top_k_index", ids, INDEX_DTYPES)
     check_wide("top_k_weights", weights)
+    check_if_exporting(x)
 
 
 def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
@@ -88,6 +93,7 @@ def quantize_input(
     """A calibrated `scale` replaces the one from the amax. Values beyond its range saturate."""
     if scale is None or not _has_one_scale(format):
         return quantize(x, format, global_scale=scale, groups=groups)
+    check_if_exporting(x)
     by_row = global_scale_for("input_scale", scale, x.shape, x.device, groups)
     assert by_row is not None
     divisor = broadcastable(by_row, x.ndim) if by_row.ndim else by_row
@@ -180,6 +186,7 @@ def _quantized_product(
 def _gathered(x: Tensor, gather: Tensor) -> Tensor:
     """Rows are quantised after they are gathered, since each takes the scale of its group."""
     check_indices("gather", gather)
+    check_if_exporting(x, gather)
     count = x.shape[0]
     outside = (gather < 0) | (gather >= count)
     return torch.cat([x, x.new_zeros(1, *x.shape[1:])])[gather.masked_fill(outside, count)]

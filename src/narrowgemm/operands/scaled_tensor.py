@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from narrowgemm.enums import ScaleLayout
 from narrowgemm.errors import require_memory, require_tensor, wrong_dtype, wrong_type
@@ -231,6 +232,10 @@ def tensors_of(operand: ScaledTensor) -> list[Tensor]:
 
 def require_parts(argument: str, operand: ScaledTensor) -> None:
     """The parts were checked when it was built, but their storage may have been freed since."""
+    # A graph gives the parts only to our operators, or reads them by `with_readable_parts`. Both
+    # check them, and a guard on each weight would delay every replay of a CUDA graph.
+    if is_dynamo_compiling():
+        return
     require_memory(f"{argument}.data", operand.data)
     require_memory(f"{argument}.scale", operand.scale)
     if operand.global_scale is not None:

@@ -12,6 +12,7 @@ from narrowgemm.formats import layouts
 from narrowgemm.formats.blocks import quantize_matrices
 from narrowgemm.formats.codec import scale_values, unit_scale
 from narrowgemm.formats.format import Format, block_sides
+from narrowgemm.formats.readable import check_if_exporting
 from narrowgemm.formats.rules import GlobalScale, Rule, divide, global_range, stretch_to
 from narrowgemm.hardware.target import runs_triton
 from narrowgemm.operands.groups import Groups, group_of_rows
@@ -94,7 +95,10 @@ def global_scale_for(
     groups: Groups | None,
 ) -> Tensor | None:
     """A user's global scale as a `ScaledTensor` holds it. One per group becomes one per row."""
+    if isinstance(given, Tensor):
+        check_if_exporting(given)
     if groups is not None and _is_m_grouped(groups) and isinstance(given, Tensor):
+        check_if_exporting(groups.values)
         count = groups.values.shape[0]
         if tuple(given.shape) == (count,) and given.is_floating_point() and given.device == device:
             given = torch.cat([given, given.new_ones(1)])[group_of_rows(groups, shape[0])]
