@@ -138,6 +138,16 @@ def foreach_into_zeros(bits):
     return sums[0]
 
 
+def both(p, q):
+    return torch.stack([p, q]).float()
+
+
+def assigned(target, value):
+    target[...] = value
+    return target
+
+
+HALVES = torch.tensor([0.5, 0.5])
 BACK_TO_INTEGERS = {
     "to": lambda p, q: blend(p, q).to(p.dtype),
     "type_as": lambda p, q: blend(p.data, q.data).round().type_as(p),
@@ -154,6 +164,27 @@ BACK_TO_INTEGERS = {
     "foreach in place": lambda p, q: foreach_into_zeros(p).to(p.dtype),
     "sum": lambda p, q: sum([p, q]) // 2,
     "sum in place": lambda p, q: p.clone().add_(q),
+    "sum of a stack": lambda p, q: (torch.stack([p, q]).sum(0) // 2).to(p.dtype),
+    "sum of a stack, copied": lambda p, q: p.copy_(torch.stack([p, q * 0]).sum(0) // 2),
+    "einsum": lambda p, q: torch.einsum("i,i...->...", HALVES, both(p, q)).to(p.dtype),
+    "matmul": lambda p, q: (HALVES @ both(p, q).view(2, -1)).to(p.dtype),
+    "tensordot": lambda p, q: torch.tensordot(HALVES, both(p, q), 1).to(p.dtype),
+    "where": lambda p, q: torch.where(p == q, 0.0, blend(p, q)).to(p.dtype),
+    "median": lambda p, q: both(p, q).median(0).values.to(p.dtype),
+    "quantile": lambda p, q: both(p, q).quantile(0.5, 0).to(p.dtype),
+    "mean of all": lambda p, q: both(p, q).mean().to(p.dtype),
+    "index_select": lambda p, q: both(p, q).index_select(0, torch.tensor([1])).to(p.dtype),
+    "unbind": lambda p, q: blend(*torch.stack([p, q]).unbind()).to(p.dtype),
+    "chunk": lambda p, q: blend(*both(p, q).chunk(2)).to(p.dtype),
+    "iterated": lambda p, q: blend(*both(p, q)).to(p.dtype),
+    "keywords": lambda p, q: torch.add(other=q, input=torch.zeros(()), alpha=0.5).to(p.dtype),
+    "keyword list": lambda p, q: torch.stack(tensors=[p, q]).float().mean(0).to(p.dtype),
+    "out": lambda p, q: torch.mul(p, 0.5, out=torch.empty(p.shape)).to(p.dtype),
+    "rearranged": lambda p, q: (p.expand(2, 2, *p.shape).flip(0).roll(1).mT * 0.5).to(p.dtype),
+    "copied": lambda p, q: torch.empty(p.shape).copy_(p).mul_(0.99).to(p.dtype),
+    "assigned": lambda p, q: assigned(torch.empty(p.shape), p).to(p.dtype),
+    "any foreach": lambda p, q: torch._foreach_abs([blend(p, q)])[0].to(p.dtype),
+    "sum's dtype": lambda p, q: (both(p, q) / 2).sum(0, dtype=p.dtype),
 }
 
 
@@ -181,6 +212,74 @@ def test_a_compiled_average_changes_nothing():
     for pair in zip(stored_tensors(averaged), stored_tensors(layer), strict=True):
         update(*pair)
     assert_same_stored(averaged, layer)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["einsum", "unbind", "rearranged", "keywords"])
+def test_a_compiled_average_cannot_become_integers(name):
+    codes = MODULES["nvfp4"]().weight_e2m1
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="Average only the floating-point tensors"):
+        torch.compile(BACK_TO_INTEGERS[name], backend="eager")(codes, codes.clone())
+
+
+def test_a_compiled_graph_can_decode_the_bits():
+    layer = ng.nn.Linear(64, 8, False, weights="mxfp4")
+
+    def decoded():
+        codes, scale = layer.weight_e2m1, layer.scale_32_e8m0
+        values = ng.ScaledTensor(codes, scale, "mxfp4").dequantize()
+        return values, ng.decode(codes, "e2m1"), codes >> 4, codes.new_ones(2), codes == 3
+
+    compiled = torch.compile(decoded, backend="aot_eager", fullgraph=True)
+    for pair in zip(compiled(), decoded(), strict=True):
+        assert_same(*pair)
+
+
+NO_WEIGHTS = {
+    "like": lambda p: torch.ones_like(p, dtype=torch.float32),
+    "new": lambda p: p.float().new_ones(2, dtype=torch.uint8),
+    "to": lambda p: torch.ones(2).to(p),
+    "type_as": lambda p: torch.ones(2).type_as(p),
+    "expand_as": lambda p: torch.ones(1).expand_as(p),
+    "view": lambda p: p.view(dtype=torch.int8).float(),
+    "comparison": lambda p: p.float() > 3,
+    "table": lambda p: torch.arange(256.0)[p.long()],
+    "argmax": lambda p: p.float().argmax(1),
+    "sort": lambda p: p.float().sort().indices,
+    "unique": lambda p: p.float().unique(return_counts=True)[1],
+    "nonzero": lambda p: p.float().nonzero(),
+    "checksum": lambda p: (p.long() * 3).sum(dtype=torch.int32),
+    "broadcast": lambda p: torch.broadcast_tensors(p.float(), torch.ones(p.shape))[1],
+    "encode": lambda p: ng.encode(p.float(), "e2m1"),
+    "quantize": lambda p: ng.quantize(p.float(), "nvfp4").dequantize(),
+    "gradient": lambda p: torch.ones(1, requires_grad=True) * p,
+}
+
+
+@pytest.mark.parametrize("use", NO_WEIGHTS.values(), ids=NO_WEIGHTS)
+def test_what_is_no_weight_is_a_plain_tensor(use):
+    codes = MODULES["nvfp4"]().weight_e2m1
+    result = use(codes)
+    assert type(result) is torch.Tensor
+    assert torch.equal(result, use(torch.from_numpy(codes.numpy())))
+
+
+def test_the_bits_can_be_compared_and_printed():
+    codes = MODULES["nvfp4"]().weight_e2m1
+    for each in (codes.data, codes.float()):
+        assert repr(each) == repr(torch.from_numpy(each.numpy()))
+        torch.testing.assert_close(each, each.clone())
+        with pytest.raises(AssertionError, match="Greatest absolute difference"):
+            torch.testing.assert_close(each, each.flip(0))
+
+
+def test_an_exported_program_gives_plain_tensors():
+    for module, x in (
+        (ng.nn.Linear(64, 8, False), torch.randn(2, 64)),
+        (ng.nn.Embedding.from_float(torch.nn.Embedding(4, 64), "nvfp4"), torch.tensor([3])),
+    ):
+        assert type(torch.export.export(module, (x,)).module()(x)) is torch.Tensor
 
 
 def test_the_bits_can_still_be_read_and_edited():

@@ -30,7 +30,8 @@ def encode(x: Tensor, element: str) -> Tensor:
     kind = as_element(element)
     require_tensor("x", x, WIDE_DTYPES)
     (x,) = readable({"x": x})
-    return pack(round_to_codes(torch.atleast_1d(x.detach()).float(), kind), kind)
+    x = x.detach().view(x.dtype)  # a view as a dtype is a plain tensor, even if `x` is `Bits`
+    return pack(round_to_codes(torch.atleast_1d(x).float(), kind), kind)
 
 
 def decode(codes: Tensor, element: str) -> Tensor:

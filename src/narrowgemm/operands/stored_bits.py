@@ -7,10 +7,11 @@ average from a new weight, so `Bits` follows it from the start.
 """
 
 import functools
+import re
 import sys
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from torch.nn import Parameter
 from narrowgemm.torch_internals import (
     is_dynamo_imported,
     is_exporting,
+    is_operator,
     is_traced,
     mark_as_parameter,
     pytree,
@@ -33,30 +35,37 @@ NO_AVERAGE = (
 )
 # An average of equal numbers comes out within a few roundings of them.
 _ROUNDINGS = 4
-# The steps of an average, by their names in torch without the underscores at either end.
-_TO_INTEGERS = {"byte", "char", "short", "int", "long"}
-_CASTS = _TO_INTEGERS | {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
-_COPIES = {"detach", "clone", "cpu", "cuda", "contiguous", "pin_memory"}
-_VIEWS = {"getitem", "view", "view_as", "reshape", "reshape_as", "flatten", "unsqueeze", "squeeze"}
-_TRANSPOSES = {"t", "transpose", "permute", "movedim"}
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "lerp", "addcmul", "addcdiv"}
-_SYNONYMS = {"subtract", "multiply", "divide", "true_divide", "concat", "concatenate"}
-_ROUNDING = {"round", "floor", "ceil", "trunc", "clamp", "clip", "floordiv", "floor_divide"}
-_OF_ONE_TENSOR = _CASTS | _COPIES | _VIEWS | _TRANSPOSES | _ROUNDING | {"sum", "mean", "neg"}
-_OF_SEVERAL = _ARITHMETIC | _SYNONYMS | {"stack", "cat"}
-# Those that an average starts with. torch.compile cannot read a function's name.
-_FIRST_STEPS = (
-    *(Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul, Tensor.sub, Tensor.__sub__),
-    *(Tensor.float, Tensor.double, Tensor.to, Tensor.detach, Tensor.clone, torch.stack),
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _functions(*patterns: str) -> tuple[Any, ...]:
+    """Those of torch and of `Tensor` with such names. torch.compile cannot read a name."""
+    is_wanted = re.compile("|".join(patterns)).fullmatch
+    found = [
+        getattr(each, name) for each in (Tensor, torch) for name in dir(each) if is_wanted(name)
+    ]
+    return tuple(filter(callable, found))
+
+
+# Whatever is computed from `Bits` is `Bits`. These are exceptions: their results are no weights.
+_GIVE_PLAIN = _functions(
+    r"new(_.*)?|.*_like",  # factories
+    r"bitwise_.*|__[ir]?(and|or|xor|lshift|rshift|mod|invert)__|remainder",  # the fields of a code
+    r"exp2|__rpow__",  # the value of an E8M0 scale
+    r"arg.*|(count_)?nonzero|searchsorted|bucketize|bincount|histc",  # indices and counts
 )
+# The other operands of these are only indices, exponents or examples.
+_READ_ONLY_FIRST = _functions(r"to|.*_as|__getitem__|index_select|gather|take|pow|ldexp")
+# These give tensors that exist already, and that may be anyone's.
+_GETTERS = torch.overrides.get_default_nowrap_functions()
 
 
 class Bits(Tensor):
-    """An integer tensor of a packed module, or what a step of an average has made of one.
+    """An integer tensor of a packed module, or whatever has been computed from its values.
 
-    Floats of this class cannot become integers, and two integers of it cannot be added. Any other
-    operation, such as a bitwise one or a view as another dtype, gives a plain tensor. So does
-    unpickling.
+    Floats and int64 of this class cannot be cast back to integers, and two integers of it cannot be
+    added. A view as another dtype gives a plain tensor. So do comparisons, checksums, the functions
+    in `_GIVE_PLAIN`, and unpickling.
 
     Attributes:
         alias: a plain tensor over the same memory, which follows this one when it moves. Products
@@ -91,12 +100,16 @@ class Bits(Tensor):
             run = _run_uncompiled() if is_dynamo_imported() else _run
             with without_subclass_torch_function():
                 return run(func, args, kwargs)
-        if func in _FIRST_STEPS:  # a graph cannot follow an average, so this makes it run eagerly
-            raise RuntimeError(NO_AVERAGE)
-        if not is_exporting():  # a program holds the module's own tensors
-            args, kwargs = pytree.tree_map_only(StoredBits, lambda bits: bits.alias, (args, kwargs))
         with without_subclass_torch_function():
-            return func(*args, **kwargs)
+            if is_exporting():  # a program holds the module's own tensors, and never averages them
+                return func(*args, **kwargs)
+            args, kwargs = pytree.tree_map_only(StoredBits, _for_graph, (args, kwargs))
+            result = func(*args, **kwargs)
+        if any(map(_may_be_weight, pytree.tree_leaves(result))) and _keeps_values(
+            func, args, kwargs
+        ):
+            raise RuntimeError(NO_AVERAGE)  # a graph cannot follow it, so this makes it run eagerly
+        return result
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(_plain_twin(self))
@@ -154,6 +167,11 @@ def for_reading(tensor: Any) -> Any:
     return tensor.alias if is_compiled or not is_traced() else tensor
 
 
+def _for_graph(bits: Bits) -> Tensor:
+    """An alias would lose the gradient of floats that were made trainable."""
+    return bits if bits.requires_grad else bits.alias
+
+
 def _plain_twin(bits: Bits, copies: bool = False) -> Tensor:
     plain = unprotected(bits).clone() if copies else unprotected(bits)
     return Parameter(plain, requires_grad=False) if isinstance(bits, Parameter) else plain
@@ -167,69 +185,95 @@ def _run_uncompiled() -> Callable[..., Any]:
 
 def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     name = func.__name__.strip("_")
-    if not args and "input" in kwargs:
-        kwargs = dict(kwargs)
-        args = (kwargs.pop("input"),)
-    if not args:
-        return func(**kwargs)
-    first = args[0]
-    if name == "foreach_copy":
-        for pair in zip(first, args[1], strict=True):
-            _run(Tensor.copy_, pair, kwargs)
-        return first
-    if name.startswith("foreach_") and name.removeprefix("foreach_") in _ARITHMETIC:
+    if name == "get" and not isinstance(value := func(*args), Tensor):  # for speed, as of `shape`
+        return value
+    if name.startswith("foreach_"):
         return _run_on_lists(func, args, kwargs)
-    if name in ("copy", "setitem") and len(args) > 1:
-        value = args[1 if name == "copy" else 2]
-        has_bits = isinstance(first, Bits) or isinstance(value, Bits)
-        if has_bits and _is_float(value) and not _is_float(first):
-            _require_unchanged(first if name == "copy" else first[args[1]], value)
+    first, *others = operands = [*args, *(kwargs[key] for key in kwargs if key != "out")] or [None]
+    first = first if args else kwargs.get("input", first)
+    if name in ("copy", "setitem"):
+        value = others[0 if name == "copy" else 1]
+        if _is_lossy(value, first) and (isinstance(first, Bits) or isinstance(value, Bits)):
+            _require_unchanged(first if name == "copy" else first[others[0]], value)
             return first if name == "copy" else None
-    sources = _sources(name, args)
-    if name == "add" and len(sources) > 1 and not any(map(_is_float, sources)):
+        operands = [value]
+    sources = _bits_among([first] if func in _READ_ONLY_FIRST else operands)
+    if name == "add" and len(sources) > 1 and not any(each.is_floating_point() for each in sources):
         raise RuntimeError(NO_AVERAGE)
     result = func(*args, **kwargs)
     if result is first and isinstance(first, Bits):
         protect(first)  # its alias needs the new shape, after such a step as `resize_`
-    if not (sources and isinstance(result, Tensor)):
-        return result
-    if name == "view" and any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values())):
-        return result
-    if _is_float(sources[0]) and not _is_float(result) and result.dtype != torch.bool:
-        raise RuntimeError(NO_AVERAGE)
-    # A sum over a whole tensor, such as a checksum, is on its way to no weight.
-    is_summary = name in ("sum", "mean") and len(args) + len(kwargs) == 1
-    return result if is_summary or isinstance(result, Bits | Parameter) else protect(result)
+    is_checksum = name == "sum" and len(args) < 2 and kwargs.keys() <= {"input", "dtype"}
+    if sources and not is_checksum and _keeps_values(func, args, kwargs) and func not in _GETTERS:
+        if isinstance(result, tuple):
+            for each in filter(_may_be_weight, result):
+                # `sort` and its kin also give indices, and `broadcast_tensors` its other operands.
+                if not any(each is operand for operand in operands):
+                    _follow(each, [bits for bits in sources if bits.dtype == each.dtype])
+        else:
+            _follow(first if name == "setitem" else result, sources)
+    return result
 
 
 def _run_on_lists(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """A `_foreach` function, whose lists also hold a model's ordinary tensors."""
+    lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+    if func.__name__ == "_foreach_copy_":
+        for pair in zip(*lists, strict=True):
+            _run(Tensor.copy_, pair, {"non_blocking": kwargs.get("non_blocking", False)})
+        return lists[0]
     results = func(*args, **kwargs)
-    lists = [each for each in args if isinstance(each, list | tuple)]
-    for result, *operands in zip(results or args[0], *lists, strict=True):
-        if any(isinstance(each, Bits) for each in operands) and not isinstance(result, Parameter):
-            protect(result)
+    for result, *operands in zip(results or lists[0], *lists, strict=True):
+        _follow(result, _bits_among(operands))
     return results
 
 
-def _sources(name: str, args: Any) -> list[Tensor]:
-    """The `Bits` whose values go into the result, if `name` may be a step of an average."""
-    operands: Any = ()
-    if name in _OF_ONE_TENSOR:
-        operands = args[:1]
-    elif name in _OF_SEVERAL:
-        operands = args[0] if isinstance(args[0], list | tuple) else args
-    return [each for each in operands if isinstance(each, Bits)]
+def _bits_among(operands: list[Any]) -> list[Tensor]:
+    lists = (each if isinstance(each, list | tuple) else [each] for each in operands)
+    return [each for items in lists for each in items if isinstance(each, Bits)]
 
 
-def _is_float(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+def _keeps_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the result comes from the stored integers, and not from what they stand for.
+
+    Operators are kernels, or steps of an exported program, and those decode what they read.
+    """
+    if func is Tensor.view:
+        return not any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
+    return not is_operator(func) and func not in _GIVE_PLAIN
 
 
-def _require_unchanged(bits: Tensor, floats: Tensor) -> None:
+def _may_be_weight(value: object) -> TypeGuard[Tensor]:
+    """What has a gradient is an activation, and its alias would lose that gradient."""
+    return isinstance(value, Tensor) and value.dtype != torch.bool and not value.requires_grad
+
+
+def _follow(result: object, sources: list[Tensor]) -> None:
+    if sources and _may_be_weight(result):
+        if any(_is_lossy(each, result) for each in sources):
+            raise RuntimeError(NO_AVERAGE)
+        if not isinstance(result, Bits | Parameter):
+            protect(result)
+
+
+def _is_lossy(value: object, target: Tensor) -> bool:
+    """Whether `value` may be an average, which `target`'s integers would truncate.
+
+    An average in integers is in int64, which is the dtype of their sum.
+    """
+    if (
+        not isinstance(value, Tensor)
+        or target.dtype not in _INTEGERS
+        or value.dtype == target.dtype
+    ):
+        return False
+    return value.is_floating_point() or (isinstance(value, Bits) and value.dtype == torch.int64)
+
+
+def _require_unchanged(bits: Tensor, average: Tensor) -> None:
     """An average of equal weights is that weight, so writing it back has nothing to do."""
-    tolerance = _ROUNDINGS * torch.finfo(floats.dtype).eps
-    exact = bits.to(floats)
+    tolerance = _ROUNDINGS * torch.finfo(average.dtype).eps if average.is_floating_point() else 0
+    exact = bits.to(average)
     # This is `allclose`, which DTensors lack.
-    if not (bits.is_meta or ((floats - exact).abs() <= tolerance * exact.abs()).all()):
+    if not (bits.is_meta or ((average - exact).abs() <= tolerance * exact.abs()).all()):
         raise RuntimeError(NO_AVERAGE)

@@ -13,6 +13,7 @@ from narrowgemm.operands.epilogue import check_scale_number
 from narrowgemm.operands.groups import Groups
 from narrowgemm.operands.invariance import with_origin_of_scale
 from narrowgemm.operands.scaled_tensor import ScaledTensor, from_tensors
+from narrowgemm.operands.stored_bits import for_reading
 from narrowgemm.ops.operator import Operator, are_plain
 from narrowgemm.passes import quantize as quantize_pass
 from narrowgemm.torch_internals import is_traced
@@ -64,7 +65,7 @@ def quantize(
     global_scale = global_scale.detach() if isinstance(global_scale, Tensor) else global_scale
     given = quantize_pass.global_scale_for("global_scale", global_scale, x.shape, x.device, groups)
     seed = draw_seed(generator, x.device) if rounding == "stochastic" else None
-    arguments = (x.detach(), format, scale_rule, given, scale_layout, seed, groups)
+    arguments = (for_reading(x).detach(), format, scale_rule, given, scale_layout, seed, groups)
     if not is_traced() and are_plain([x] if given is None else [x, given]):
         result = _run(*arguments)[0]
     else:
