@@ -223,13 +223,23 @@ def test_a_compiled_average_cannot_become_integers(name):
         torch.compile(BACK_TO_INTEGERS[name], backend="eager")(codes, codes.clone())
 
 
+@torch.no_grad()
+def test_a_compiled_assignment_of_an_average_changes_nothing():
+    codes = MODULES["nvfp4"]().weight_e2m1
+    before, average = codes.clone(), codes * (1 - 2.0**-23)
+    torch.compiler.reset()
+    torch.compile(assigned, backend="eager")(codes, average)
+    assert torch.equal(codes, before)
+
+
 def test_a_compiled_graph_can_decode_the_bits():
     layer = ng.nn.Linear(64, 8, False, weights="mxfp4")
 
     def decoded():
         codes, scale = layer.weight_e2m1, layer.scale_32_e8m0
         values = ng.ScaledTensor(codes, scale, "mxfp4").dequantize()
-        return values, ng.decode(codes, "e2m1"), codes >> 4, codes.new_ones(2), codes == 3
+        others = codes.new_ones(2), torch.ones(2).type_as(codes), codes == 3, codes.sum()
+        return values, ng.decode(codes, "e2m1"), codes >> 4, *others
 
     compiled = torch.compile(decoded, backend="aot_eager", fullgraph=True)
     for pair in zip(compiled(), decoded(), strict=True):
@@ -279,7 +289,9 @@ def test_an_exported_program_gives_plain_tensors():
         (ng.nn.Linear(64, 8, False), torch.randn(2, 64)),
         (ng.nn.Embedding.from_float(torch.nn.Embedding(4, 64), "nvfp4"), torch.tensor([3])),
     ):
-        assert type(torch.export.export(module, (x,)).module()(x)) is torch.Tensor
+        program = torch.export.export(module, (x,)).module()
+        assert type(program(x)) is torch.Tensor
+        assert_same(torch.compile(program, backend="eager", fullgraph=True)(x), module(x))
 
 
 def test_the_bits_can_still_be_read_and_edited():

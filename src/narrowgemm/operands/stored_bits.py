@@ -103,13 +103,7 @@ class Bits(Tensor):
         with without_subclass_torch_function():
             if is_exporting():  # a program holds the module's own tensors, and never averages them
                 return func(*args, **kwargs)
-            args, kwargs = pytree.tree_map_only(StoredBits, _for_graph, (args, kwargs))
-            result = func(*args, **kwargs)
-        if any(map(_may_be_weight, pytree.tree_leaves(result))) and _keeps_values(
-            func, args, kwargs
-        ):
-            raise RuntimeError(NO_AVERAGE)  # a graph cannot follow it, so this makes it run eagerly
-        return result
+            return _trace(func, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(_plain_twin(self))
@@ -167,11 +161,6 @@ def for_reading(tensor: Any) -> Any:
     return tensor.alias if is_compiled or not is_traced() else tensor
 
 
-def _for_graph(bits: Bits) -> Tensor:
-    """An alias would lose the gradient of floats that were made trainable."""
-    return bits if bits.requires_grad else bits.alias
-
-
 def _plain_twin(bits: Bits, copies: bool = False) -> Tensor:
     plain = unprotected(bits).clone() if copies else unprotected(bits)
     return Parameter(plain, requires_grad=False) if isinstance(bits, Parameter) else plain
@@ -185,33 +174,44 @@ def _run_uncompiled() -> Callable[..., Any]:
 
 def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     name = func.__name__.strip("_")
-    if name == "get" and not isinstance(value := func(*args), Tensor):  # for speed, as of `shape`
-        return value
     if name.startswith("foreach_"):
         return _run_on_lists(func, args, kwargs)
-    first, *others = operands = [*args, *(kwargs[key] for key in kwargs if key != "out")] or [None]
-    first = first if args else kwargs.get("input", first)
+    first = args[0] if args else kwargs.get("input")
     if name in ("copy", "setitem"):
-        value = others[0 if name == "copy" else 1]
-        if _is_lossy(value, first) and (isinstance(first, Bits) or isinstance(value, Bits)):
-            _require_unchanged(first if name == "copy" else first[others[0]], value)
+        value = args[2] if name == "setitem" else (*args, kwargs.get("other"))[1]
+        if _is_lossy(value, args[0]) and _bits_among([first, value]):
+            _require_unchanged(args[0] if name == "copy" else args[0][args[1]], value)
             return first if name == "copy" else None
-        operands = [value]
-    sources = _bits_among([first] if func in _READ_ONLY_FIRST else operands)
-    if name == "add" and len(sources) > 1 and not any(each.is_floating_point() for each in sources):
-        raise RuntimeError(NO_AVERAGE)
+    if name == "add":
+        terms = _sources(func, args, kwargs)
+        if len(terms) > 1 and not any(each.is_floating_point() for each in terms):
+            raise RuntimeError(NO_AVERAGE)
     result = func(*args, **kwargs)
     if result is first and isinstance(first, Bits):
         protect(first)  # its alias needs the new shape, after such a step as `resize_`
-    is_checksum = name == "sum" and len(args) < 2 and kwargs.keys() <= {"input", "dtype"}
-    if sources and not is_checksum and _keeps_values(func, args, kwargs) and func not in _GETTERS:
-        if isinstance(result, tuple):
-            for each in filter(_may_be_weight, result):
-                # `sort` and its kin also give indices, and `broadcast_tensors` its other operands.
-                if not any(each is operand for operand in operands):
-                    _follow(each, [bits for bits in sources if bits.dtype == each.dtype])
-        else:
-            _follow(first if name == "setitem" else result, sources)
+    elif name == "setitem":
+        _follow(first, _bits_among([value]))
+    elif isinstance(result, Tensor) and func not in _GETTERS:
+        _follow(result, _sources(func, args, kwargs))
+    elif isinstance(result, tuple) and not isinstance(result, torch.Size):
+        sources = _sources(func, args, kwargs)
+        # `sort` and its kin also give indices, and `broadcast_tensors` its other operands.
+        for each in filter(_may_be_weight, result):
+            if not any(each is operand for operand in args):
+                _follow(each, [bits for bits in sources if bits.dtype == each.dtype])
+    return result
+
+
+def _trace(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """A graph cannot follow an average. Raising makes torch.compile run that step eagerly."""
+    if any(each.is_floating_point() for each in _bits_among([*args, *kwargs.values()])):
+        raise RuntimeError(NO_AVERAGE)
+    plain = pytree.tree_map_only(StoredBits, lambda bits: bits.alias, (args, kwargs))
+    result = func(*plain[0], **plain[1])
+    is_write = result is None and len(args) > 1
+    gives_weight = is_write or any(map(_may_be_weight, pytree.tree_leaves(result)))
+    if gives_weight and _sources(func, args, kwargs):
+        raise RuntimeError(NO_AVERAGE)
     return result
 
 
@@ -233,14 +233,15 @@ def _bits_among(operands: list[Any]) -> list[Tensor]:
     return [each for items in lists for each in items if isinstance(each, Bits)]
 
 
-def _keeps_values(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the result comes from the stored integers, and not from what they stand for.
-
-    Operators are kernels, or steps of an exported program, and those decode what they read.
-    """
-    if func is Tensor.view:
-        return not any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
-    return not is_operator(func) and func not in _GIVE_PLAIN
+def _sources(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The `Bits` whose values the result is computed from, unless it can be no weight."""
+    operands = [*args, *[kwargs[key] for key in kwargs if key != "out"]]
+    is_decoded = func is Tensor.view and any(isinstance(each, torch.dtype) for each in operands)
+    is_checksum = func in (Tensor.sum, torch.sum) and len(operands) == 1 + ("dtype" in kwargs)
+    # Operators are kernels, or the steps of an exported program, and decode what they read.
+    if is_decoded or is_checksum or is_operator(func) or func in _GIVE_PLAIN:
+        return []
+    return _bits_among(operands[:1] if args and func in _READ_ONLY_FIRST else operands)
 
 
 def _may_be_weight(value: object) -> TypeGuard[Tensor]:
@@ -261,13 +262,10 @@ def _is_lossy(value: object, target: Tensor) -> bool:
 
     An average in integers is in int64, which is the dtype of their sum.
     """
-    if (
-        not isinstance(value, Tensor)
-        or target.dtype not in _INTEGERS
-        or value.dtype == target.dtype
-    ):
+    if not isinstance(value, Tensor) or value.dtype == target.dtype:
         return False
-    return value.is_floating_point() or (isinstance(value, Bits) and value.dtype == torch.int64)
+    is_sum = isinstance(value, Bits) and value.dtype == torch.int64
+    return target.dtype in _INTEGERS and (is_sum or value.is_floating_point())
 
 
 def _require_unchanged(bits: Tensor, average: Tensor) -> None:
