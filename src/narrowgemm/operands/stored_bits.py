@@ -178,7 +178,7 @@ def _run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return _run_on_lists(func, args, kwargs)
     first = args[0] if args else kwargs.get("input")
     if name in ("copy", "setitem"):
-        value = args[2] if name == "setitem" else (*args, kwargs.get("other"))[1]
+        value: Any = args[2] if name == "setitem" else (*args, kwargs.get("other"))[1]
         if _is_lossy(value, args[0]) and _bits_among([first, value]):
             _require_unchanged(args[0] if name == "copy" else args[0][args[1]], value)
             return first if name == "copy" else None
