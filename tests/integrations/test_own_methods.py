@@ -107,15 +107,22 @@ def test_counts_are_of_weights_and_the_footprint_is_of_bytes(kind, format, inclu
 
 def test_it_replaces_a_model_as_transformers_does_and_keeps_the_other_files(source):
     model = in_place(source)
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(copy.deepcopy(model), config)
-    adapted.save_pretrained(source)
-    others = {name: data for name, data in files_of(source).items() if name[0] in "at"}
-    assert {"adapter_model.safetensors", "tokenizer.json"} < others.keys()
+    others = {name: data for name, data in files_of(source).items() if name.startswith("tok")}
+    assert "tokenizer.json" in others
     model.save_pretrained(str(source), max_shard_size="20kB", safe_serialization=True)
     assert others.items() < files_of(source).items()
     assert len(list(source.glob("model-*"))) > 1 and not (source / "model.safetensors").exists()
-    assert torch.equal(logits(ng.from_pretrained(source)), logits(adapted))
+    assert torch.equal(logits(ng.from_pretrained(source)), logits(model))
+
+
+def test_it_is_not_saved_under_an_adapter_that_loaders_would_apply(source):
+    model = in_place(source)
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(copy.deepcopy(model), config).save_pretrained(source)
+    before = files_of(source)
+    with pytest.raises(FileExistsError, match=r"adapter_config\.json exists"):
+        model.save_pretrained(source)
+    assert files_of(source) == before
 
 
 def test_a_given_state_dict_is_what_is_saved(tmp_path):

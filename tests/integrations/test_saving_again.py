@@ -131,6 +131,23 @@ def test_draft_layers_survive_saving_over_the_source(drafted):
     assert {"mtp.fc", "draft.fc"} <= set(config_in(drafted)["quantization_config"]["ignore"])
 
 
+def test_draft_layers_survive_fine_tuning(drafted, tmp_path):
+    model = transformers.LlamaForCausalLM.from_pretrained(drafted)
+    for weight in model.parameters():
+        weight.data *= 1.02
+    ng.quantize_model(model)
+    ng.save_pretrained(model, tmp_path / "out")
+    assert torch.equal(stored(tmp_path / "out")["mtp.fc.weight"], stored(drafted)["mtp.fc.weight"])
+
+
+def test_draft_layers_that_are_nowhere_any_more_are_reported(drafted, tmp_path):
+    model = transformers.LlamaForCausalLM.from_pretrained(drafted)
+    model.config.num_nextn_predict_layers = 1
+    drafted.rename(tmp_path / "moved")
+    with pytest.warns(UserWarning, match="without the draft layers"):
+        ng.save_pretrained(model, tmp_path / "out")
+
+
 def test_another_models_draft_layers_are_not_taken(drafted, tmp_path):
     model = transformers.LlamaForCausalLM.from_pretrained(drafted)
     model.model.norm.weight.data += 1

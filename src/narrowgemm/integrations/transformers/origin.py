@@ -1,10 +1,10 @@
 """What a model's checkpoint holds and the model does not, found again when it is saved."""
 
 import contextlib
+import warnings
 from pathlib import Path
 
 import huggingface_hub
-import torch
 from transformers import PreTrainedModel
 
 from narrowgemm.checkpoint import hub
@@ -13,25 +13,27 @@ from narrowgemm.checkpoint.folders import CONFIG
 from narrowgemm.checkpoint.reader import Entry, Reader
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.checkpoint.side_files import copy_side_files
+from narrowgemm.conventions import DRAFT_LAYER_COUNTS
 from narrowgemm.integrations.transformers.carried import Carried, carried_by
 from narrowgemm.integrations.transformers.placement import place_entries
 from narrowgemm.integrations.transformers.skeleton import Skeleton
 
+# Norm-wise. Fine-tuning moves a model's vectors by far less, and another model's differ by more.
+_MOST_DRIFT = 0.1
+
 
 def carried_for(model: PreTrainedModel, skeleton: Skeleton) -> Carried | None:
     """transformers' own loader drops draft layers, so they are read from its folder again."""
-    if (carried := carried_by(model)) is not None:
+    if (carried := carried_by(model) or _read_again(model, skeleton)) is not None:
         return carried
-    with contextlib.suppress(CheckpointError):  # the folder has gone, or is not one that we read
-        if (folder := _source_folder(model.name_or_path or "")) is None:
-            return None
-        reader = Reader(folder)
-        if reader.config.entries.get("architectures") != [type(model).__name__] or reader.packed:
-            return None
-        placement = place_entries(reader, skeleton)
-        if _is_still_its_source(model, skeleton, placement.floats):
-            unused = {name: entry.read() for name, entry in placement.unused.items()}
-            return Carried(folder, None, unused, {}, {}, {}, None)
+    config = model.config.get_text_config()
+    if model.name_or_path and any(getattr(config, key, 0) for key in DRAFT_LAYER_COUNTS):
+        warnings.warn(
+            "the model is saved without the draft layers that its config declares: transformers "
+            f"did not load them, and {model.name_or_path} no longer holds this model in float. "
+            "narrowgemm.from_pretrained keeps them with the model",
+            stacklevel=4,
+        )
     return None
 
 
@@ -44,6 +46,20 @@ def copy_side_weights(carried: Carried, stage: Path) -> None:
 
     if (carried.source / CONFIG).exists():
         copy_side_files(carried.source, stage, carried.hub_name, is_wanted, carried.hub_options)
+
+
+def _read_again(model: PreTrainedModel, skeleton: Skeleton) -> Carried | None:
+    with contextlib.suppress(CheckpointError):  # the folder has gone, or is not one that we read
+        if (folder := _source_folder(model.name_or_path or "")) is None:
+            return None
+        reader = Reader(folder)
+        if reader.config.entries.get("architectures") != [type(model).__name__] or reader.packed:
+            return None
+        placement = place_entries(reader, skeleton)
+        if _is_still_its_source(model, skeleton, placement.floats):
+            unused = {name: entry.read() for name, entry in placement.unused.items()}
+            return Carried(folder, None, unused, {}, {}, {}, None)
+    return None
 
 
 def _source_folder(name: str) -> Path | None:
@@ -59,16 +75,19 @@ def _source_folder(name: str) -> Path | None:
 def _is_still_its_source(
     model: PreTrainedModel, skeleton: Skeleton, floats: dict[str, Entry]
 ) -> bool:
-    """Whether the folder still holds this model, whose draft layers would suit no other.
+    """Whether the folder still holds this model, or the one that it was fine-tuned from.
 
     It compares only the vectors, such as norms and biases, which are small and never packed.
     """
-    state = model.state_dict()
+    state, moved, size = model.state_dict(), 0.0, 0.0
     for name, entry in floats.items():
         held = state.get(skeleton.own_name(name)[0])
         is_vector = isinstance(entry, Stored) and len(entry.shape) == 1
         if not is_vector or held is None or held.shape != entry.shape:
             continue
-        if held.is_meta or not torch.equal(held.cpu(), entry.read().to(held.dtype)):  # type: ignore[arg-type]
+        if held.is_meta:
             return False
-    return True
+        stored = entry.read().double()  # type: ignore[union-attr]
+        moved += float((held.cpu().double() - stored).square().sum())
+        size += float(stored.square().sum())
+    return moved <= _MOST_DRIFT**2 * size

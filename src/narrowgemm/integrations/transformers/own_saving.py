@@ -15,6 +15,8 @@ from transformers import PreTrainedModel
 from narrowgemm.checkpoint.adapter_base import record_base
 from narrowgemm.checkpoint.contents import Loader
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
+from narrowgemm.checkpoint.folders import ADAPTER_CONFIG
+from narrowgemm.checkpoint.staging import resolve_output
 from narrowgemm.checkpoint.writer import SHARD_BYTES
 from narrowgemm.integrations.transformers import internals
 from narrowgemm.integrations.transformers.saving import write_model
@@ -43,6 +45,11 @@ def save(
     if not model.should_save_on_this_rank(given.get("is_main_process", True)):
         return None
     folder, state = given["save_directory"], given.get("state_dict")
+    if (adapter := resolve_output(folder) / ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"{adapter} exists, and loaders would apply that adapter to the model that is saved "
+            "beside it; choose another folder, or move the adapter away"
+        )
     saved = model if state is None else _holding(model, state)
     # Training must not stop at its first checkpoint because a server could not open that. The
     # folder is marked so that such a server refuses it.
@@ -53,7 +60,6 @@ def save(
         shard_bytes=internals.convert_file_size_to_int(given.get("max_shard_size", SHARD_BYTES)),
         share_scales=False,
         wanted=Loader.narrowgemm,
-        keeps_adapter=True,
     )
     if given.get("push_to_hub"):
         name = given.get("repo_id") or Path(os.path.abspath(folder)).name

@@ -4,7 +4,6 @@ import copy
 import functools
 import itertools
 import json
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ from narrowgemm.checkpoint.folders import GENERATION_CONFIG, Location
 from narrowgemm.checkpoint.kv_cache import converted_cache
 from narrowgemm.checkpoint.loaders import as_loader
 from narrowgemm.checkpoint.reader import layer_order
-from narrowgemm.checkpoint.staging import resolve_output
 from narrowgemm.checkpoint.writer import SHARD_BYTES, writing
 from narrowgemm.errors import wrong_type
 from narrowgemm.formats.format import Format
@@ -98,9 +96,7 @@ def write_model(
     shard_bytes: int,
     share_scales: bool,
     wanted: Loader | None,
-    keeps_adapter: bool = False,
 ) -> None:
-    """`save_pretrained`. With `keeps_adapter`, one that is in the folder stays, and must fit."""
     skeleton = Skeleton(type(model), model.config, wanted)
     packed = {
         name: module
@@ -137,8 +133,6 @@ def write_model(
         if model.is_remote_code():
             config: Any = writer.contents.config  # which gets the code's `auto_map`
             internals.custom_object_save(model, writer.stage, config)
-        for file in resolve_output(folder).glob("adapter_*.*") if keeps_adapter else ():
-            shutil.copyfile(file, writer.stage / file.name)
         writer.close_shards()
         writer.finish(SkeletonView(skeleton), wanted, own_scales if share_scales else None)
         check_loadable(writer.stage)
