@@ -6,6 +6,7 @@ import random
 import re
 import runpy
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -219,7 +220,8 @@ def test_matrices_that_are_read_in_pieces_are_whole(tmp_path, monkeypatch, piece
     stored = tensors_in(tmp_path / "weights")
     monkeypatch.setattr(streaming, "_PIECE_BYTES", piece_bytes)
     plain, transposed = (torch.zeros(size, device=device).bfloat16() for size in ((7, 9), (9, 7)))
-    streaming._fill([(plain, stored["b"]), (transposed.T, stored["c"])])
+    with ThreadPoolExecutor(3) as pool:
+        streaming._fill([(plain, stored["b"]), (transposed.T, stored["c"])], pool)
     assert torch.equal(plain.cpu(), tensors["b"]) and torch.equal(transposed.cpu(), tensors["c"].T)
 
 

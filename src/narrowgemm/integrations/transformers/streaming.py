@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ from narrowgemm.nn.fused import Matrix
 from narrowgemm.nn.options import Options
 
 _Parts = list[tuple[Stored, Role]]
-_PIECE_BYTES = 4 << 20
+_THREADS, _PIECE_BYTES = 14, 8 << 20  # the fastest of a sweep, on a host with 16 cores
 
 
 def open_streamed(
@@ -56,10 +56,10 @@ def open_streamed(
     placement = dataclasses.replace(placement, floats=floats, layers={name: [] for name in layers})
     with without_progress_bars():
         model = load_floats(Request(skeleton, reader), placement, Devices(torch.device("cpu")))[0]
-    stacks = _Stacks(device)
+    stacks, pool = _Stacks(device), ThreadPoolExecutor(min(_THREADS, torch.get_num_threads()))
     return model, {
         model.get_submodule(name): functools.partial(
-            _read_layer, skeleton.layers[name].matrices, parts, stacks
+            _read_layer, skeleton.layers[name].matrices, parts, stacks, pool
         )
         for name, parts in layers.items()
     }
@@ -83,7 +83,7 @@ class _Stacks:
 
 @contextlib.contextmanager
 def _read_layer(
-    matrices: tuple[Matrix, ...], parts: Mapping[int, _Parts], stacks: _Stacks
+    matrices: tuple[Matrix, ...], parts: Mapping[int, _Parts], stacks: _Stacks, pool: Executor
 ) -> Iterator[dict[str, Tensor]]:
     with contextlib.ExitStack() as lent:
         parameters, copies = {}, []
@@ -98,7 +98,7 @@ def _read_layer(
                 values = torch.empty(first.shape, dtype=first.dtype, device=stacks.device)
                 copies.append((values, first))
             parameters[matrix.name] = values
-        _fill(copies)
+        _fill(copies, pool)
         yield parameters
 
 
@@ -113,7 +113,7 @@ def _members(stack: Tensor, parts: _Parts) -> Iterator[tuple[Tensor, Stored]]:
             yield matrix.T if role.transposed else matrix, tensor.member(expert)
 
 
-def _fill(copies: Iterable[tuple[Tensor, Stored]]) -> None:
+def _fill(copies: Iterable[tuple[Tensor, Stored]], pool: Executor) -> None:
     """Writing text reads the whole model for every token, so this has to be quick.
 
     Several threads read a piece each. For a GPU they read into pinned memory, which torch reuses:
@@ -133,5 +133,4 @@ def _fill(copies: Iterable[tuple[Tensor, Stored]]) -> None:
         for first in range(0, len(destination), step):
             pieces.append(destination[first : first + step])
             sources.append(source.rows(first, len(pieces[-1])))
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(fill, pieces, sources))
+    list(pool.map(fill, pieces, sources))
