@@ -333,6 +333,14 @@ def test_a_code_that_is_nan(tmp_path, layout, sign):
     refusal(write_checkpoint(tmp_path, tensors, config), "'a.weight'", SINGLE, "NaN", "[2, 5]")
 
 
+def test_a_code_that_is_nan_is_not_written_either(tmp_path):
+    weight = ng.quantize(torch.randn(8, 32), "fp8_row")
+    weight.data.view(torch.uint8)[2, 5] = 0x7F
+    with pytest.raises(CheckpointError, match=r"a\.weight' cannot be saved: it is NaN .*\[2, 5\]"):
+        ng.checkpoint.save({"a.weight": weight}, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize("element", ["e4m3", "e5m2", "e2m1"])
 def test_the_bad_codes_are_those_that_decode_to_nan_or_inf(element):
     for byte in torch.arange(256, dtype=torch.uint8).split(1):

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from narrowgemm.checkpoint import compressed
 from narrowgemm.checkpoint.faults import CheckpointError
+from narrowgemm.checkpoint.packed import bad_codes
 from narrowgemm.checkpoint.schemes import Scheme
-from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, Format
+from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, Format, element_of
 from narrowgemm.nn.selection import shape_refusal
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale
 
@@ -29,6 +30,8 @@ def weight_parts(weight: ScaledTensor, scheme: Scheme) -> dict[str, Tensor]:
     format = weight.format
     if refusal := format_refusal(format) or shape_refusal(format, weight.shape):
         raise CheckpointError(refusal)
+    if fault := bad_codes(weight.data, element_of(format)):
+        raise CheckpointError(f"it is {fault}")
     data = weight.data.view(torch.float8_e4m3fn if format.element == "e4m3" else torch.uint8)
     scale, given = linear_scale(weight), weight.global_scale
     global_scale = _one_value(torch.ones(1) if given is None else given).to(scale.device)
