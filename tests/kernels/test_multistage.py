@@ -247,6 +247,18 @@ BUILDS = {
 
 
 @pytest.mark.parametrize(
+    ("arch", "kind", "experts", "block_m"),
+    [("sm_80", "fp6", 8, 64), ("sm_120", "wide scales", 0, 48), ("sm_100", "mxfp4", 0, 56)],
+)
+def test_tiles_at_the_limit_of_the_registers_do_not_spill(arch, kind, experts, block_m):
+    problem = problem_of(kind, experts=experts)
+    tiles = [tile for tile in menu_of(problem, ng.Target(arch)) if tile.block_m == block_m]
+    assert tiles
+    for tile in tiles:
+        assert " 0 bytes spill stores" in compiler.build(tile.variant([problem], arch, False)).log
+
+
+@pytest.mark.parametrize(
     ("arch", "kind"), [(arch, kind) for arch in BUILDS for kind in BUILDS[arch]]
 )
 def test_its_largest_tile_compiles_without_spills(arch, kind, tmp_path):

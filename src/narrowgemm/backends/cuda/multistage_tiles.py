@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from narrowgemm.backends.cuda.mma_cost import MmaWorkload, multistage_nanoseconds
+from narrowgemm.hardware.cards import B200
 from narrowgemm.hardware.target import Target, architecture_of
 from narrowgemm.kernels.cuda.main_loops import MainLoop, fp8_main_loop, rounding_main_loop
 from narrowgemm.kernels.cuda.multistage import MultistageTile
@@ -38,12 +39,27 @@ _MENU = (
     _Shape(64, 192, warps_n=4, warps_k=2),
     *(_Shape(m, 128, warps_n=4, warps_k=1, most_blocks_per_sm=3) for m in (16, 32)),
     *(_Shape(m, 128, warps_n=4, warps_k=1, most_blocks_per_sm=2) for m in (48, 64, 104)),
-    *(_Shape(m, 256, warps_n=8, warps_k=1) for m in (16, 48, 64, 80, 96, 104, 112)),
+    *(_Shape(m, 256, warps_n=8, warps_k=1) for m in (16, 40, 48, 64, 80, 96, 104, 112)),
 )
 _MOST_STAGES, _MOST_WIDTHS = 4, 5
 _MOST_PARTS = 8  # of a tile, where stream-K cuts all of them alike
 _REGISTERS_PER_SM, _MOST_REGISTERS = 65536, 255
 _REGISTERS_PER_WEIGHT_ROW = {4: 12, 6: 20, 8: 16}  # by its bits
+# Tiles of the dequantized loop that `_registers` admits, but that spill on some card, as
+# tools/find_spills.py shows. The keys are the weights' bits, and whether products are partial.
+_SPILLING = {
+    (8, False): {(48, 96, 256), (48, 128, 256), (64, 128, 256)},
+    (8, True): {(48, 128, 128)},
+}
+_SPILLING_WITH_EPILOGUE_OR_GROUPS = {
+    (4, True): {(48, 128, 128)},
+    (8, False): {(48, 64, 512)},
+    (8, True): {(48, 256, 128)},
+}
+_SPILLING_WITH_GROUPS = {
+    (4, False): {(40, 96, 512), (48, 48, 256), (48, 192, 256), (56, 96, 256), (56, 192, 256)},
+    (6, False): {(48, 64, 512), (48, 128, 256), (64, 128, 128)},
+}
 
 
 def usual_loop(problem: Problem, target: Target) -> MainLoop:
@@ -134,15 +150,30 @@ def _fitted(shape: _Shape, work: MmaWorkload) -> MultistageTile | None:
         per_sm // (tile.shared_bytes(operands) + work.reserved_shared_bytes),
         _REGISTERS_PER_SM // (32 * tile.warps * registers),
     )
-    if not blocks or registers > _MOST_REGISTERS:
+    if not blocks or registers > _MOST_REGISTERS or _spills(tile, work):
         return _fitted(shape._replace(most_steps=1), work) if shape.most_steps > 1 else None
     room = per_sm // blocks - work.reserved_shared_bytes - operands.table_bytes
     stages = min(_MOST_STAGES, room // tile.stage(operands).stage_bytes)
     return replace(tile, stages=stages, blocks_per_sm=blocks)
 
 
+def _spills(tile: MultistageTile, work: MmaWorkload) -> bool:
+    if tile.loop is not MainLoop.dequantized:
+        return False
+    kind = work.operands.weight_bits, work.has_partial_products
+    sides = tile.block_m, tile.block_n, tile.block_k
+    if work.card.name == B200.name and work.has_e8m0_scales and sides == (56, 96, 256):
+        return True  # on no other card, where it is the best tile for about 100 tokens
+    tables = [_SPILLING]
+    if work.has_groups or not work.has_plain_epilogue:
+        tables.append(_SPILLING_WITH_EPILOGUE_OR_GROUPS)
+    if work.has_groups:
+        tables.append(_SPILLING_WITH_GROUPS)
+    return any(sides in table.get(kind, ()) for table in tables)
+
+
 def _registers(shape: _Shape, work: MmaWorkload) -> int:
-    """With which a thread does not spill. The figures come from compiling the menu."""
+    """What a thread needs, to within a few. The figures come from compiling the menu."""
     weight_rows, token_rows = shape.block_n // shape.warps_n // 8, shape.block_m // 8
     accumulators = 2 * weight_rows * token_rows * (2 if work.has_partial_products else 1)
     is_fp4 = work.operands.weight_bits == 4
