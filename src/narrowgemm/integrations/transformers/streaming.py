@@ -86,7 +86,8 @@ def _read_layer(
     matrices: tuple[Matrix, ...], parts: Mapping[int, _Parts], stacks: _Stacks, pool: Executor
 ) -> Iterator[dict[str, Tensor]]:
     with contextlib.ExitStack() as lent:
-        parameters, copies = {}, []
+        parameters = {}
+        copies: list[tuple[Tensor, Stored]] = []
         for index, matrix in enumerate(matrices):
             first = parts[index][0][0]
             if matrix.weight.ndim > 2:
