@@ -29,24 +29,6 @@ DEVICE float add_bias(const Arguments& args, const WorkTile& tile, int b_row, fl
   else return value + load_float<EPILOGUE.bias_type>(args.bias.at(tile.group, 0), b_row);
 }
 
-// Under MAY_OVERFLOW, replaces each values[i] that is not finite by `recompute(i, values[i])`.
-//
-// The loop is rolled, so that there is one copy of the slow code. Registers cannot be indexed at
-// run time, so each iteration takes values[0] and rotates the vector by one.
-template <int COUNT, class Recompute>
-DEVICE void recompute_overflows(float (&values)[COUNT], Recompute recompute) {
-  if constexpr (MAY_OVERFLOW) {
-    float nan_if_any = 0.f;  // Inf x 0 is NaN
-    FOR_UNROLLED (const float value : values) nan_if_any = fmaf(value, 0.f, nan_if_any);
-    if (nan_if_any == 0.f) return;
-    FOR_ROLLED (int i = 0; i < COUNT; ++i) {
-      const float value = is_finite(values[0]) ? values[0] : recompute(i, values[0]);
-      FOR_UNROLLED (int j = 1; j < COUNT; ++j) values[j - 1] = values[j];
-      values[COUNT - 1] = value;
-    }
-  }
-}
-
 // One for each tile. `token` and `column` are in the result, counted from the tile's corner.
 class Epilogue {
  public:
@@ -116,16 +98,29 @@ class Epilogue {
                           (PROBLEM.layout == Layout::k_grouped && tile.k_begin >= tile.k_end);
     FOR_UNROLLED (int i = 0; i < VECTOR; ++i)
       values[i] = is_empty ? 0.f : rescaler.apply(args, tile, a_row, first_b_row + i, values[i]);
-    recompute_overflows(values, [&](int i, float value) {
-      const int b_row = first_b_row + i;
-      return b_row < args.n ? rescaler.recompute(args, tile, a_row, b_row, value) : value;
-    });
+    if constexpr (MAY_OVERFLOW) recompute_overflows(args, tile, a_row, first_b_row, values);
     FOR_UNROLLED (int i = 0; i < VECTOR; ++i) {
       const int b_row = min(first_b_row + i, args.n - 1);
       if constexpr (EPILOGUE.c_type != Type::none)
         values[i] +=
             beta * load_float<EPILOGUE.c_type>(args.c.at(tile.group, tile.out_row + token), b_row);
       values[i] = add_bias(args, tile, b_row, values[i]);
+    }
+  }
+
+  // The loop is rolled, so that there is one copy of the slow code. Registers cannot be indexed at
+  // run time, so each iteration takes values[0] and rotates the vector by one.
+  DEVICE void recompute_overflows(const Arguments& args, const WorkTile& tile, int a_row,
+                                  int first_b_row, float (&values)[VECTOR]) const {
+    float nan_if_any = 0.f;  // Inf x 0 is NaN
+    FOR_UNROLLED (const float value : values) nan_if_any = fmaf(value, 0.f, nan_if_any);
+    if (nan_if_any == 0.f) return;
+    FOR_ROLLED (int b_row = first_b_row; b_row < first_b_row + VECTOR; ++b_row) {
+      float value = values[0];
+      if (!is_finite(value) && b_row < args.n)
+        value = rescaler.recompute(args, tile, a_row, b_row, value);
+      FOR_UNROLLED (int i = 1; i < VECTOR; ++i) values[i - 1] = values[i];
+      values[VECTOR - 1] = value;
     }
   }
 

@@ -6,6 +6,18 @@
 constexpr bool STORES_DIRECTLY = HAS_SMALL_GROUPS && HAS_16_BIT_RESULT && !TOKENS_ARE_WGMMA_ROWS &&
                                  (!GATED || GATES_IN_REGISTERS);
 
+// Recomputes those of two tokens' values, in the order of the accumulators, that are not finite.
+// The loop is rolled, and rotates them, as in `Epilogue::recompute_overflows`.
+DEVICE void recompute_four(const Arguments& args, const WorkTile& tile, const Rescaler& rescaler,
+                           const int (&a_rows)[2], const int (&b_rows)[2], float (&values)[4]) {
+  FOR_ROLLED (int i = 0; i < 4; ++i) {
+    const int a_row = i % 2 ? a_rows[1] : a_rows[0], b_row = i / 2 ? b_rows[1] : b_rows[0];
+    float value = values[0];
+    if (!is_finite(value)) value = rescaler.recompute(args, tile, a_row, b_row, value);
+    values[0] = values[1], values[1] = values[2], values[2] = values[3], values[3] = value;
+  }
+}
+
 template <Type TYPE = OUT.data>
 DEVICE void store_directly(const Arguments& args, const WorkTile& tile, const Rescaler& rescaler,
                            const Accumulators& acc) {
@@ -17,19 +29,18 @@ DEVICE void store_directly(const Arguments& args, const WorkTile& tile, const Re
     if (accumulator_offset(first).m >= rows) break;
     const int m = accumulator_coordinates(first).m;
     int a_rows[2];  // or -1, where the product is zero
-    float values[4];
+    float values[4], nan_if_any = 0.f;
     FOR_UNROLLED (int i = 0; i < 2; ++i) {
       a_rows[i] = m + i < tile.live_rows ? a_row_of(args, tile.out_row + m + i) : -1;
       FOR_UNROLLED (int r = 0; r < 2; ++r) {
         float& value = values[2 * r + i] = 0.f;
         if (a_rows[i] >= 0)
           value = rescaler.apply(args, tile, a_rows[i], b_rows[r], acc[first + 2 * r + i]);
+        nan_if_any = fmaf(value, 0.f, nan_if_any);
       }
     }
-    recompute_overflows(values, [&](int i, float value) {
-      const int a_row = i % 2 ? a_rows[1] : a_rows[0], b_row = i / 2 ? b_rows[1] : b_rows[0];
-      return rescaler.recompute(args, tile, a_row, b_row, value);
-    });
+    if (MAY_OVERFLOW && nan_if_any != 0.f)
+      recompute_four(args, tile, rescaler, a_rows, b_rows, values);
     FOR_UNROLLED (int i = 0; i < 2; ++i) {
       if (m + i >= rows) break;
       u32 pair = 0;
