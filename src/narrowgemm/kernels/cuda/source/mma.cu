@@ -288,11 +288,13 @@ DEVICE void prefetch_weights(const Arguments& args, const WorkTile& tile) {
 DEVICE void run_block(const Arguments& args) {
   __shared__ __align__(16) float partials[MMA.warps][BLOCK_M][ACCUMULATOR_PITCH];
   WorkTile tile;
-  const auto prefetch = [&] {
-    if constexpr (MMA.prefetching_blocks > 0)
-      if (blockIdx.x < MMA.prefetching_blocks) prefetch_weights(args, tile);
-  };
-  if (!find_only_tile<MMA.dependent_launch>(args, tile, prefetch)) return;
+  if constexpr (MMA.prefetching_blocks > 0) {
+    if (!find_only_tile<false>(args, tile)) return;
+    if (blockIdx.x < MMA.prefetching_blocks) prefetch_weights(args, tile);
+    wait_for_previous_kernel();
+  } else if (!find_only_tile<MMA.dependent_launch>(args, tile)) {
+    return;
+  }
   const Epilogue epilogue(args, tile);
   if (tile.live_rows) {
     const int warp = threadIdx.x / 32, quad = threadIdx.x % 32 / 4, in_quad = threadIdx.x % 4;

@@ -40,7 +40,7 @@ class Tasks {
   DEVICE bool find_first(Task& task) {
     task.k_begin = 0, task.k_end = args.k;
     if constexpr (!MULTISTAGE.stream_k)
-      return find_only_tile<MULTISTAGE.dependent_launch>(args, task.tile, [] {});
+      return find_only_tile<MULTISTAGE.dependent_launch>(args, task.tile);
     if constexpr (MULTISTAGE.dependent_launch) wait_for_previous_kernel();
     return find_next(task);
   }

@@ -248,12 +248,12 @@ class Scheduler {
 
 // For a kernel that has a block for each tile. Under DEPENDENT_LAUNCH, it also waits for the
 // previous kernel, which may still be writing the groups' sizes. A dense product has none, so it
-// finds its tile and calls `prefetch` before it waits.
-template <bool DEPENDENT_LAUNCH, class Prefetch>
-DEVICE bool find_only_tile(const Arguments& args, WorkTile& tile, Prefetch prefetch) {
+// can wait later.
+template <bool DEPENDENT_LAUNCH>
+DEVICE bool find_only_tile(const Arguments& args, WorkTile& tile) {
   constexpr bool HAS_GROUPS = PROBLEM.layout != Layout::dense;
   if constexpr (DEPENDENT_LAUNCH && HAS_GROUPS) wait_for_previous_kernel();
   if (!Scheduler().find(args, blockIdx.x, 0, tile)) return false;
-  if constexpr (DEPENDENT_LAUNCH && !HAS_GROUPS) prefetch(), wait_for_previous_kernel();
+  if constexpr (DEPENDENT_LAUNCH && !HAS_GROUPS) wait_for_previous_kernel();
   return true;
 }
