@@ -59,6 +59,8 @@ DEVICE u32 look_up_fp4(u32 word, int half, uint2 table, u32 sixteen = 16) {
   return permute_bytes(table.x, table.y, (word & 0x77777777) >> 16 * half) ^ signs & 0x80808080;
 }
 
+constexpr u32 HEADROOM = MATH.main_loop == MainLoop::rounded ? 2 : 0;  // see RowReferences
+
 // The references of a thread's two rows of weights. Each is a power of two from that of its row's
 // largest scale so far to `headroom` binades above. It only grows, and with room seldom does. But
 // small weights then lose that many binades, which the rebased loop's bound does not allow.

@@ -45,8 +45,6 @@ struct Spans {
   }
 };
 
-constexpr u32 HEADROOM = 2;  // see RowReferences
-
 // A step takes the tensor cores half as long as in the dequantized loop, which is too short to hide
 // much. So each step's spans are loaded a step ahead, and a warpgroup waits for all its wgmma only
 // to promote, or if a reference has risen. A wait for a barrier also waits for the loads before it,
