@@ -162,8 +162,9 @@ def _spills(tile: MultistageTile, work: MmaWorkload) -> bool:
         return False
     kind = work.operands.weight_bits, work.has_partial_products
     sides = tile.block_m, tile.block_n, tile.block_k
+    # This tile spills only on a B200, and other cards need it for about 100 tokens.
     if work.card.name == B200.name and work.has_e8m0_scales and sides == (56, 96, 256):
-        return True  # on no other card, where it is the best tile for about 100 tokens
+        return True
     tables = [_SPILLING]
     if work.has_groups or not work.has_plain_epilogue:
         tables.append(_SPILLING_WITH_EPILOGUE_OR_GROUPS)

@@ -104,7 +104,7 @@ def _read_layer(
 
 
 def _members(stack: Tensor, parts: _Parts) -> Iterator[tuple[Tensor, Stored]]:
-    """Each stored matrix, after its place in a `stack` that has K last."""
+    """Pairs of a view into `stack`, which has K last, and the stored matrix that fills it."""
     for tensor, role in parts:
         if role.member and role.stack:
             rows = role.stack.rows(role.member.projection, stack.shape[1])
