@@ -2,8 +2,8 @@
 // kernel that multiplies on 16-bit tensor cores is built from these functions.
 //
 // Most cards cannot convert these formats. So a code's bits are shifted to where a 16-bit float
-// reads them as the same number times a fixed power of two, subnormals included. For E2M1, `s ee
-// m`:
+// reads them as the same number times a fixed power of two, subnormals included. E2M1's bits,
+// `s ee m`, become:
 //
 //   bf16   s000000e em000000   value x 2^-126
 //   fp16   s000eem0 00000000   value x 2^-14

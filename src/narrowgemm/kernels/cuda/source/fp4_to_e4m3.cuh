@@ -62,7 +62,7 @@ DEVICE u32 look_up_fp4(u32 word, int half, uint2 table, u32 sixteen = 16) {
 constexpr u32 HEADROOM = MATH.main_loop == MainLoop::rounded ? 2 : 0;  // see RowReferences
 
 // The references of a thread's two rows of weights. Each is a power of two from that of its row's
-// largest scale so far to `headroom` binades above. It only grows, and with room seldom does. But
+// largest scale so far to HEADROOM binades above. It only grows, and with room seldom does. But
 // small weights then lose that many binades, which the rebased loop's bound does not allow.
 //
 // A lane passes the scales of a "span" of 32 weights in the low bytes of a word: one E8M0, or two
@@ -70,12 +70,12 @@ constexpr u32 HEADROOM = MATH.main_loop == MainLoop::rounded ? 2 : 0;  // see Ro
 class RowReferences {
  public:
   // Takes in two more spans of each row. `ratio` then says how the references changed.
-  DEVICE void raise(const u32 (&scales)[2][2], u32 headroom) {
+  DEVICE void raise(const u32 (&scales)[2][2]) {
     u32 largest = largest_in_lane(scales);
     FOR_UNROLLED (int lanes = 1; lanes < 4; lanes *= 2)
       largest = __vmaxu2(largest, __shfl_xor_sync(WHOLE_WARP, largest, lanes));
     // E8M0 ends at 254, and 255 is its NaN.
-    const u32 wanted = __vmaxu2(largest, __vminu2(largest + headroom * BOTH, 254 * BOTH));
+    const u32 wanted = __vmaxu2(largest, __vminu2(largest + HEADROOM * BOTH, 254 * BOTH));
     previous = exponents, exponents = __vmaxu2(exponents, wanted);
   }
 

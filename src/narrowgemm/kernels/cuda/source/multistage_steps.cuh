@@ -258,7 +258,7 @@ struct ConvertedStep {
     RowReferences references[WEIGHT_ROWS / 2];
     FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; ++r) scales[r] = reader.byte_scales(r);
     FOR_UNROLLED (int r = 0; r < WEIGHT_ROWS; r += 2)
-      references[r / 2].raise({{scales[r], 0}, {scales[r + 1], 0}}, HEADROOM);
+      references[r / 2].raise({{scales[r], 0}, {scales[r + 1], 0}});
     const auto codes = [&](int r, int half) {
       return convert(reader, r, half, references[r / 2].table(r % 2, scales[r], half));
     };

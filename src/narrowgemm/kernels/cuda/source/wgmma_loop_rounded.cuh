@@ -63,7 +63,7 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
   Spans spans;
   weights.wait_until_full();
   load_scales(scales, rows, weights.stage);
-  references.raise(scales, HEADROOM);
+  references.raise(scales);
   spans.load(rows, scales, references, weights.stage, 0);
 
   const u32 sixteen = warp_uniform(16 + opaque_false(args));
@@ -91,7 +91,7 @@ DEVICE void main_loop(Accumulators& acc, OperandPipelines& pipelines, const Argu
     if (--k_blocks) weights.wait_until_full(), load_scales(scales, rows, weights.stage);
     spans.decode(fragments[1], sixteen);
     const bool rises = references.would_rise_in_warp(scales);
-    if (rises) references.raise(scales, HEADROOM);
+    if (rises) references.raise(scales);
     if (k_blocks) spans.load(rows, scales, references, weights.stage, 0);
     multiply(1, true);
     if (!k_blocks) break;
