@@ -10,6 +10,7 @@ from narrowgemm.errors import require_tensor
 from narrowgemm.formats.elements import WIDE_DTYPES, ceil_div
 from narrowgemm.formats.format import NVFP4
 from narrowgemm.formats.layouts import padded_grid
+from narrowgemm.formats.readable import check_if_exporting
 from narrowgemm.formats.rules import FLOAT_MAX
 from narrowgemm.operands.call import check_wide
 from narrowgemm.operands.epilogue import Epilogue, check_scale_number
@@ -173,6 +174,7 @@ def _offsets(argument: str, offsets: Tensor, count: int, device: torch.device) -
         )
     if offsets.device != device:
         raise ValueError(f"{argument} is on {offsets.device}; expected {device}, like the data")
+    check_if_exporting(offsets)
     return offsets[:count]
 
 
@@ -183,5 +185,6 @@ def _inverse(encode_scale: Tensor | float, device: torch.device) -> Tensor:
     require_tensor("encode_scale", encode_scale, WIDE_DTYPES, "a number or a tensor")
     if encode_scale.device != device:
         raise ValueError(f"encode_scale is on {encode_scale.device}; expected {device}, like x")
+    check_if_exporting(encode_scale)
     # In float64, since the fp32 division that Inductor emits for GPUs is not correctly rounded.
     return encode_scale.detach().double().reciprocal().float().clamp(max=FLOAT_MAX)

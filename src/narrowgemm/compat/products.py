@@ -8,9 +8,10 @@ from torch import Tensor
 from narrowgemm.compat import scales
 from narrowgemm.compat.scaling_types import FP4, TorchOperand, has_shape, shape_of
 from narrowgemm.enums import GroupAxis
-from narrowgemm.errors import require_tensor, wrong_dtype, wrong_type
+from narrowgemm.errors import require_bool, require_tensor, wrong_dtype, wrong_type
 from narrowgemm.formats.codec import saturating_cast
 from narrowgemm.formats.elements import FLOAT8_ELEMENTS, PLAIN_DTYPES, WIDE_DTYPES
+from narrowgemm.formats.readable import check_if_exporting
 from narrowgemm.operands.call import check_wide
 from narrowgemm.operands.epilogue import Epilogue
 from narrowgemm.operands.groups import Groups, check_indices, spans
@@ -83,7 +84,7 @@ def result_dtype(
 
 
 def check_operands(a: TorchOperand, b: TorchOperand, **others: Tensor | None) -> None:
-    """The two agree on K, and every tensor is on one device."""
+    """The two agree on K, and every tensor is on one device, with all its memory."""
     if shape_of(a)[-1] != shape_of(b)[-1]:
         raise ValueError(
             f"{a.name} has shape {tuple(a.data.shape)} and {b.name} has shape "
@@ -99,14 +100,14 @@ def check_operands(a: TorchOperand, b: TorchOperand, **others: Tensor | None) ->
     for name, tensor in named:
         if tensor is not None and tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device}; expected {device}, like {a.name}")
+    check_if_exporting(a.data, *(tensor for _, tensor in named if tensor is not None))
 
 
 def check_options(
     a: TorchOperand, b: TorchOperand, use_fast_accum: bool, contraction_dim: Sequence[int] = ()
 ) -> None:
     """Checks two options that change no result: every kernel here promotes its FP8 accumulator."""
-    if not isinstance(use_fast_accum, bool):
-        raise wrong_type("use_fast_accum", use_fast_accum, "a bool")
+    require_bool("use_fast_accum", use_fast_accum)
     if not isinstance(contraction_dim, list | tuple):
         raise wrong_type("contraction_dim", contraction_dim, "a list or a tuple")
     if not contraction_dim:
