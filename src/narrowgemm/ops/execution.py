@@ -16,11 +16,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from narrowgemm.backends.base import Launch
 from narrowgemm.errors import bytes_spanned, has_memory
 from narrowgemm.hardware.target import Target
 from narrowgemm.kernels.addresses import LinearLaunch
+from narrowgemm.operands.aliasing import apartness_test, check_aliasing
 from narrowgemm.operands.cache_key import key_and_tensors
 from narrowgemm.operands.call import Call, check, check_list, with_out
 from narrowgemm.operands.epilogue import NO_EPILOGUE
@@ -110,9 +112,11 @@ def run_directly(call: Call, source: Tensor | None, recorder: Recorder) -> Opera
     launch, fresh = prepared.launch, prepared.output.fresh
     run = prepared.run
     launch_at = None
-    is_bare = call.epilogue is NO_EPILOGUE and call.out is None and source is None
-    if is_bare and isinstance(launch, LinearLaunch):
-        run, launch_at = functools.partial(_run_at_addresses, launch.at, fresh), launch.at
+    if call.epilogue is NO_EPILOGUE and source is None and isinstance(launch, LinearLaunch):
+        if call.out is None:
+            run, launch_at = functools.partial(_run_at_addresses, launch.at, fresh), launch.at
+        elif prepared.output.in_place:
+            run = functools.partial(_run_into_out, launch.at, apartness_test(tensors))
     if needs_gradient:
         recording = recorder(call, tensors, source, run)
         if recording is None:
@@ -137,6 +141,19 @@ def _run_at_addresses(
     """Skips building a second `Call` to hold `out`."""
     out = fresh()
     launch_at([*map(_address, tensors), _address(out)])
+    return out
+
+
+def _run_into_out(
+    launch_at: Callable[[Sequence[int]], None],
+    out_is_apart: Callable[[Sequence[Tensor]], bool],
+    call: Call,
+    tensors: Sequence[Tensor],
+) -> Tensor:
+    if not out_is_apart(tensors):
+        check_aliasing([call])
+    launch_at([*map(_address, tensors)])
+    increment_version(out := tensors[-1])
     return out
 
 

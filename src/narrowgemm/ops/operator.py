@@ -30,6 +30,7 @@ class Operator:
         run: computes the results from plain tensors.
         allocate: returns what `run` would, unfilled, for tracers.
         derivative: the backward pass. Without one, asking for a gradient raises.
+        shortcut: a faster `run` that checks its tensors' memory itself, or else returns None.
     """
 
     def __init__(
@@ -38,13 +39,16 @@ class Operator:
         run: Callable[..., Sequence[Operand]],
         allocate: Callable[..., Sequence[Operand]],
         derivative: autograd.Derivative | None = None,
+        shortcut: Callable[..., Sequence[Operand] | None] = lambda *arguments: None,
     ) -> None:
         self._run, self._derivative = run, derivative
 
         def kernel(spec: str, tensors: Any, floats: Any, ints: Any) -> list[Tensor]:
             arguments = unflatten(spec, tensors, floats, ints)
-            self._require_memory(arguments, tensors)
-            return _as_tensors(run(*arguments))
+            if (results := shortcut(*arguments)) is None:
+                self._require_memory(arguments, tensors)
+                results = run(*arguments)
+            return _as_tensors(results)
 
         def fake_kernel(spec: str, tensors: Any, floats: Any, ints: Any) -> list[Tensor]:
             return _as_tensors(allocate(*unflatten(spec, tensors, floats, ints)))

@@ -137,6 +137,14 @@ def _run(
     return execution.run_list(calls) if form == "list" else [execution.run(calls[0])]
 
 
+def _run_as_eager(calls: Sequence[Call], form: str, *others: Tensor | None) -> list[Operand] | None:
+    """Lets a compiled graph use the guarded plans. Its gradients are the dispatcher's to record."""
+    if form == "list" or others:
+        return None
+    result = execution.run_directly(calls[0], None, recorder=lambda *_: None)
+    return None if result is None else [result]
+
+
 def _allocate(
     calls: Sequence[Call], form: str, source: Tensor | None = None, *out: Tensor
 ) -> list[Operand]:
@@ -155,4 +163,4 @@ def _unfilled(call: Call, result: Result) -> Operand:
     return quantize.allocate(plain, format, global_scale, layout, planning.row_groups_of(call))
 
 
-_GEMM = Operator("gemm", _run, _allocate, gradients.DERIVATIVE)
+_GEMM = Operator("gemm", _run, _allocate, gradients.DERIVATIVE, shortcut=_run_as_eager)
