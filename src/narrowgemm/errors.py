@@ -75,6 +75,11 @@ def _suggestion(value: object, choices: Collection[object]) -> str:
     return f". Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
+def require_bool(argument: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise wrong_type(argument, value, "a bool")
+
+
 def require_tensor(
     argument: str, value: object, dtypes: Collection[torch.dtype] = (), expected: str = "a tensor"
 ) -> torch.Tensor:

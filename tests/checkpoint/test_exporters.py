@@ -241,6 +241,10 @@ LAYOUTS = {
 }
 
 
+# compressed-tensors cannot describe the first one's, and servers cannot run the others'.
+WITH_UNSAVABLE_INPUTS = {"NVFP4 in groups of 32", "torchao NVFP4", "torchao by name"}
+
+
 def one_layer(folder, config, encode):
     expected = {f"{EXPERT}.weight": uneven(144, 192)}
     return write_checkpoint(folder, encoded(expected, {"": encode}), config), expected
@@ -258,8 +262,17 @@ def test_a_layout_gives_its_values_formats_and_input_scale(tmp_path, layout):
         with pytest.raises(CheckpointError, match="no layout for mxfp6_e3m2"):
             ng.checkpoint.save(loaded, tmp_path / "again")
         return
-    ng.checkpoint.save(loaded, tmp_path / "again")
-    again = load(tmp_path / "again")[f"{EXPERT}.weight"].dequantize()
+    if layout in WITH_UNSAVABLE_INPUTS:
+        with pytest.raises(CheckpointError, match="activations=False"):
+            ng.checkpoint.save(loaded, tmp_path / "again")
+        ng.checkpoint.save(loaded, tmp_path / "again", activations=False)
+        inputs = None, None
+    else:
+        ng.checkpoint.save(loaded, tmp_path / "again")
+        inputs = weight.read_inputs()
+    (saved,) = Reader(tmp_path / "again").packed.values()
+    assert saved.read_inputs() == inputs
+    again = saved.read().dequantize()
     # A global scale is saved as its reciprocal, which may move it by one unit in the last place.
     torch.testing.assert_close(again, expected[f"{EXPERT}.weight"], rtol=2**-21, atol=0)
 

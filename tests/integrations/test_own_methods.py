@@ -178,6 +178,15 @@ def test_it_can_be_pushed_to_the_hub(monkeypatch, tmp_path):
     assert files_of(tmp_path / "own") == files_of(tmp_path / "ours")
 
 
+def test_a_pushed_adapter_holds_the_record_of_its_packed_base(source, monkeypatch, tmp_path):
+    model, out = by_config(source), tmp_path / "out"
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    with serving(monkeypatch, tmp_path) as hub:
+        model.save_pretrained(out, push_to_hub=True, repo_id="owner/adapter", token=TOKEN)
+        for files in (hub.files("owner/adapter"), files_of(out)):
+            assert b"narrowgemm_packed_layers" in files["adapter_model.safetensors"]
+
+
 def test_it_holds_if_transformers_is_imported_afterwards(tmp_path):
     code = f"""
 import sys, narrowgemm as ng

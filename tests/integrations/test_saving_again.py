@@ -140,12 +140,29 @@ def test_draft_layers_survive_fine_tuning(drafted, tmp_path):
     assert torch.equal(stored(tmp_path / "out")["mtp.fc.weight"], stored(drafted)["mtp.fc.weight"])
 
 
-def test_draft_layers_that_are_nowhere_any_more_are_reported(drafted, tmp_path):
-    model = transformers.LlamaForCausalLM.from_pretrained(drafted)
+def test_draft_layers_that_are_nowhere_any_more_stop_a_save(drafted, tmp_path):
+    model, other = (transformers.LlamaForCausalLM.from_pretrained(drafted) for _ in range(2))
     model.config.num_nextn_predict_layers = 1
     drafted.rename(tmp_path / "moved")
-    with pytest.warns(UserWarning, match="without the draft layers"):
+    with pytest.raises(ng.checkpoint.CheckpointError, match="num_nextn_predict_layers to 0"):
         ng.save_pretrained(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    model.name_or_path = str(tmp_path / "moved")
+    ng.save_pretrained(model, tmp_path / "out")
+    assert "mtp.fc.weight" in stored(tmp_path / "out")
+    other.config.num_nextn_predict_layers = 0
+    ng.save_pretrained(other, tmp_path / "without")
+    assert "mtp.fc.weight" not in stored(tmp_path / "without")
+
+
+def test_draft_layers_outlast_their_folder_once_they_are_saved(drafted):
+    expected = stored(drafted)["mtp.fc.weight"].clone()
+    model = transformers.LlamaForCausalLM.from_pretrained(drafted)
+    model.config.num_nextn_predict_layers = 1
+    ng.quantize_model(model)
+    for _ in range(2):
+        ng.save_pretrained(model, drafted, overwrite=True)
+        assert torch.equal(stored(drafted)["mtp.fc.weight"], expected)
 
 
 def test_another_models_draft_layers_are_not_taken(drafted, tmp_path):
@@ -182,6 +199,45 @@ def test_nvfp4_activations_are_saved_uncalibrated_only_for_a_loader_that_needs_n
         "vllm",
         "sglang",
     ]
+
+
+def by_model(source, folder, **options):
+    ng.save_pretrained(ng.from_pretrained(source), folder, **options)
+
+
+def by_dict(source, folder, **options):
+    ng.checkpoint.save(ng.checkpoint.load(source), folder, config=config_in(source), **options)
+
+
+def declared_inputs(folder):
+    groups = config_in(folder)["quantization_config"]["config_groups"].values()
+    return [group["input_activations"] for group in groups if group.get("input_activations")]
+
+
+@pytest.mark.parametrize("save_again", [by_model, by_dict])
+def test_uncalibrated_inputs_are_dropped_only_on_request(tmp_path, save_again):
+    model, source = tiny_model("llama"), tmp_path / "in"
+    ng.quantize_model(model, "nvfp4", "nvfp4")
+    ng.save_pretrained(model, source, loader="narrowgemm")
+    with pytest.raises(ng.checkpoint.CheckpointError, match="activations=False"):
+        save_again(source, tmp_path / "kept")
+    save_again(source, tmp_path / "kept", loader="narrowgemm")
+    kept = ng.from_pretrained(tmp_path / "kept", activations=True)
+    assert torch.equal(logits(kept), logits(model))
+    save_again(source, tmp_path / "weights", activations=False, loader="vllm")
+    assert declared_inputs(source) and not declared_inputs(tmp_path / "weights")
+
+
+@pytest.mark.parametrize("save_again", [by_model, by_dict])
+def test_a_calibrated_checkpoint_can_be_saved_weight_only(tmp_path, save_again):
+    source, out = calibrated(tmp_path / "in", "qwen3_moe"), tmp_path / "out"
+    with pytest.raises(TypeError, match="activations"):
+        save_again(source, out, activations="nvfp4")
+    save_again(source, out, activations=False)
+    assert not declared_inputs(out) and not any(
+        "input_" in name for name in stored(out) if "norm" not in name
+    )
+    assert torch.equal(logits(ng.from_pretrained(out)), logits(ng.from_pretrained(source)))
 
 
 def test_scales_that_were_left_unshared_by_accident_stop_a_save(tmp_path):

@@ -59,9 +59,9 @@ def judge(
             )
         raise CheckpointError(
             "nvfp4 activations need calibration: vLLM and SGLang take a global scale for each "
-            f"layer's input from the checkpoint, and {advice}. Or leave the activations out, or "
-            "name a loader that finds those scales as it runs, with --for narrowgemm or "
-            "loader='narrowgemm'"
+            f"layer's input from the checkpoint, and {advice}. Or save the weights alone, without "
+            "--activations or with activations=False. Or name a loader that finds those scales as "
+            "it runs, with --for narrowgemm or loader='narrowgemm'"
         )
     hazards = Hazards(unshared, view.split_layers(contents), view.packed_tables(contents))
     verdicts = {

@@ -12,7 +12,7 @@ from narrowgemm.checkpoint.schemes import Scheme
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.formats.codec import scale_values
 from narrowgemm.formats.elements import ELEMENTS, Element, Specials
-from narrowgemm.formats.format import NVFP4, block_sides, element_of
+from narrowgemm.formats.format import NVFP4, Format, block_sides, element_of
 from narrowgemm.formats.layouts import unswizzle
 from narrowgemm.operands.scaled_tensor import ScaledTensor, linear_scale_shape
 
@@ -94,6 +94,16 @@ class PackedWeight:
             return None
         scale = self._multiplier(self.input_scale)
         return scale.amax(-1) if scale.ndim > len(self.shape[:-2]) else scale
+
+    def read_inputs(self) -> tuple[Format | None, Tensor | None]:
+        """The input's format, and its calibrated scale if that is sound, for saving again.
+
+        A layer without the scale that its config promises can only run weight-only.
+        """
+        if self.scheme.input_scale and self.input_scale is None:
+            return None, None
+        scale = None if self.input_scale_faults() else self.read_input_scale()
+        return self.scheme.activations, scale
 
     def scale_faults(self) -> list[str]:
         return self.global_scale_faults() + self.block_scale_faults()

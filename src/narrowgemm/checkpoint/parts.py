@@ -56,7 +56,7 @@ def input_parts(scheme: Scheme, input_scale: Tensor | None) -> dict[str, Tensor]
     if format is None:
         return {}
     if refusal := activations_refusal(format):
-        raise CheckpointError(refusal)
+        raise CheckpointError(f"{refusal}. To save the weights alone, pass activations=False")
     if scheme.input_scale is None or input_scale is None:
         return {}
     if format != NVFP4 and format.block != "tensor":

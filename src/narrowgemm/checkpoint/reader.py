@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgemm.checkpoint.companions import Companions, inputs_to_save
+from narrowgemm.checkpoint.companions import Companions
 from narrowgemm.checkpoint.documents import Section, read_json
 from narrowgemm.checkpoint.faults import UNKNOWN_LAYOUT, raise_any
 from narrowgemm.checkpoint.folders import CONFIG, Location, hub_name, locate
@@ -171,8 +171,7 @@ def stream(
         if isinstance(entry, Stored):
             return entry.read().to(place)
         weight = entry.read().to(place)
-        scale = None if entry.input_scale_faults() else entry.read_input_scale()
-        COMPANIONS[weight] = Companions(*inputs_to_save(entry.scheme.activations, scale), cache)
+        COMPANIONS[weight] = Companions(*entry.read_inputs(), cache)
         return weight
 
     return ((name, read(entry)) for name, entry in reader.entries.items())

@@ -14,7 +14,7 @@ from narrowgemm.checkpoint.loaders import as_loader
 from narrowgemm.checkpoint.model_view import ModelView
 from narrowgemm.checkpoint.reader import Reader
 from narrowgemm.checkpoint.writer import SHARD_BYTES, writing
-from narrowgemm.errors import wrong_type
+from narrowgemm.errors import require_bool, wrong_type
 from narrowgemm.operands.companions import COMPANIONS
 from narrowgemm.operands.scaled_tensor import Operand, ScaledTensor
 
@@ -28,6 +28,7 @@ def save(
     shard_bytes: int = SHARD_BYTES,
     share_scales: bool = True,
     loader: str | None = None,
+    activations: bool = True,
 ) -> None:
     """Writes the compressed-tensors layout. Nothing appears in `folder` until all is written.
 
@@ -40,6 +41,7 @@ def save(
         shard_bytes: the most that a shard holds, unless one weight alone is larger.
         share_scales: as in `save_pretrained`.
         loader: as in `save_pretrained`.
+        activations: as in `save_pretrained`.
 
     Raises:
         CheckpointError: for a weight that the layout cannot hold, or a folder that would not load.
@@ -52,6 +54,7 @@ def save(
         ['layer.weight']
     """
     wanted = as_loader(loader)
+    require_bool("activations", activations)
     caches: dict[str, KVCache] = {}
     with writing(folder, config or {}, overwrite, shard_bytes) as writer:
         for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
@@ -61,8 +64,8 @@ def save(
             if not isinstance(tensor, Tensor | ScaledTensor):
                 raise wrong_type(f"tensors[{name!r}]", tensor, "a tensor or a ScaledTensor")
             companions = COMPANIONS.get(tensor) if isinstance(tensor, ScaledTensor) else None
-            activations, input_scale, cache = companions or Companions()
-            writer.add(name, tensor, activations, input_scale)
+            input_format, input_scale, cache = companions or Companions()
+            writer.add(name, tensor, *((input_format, input_scale) if activations else ()))
             if cache is not None:
                 caches[name.removesuffix(".weight").rpartition(".")[0]] = cache
         writer.add_cache(_cache_of(caches))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from narrowgemm.errors import require_one_of, wrong_type
+from narrowgemm.errors import require_bool, require_one_of
 from narrowgemm.formats.format import NAMED_FORMATS, NVFP4, Format, as_format
 from narrowgemm.formats.rules import as_rule, model_rule, rules_for
 from narrowgemm.nn.names import as_patterns
@@ -89,8 +89,7 @@ class Options:
         if "" in as_patterns(arguments.weights, given):
             raise ValueError(f"a name in {arguments.weights} is empty; expected a layer's, or '*'")
         named = {name: as_format(format, arguments.weights) for name, format in given.items()}
-        if not isinstance(share_scales, bool):
-            raise wrong_type("share_scales", share_scales, "a bool")
+        require_bool("share_scales", share_scales)
         for word in (include := as_patterns(arguments.include, include)):
             require_one_of(arguments.include, word, INCLUDABLE)
         options = cls(

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from narrowgemm.enums import PRECISIONS
-from narrowgemm.errors import require_one_of, wrong_type
+from narrowgemm.errors import require_bool, require_one_of
 
 
 class Settings(NamedTuple):
@@ -16,8 +16,8 @@ class Settings(NamedTuple):
         """Checks the new values. None keeps the present one."""
         if precision is not None:
             require_one_of("precision", precision, PRECISIONS)
-        if batch_invariant is not None and not isinstance(batch_invariant, bool):
-            raise wrong_type("batch_invariant", batch_invariant, "a bool")
+        if batch_invariant is not None:
+            require_bool("batch_invariant", batch_invariant)
         return Settings(
             self.precision if precision is None else str(precision),
             self.batch_invariant if batch_invariant is None else batch_invariant,

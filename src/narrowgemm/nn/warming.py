@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowgemm import conventions
-from narrowgemm.errors import UnsupportedError, require_memory, wrong_type
+from narrowgemm.errors import UnsupportedError, require_bool, require_memory, wrong_type
 from narrowgemm.formats.elements import WIDE_DTYPES
 from narrowgemm.formats.format import Format
 from narrowgemm.nn.embedding import Embedding
@@ -60,8 +60,7 @@ def warm_up(
         >>> ng.warm_up(model, max_tokens=256)
         >>> ng.warm_up(ng.quantize(torch.randn(8, 64), "nvfp4"), 256, dtype=torch.bfloat16)
     """
-    if not isinstance(progress, bool):
-        raise wrong_type("progress", progress, "a bool")
+    require_bool("progress", progress)
     if isinstance(model_or_weight, Module) and (precision, batch_invariant) != (None, None):
         raise ValueError(
             "precision or batch_invariant is given with a module, whose layers have their own; "

@@ -29,7 +29,7 @@ class Inputs:
     """How a checkpoint declares that a packed weight's input is quantised.
 
     `scale` is the calibrated one, as an fp32 multiplier. It is None where scales are found at run
-    time, and where the stored one is missing, or is not finite and above zero.
+    time, and where the stored one is not finite and above zero.
     """
 
     format: Format
@@ -66,8 +66,12 @@ class Carried:
 
 
 def carried_by(model: Module) -> Carried | None:
-    """None for a model that `from_pretrained` did not load. PEFT's wrappers forward to theirs."""
+    """None for a model that we neither loaded nor saved. PEFT's wrappers forward to theirs."""
     return getattr(model, _ATTRIBUTE, None)
+
+
+def keep(model: Module, carried: Carried) -> None:
+    vars(model)[_ATTRIBUTE] = carried
 
 
 def carry(
@@ -79,7 +83,7 @@ def carry(
     for module, sources in layers.items():
         for source in sources:
             inputs |= _layer_inputs(module, source)
-    vars(model)[_ATTRIBUTE] = Carried(
+    carried = Carried(
         source=reader.folder.resolve(),
         hub_name=reader.hub_name,
         unused={name: _picklable(entry.read()) for name, entry in unused.items()},
@@ -89,6 +93,7 @@ def carry(
         method=reader.method.name if reader.method else None,
         hub_options=replace(reader.hub_options, force_download=False),
     )
+    keep(model, carried)
 
 
 def _picklable(tensor: Operand) -> Operand:
@@ -101,10 +106,8 @@ def _picklable(tensor: Operand) -> Operand:
 
 
 def _inputs_of(weight: PackedWeight) -> Inputs | None:
-    if weight.scheme.activations is None:
-        return None
-    scale = None if weight.input_scale_faults() else weight.read_input_scale()
-    return Inputs(weight.scheme.activations, scale)
+    format, scale = weight.read_inputs()
+    return None if format is None else Inputs(format, scale)
 
 
 def _layer_inputs(module: str, source: Source) -> Iterator[tuple[str, Inputs | None]]:

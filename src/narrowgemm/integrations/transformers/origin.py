@@ -1,7 +1,6 @@
 """What a model's checkpoint holds and the model does not, found again when it is saved."""
 
 import contextlib
-import warnings
 from pathlib import Path
 
 import huggingface_hub
@@ -14,9 +13,10 @@ from narrowgemm.checkpoint.reader import Entry, Reader
 from narrowgemm.checkpoint.shards import Stored
 from narrowgemm.checkpoint.side_files import copy_side_files
 from narrowgemm.conventions import DRAFT_LAYER_COUNTS
-from narrowgemm.integrations.transformers.carried import Carried, carried_by
+from narrowgemm.integrations.transformers.carried import Carried, carried_by, keep
 from narrowgemm.integrations.transformers.placement import place_entries
 from narrowgemm.integrations.transformers.skeleton import Skeleton
+from narrowgemm.passes.relative_error import RelativeError
 
 # Norm-wise. Fine-tuning moves a model's vectors by far less, and another model's differ by more.
 _MOST_DRIFT = 0.1
@@ -25,14 +25,16 @@ _MOST_DRIFT = 0.1
 def carried_for(model: PreTrainedModel, skeleton: Skeleton) -> Carried | None:
     """transformers' own loader drops draft layers, so they are read from its folder again."""
     if (carried := carried_by(model) or _read_again(model, skeleton)) is not None:
+        keep(model, carried)  # training, or this very save, may change that folder's model
         return carried
     config = model.config.get_text_config()
-    if model.name_or_path and any(getattr(config, key, 0) for key in DRAFT_LAYER_COUNTS):
-        warnings.warn(
-            "the model is saved without the draft layers that its config declares: transformers "
-            f"did not load them, and {model.name_or_path} no longer holds this model in float. "
-            "narrowgemm.from_pretrained keeps them with the model",
-            stacklevel=4,
+    counts = [key for key in DRAFT_LAYER_COUNTS if getattr(config, key, 0)]
+    if counts and model.name_or_path and model.can_generate():
+        raise CheckpointError(
+            "the model's config declares draft layers, which transformers does not load, and "
+            f"{model.name_or_path} does not hold this model in float to take them from. Set "
+            "model.name_or_path to a folder that does, or load with narrowgemm.from_pretrained, "
+            f"which keeps them. To save without them, set {counts[0]} to 0 in the config"
         )
     return None
 
@@ -58,7 +60,7 @@ def _read_again(model: PreTrainedModel, skeleton: Skeleton) -> Carried | None:
         placement = place_entries(reader, skeleton)
         if _is_still_its_source(model, skeleton, placement.floats):
             unused = {name: entry.read() for name, entry in placement.unused.items()}
-            return Carried(folder, None, unused, {}, {}, {}, None)
+            return Carried(folder.resolve(), None, unused, {}, {}, {}, None)
     return None
 
 
@@ -79,15 +81,14 @@ def _is_still_its_source(
 
     It compares only the vectors, such as norms and biases, which are small and never packed.
     """
-    state, moved, size = model.state_dict(), 0.0, 0.0
+    state, drift = model.state_dict(), RelativeError()
     for name, entry in floats.items():
         held = state.get(skeleton.own_name(name)[0])
-        is_vector = isinstance(entry, Stored) and len(entry.shape) == 1
-        if not is_vector or held is None or held.shape != entry.shape:
+        if not isinstance(entry, Stored) or len(entry.shape) != 1:
+            continue
+        if held is None or held.shape != entry.shape:
             continue
         if held.is_meta:
             return False
-        stored = entry.read().double()  # type: ignore[union-attr]
-        moved += float((held.cpu().double() - stored).square().sum())
-        size += float(stored.square().sum())
-    return moved <= _MOST_DRIFT**2 * size
+        drift.add(held.cpu(), entry.read())
+    return drift.missed <= _MOST_DRIFT**2 * drift.total

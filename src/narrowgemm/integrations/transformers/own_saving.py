@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from narrowgemm.checkpoint.adapter_base import record_base
 from narrowgemm.checkpoint.contents import Loader
 from narrowgemm.checkpoint.faults import CheckpointError, brief, raise_any
-from narrowgemm.checkpoint.folders import ADAPTER_CONFIG
+from narrowgemm.checkpoint.folders import ADAPTER_CONFIG, Location
 from narrowgemm.checkpoint.staging import resolve_output
 from narrowgemm.checkpoint.writer import SHARD_BYTES
 from narrowgemm.integrations.transformers import internals
@@ -34,37 +34,44 @@ def save(
         return method(model, *arguments, **options)
     bound = inspect.signature(method).bind(model, *arguments, **options).arguments
     given = bound | bound.pop("kwargs", {})
-    if has_adapter:
-        method(model, *arguments, **options)
-        if model.should_save_on_this_rank(given.get("is_main_process", True)):
-            record_base(model, given["save_directory"])
-        return None
-    for name in ("variant", "distributed_checkpoint"):
-        if given.get(name):
-            raise ValueError(f"{name} is given, and a packed model has one layout; expected none")
-    if not model.should_save_on_this_rank(given.get("is_main_process", True)):
-        return None
     folder, state = given["save_directory"], given.get("state_dict")
+    saves_here = model.should_save_on_this_rank(given.get("is_main_process", True))
+    if has_adapter:
+        # transformers would upload the adapter before it holds the record of its base.
+        method(**given | {"push_to_hub": False})
+        if saves_here:
+            record_base(model, folder)
+    else:
+        for name in ("variant", "distributed_checkpoint"):
+            if given.get(name):
+                raise ValueError(
+                    f"{name} is given, and a packed model has one layout; expected none"
+                )
+        if saves_here:
+            _write(_holding(model, state), folder, given.get("max_shard_size", SHARD_BYTES))
+    if saves_here and given.get("push_to_hub"):
+        name = given.get("repo_id") or Path(os.path.abspath(folder)).name
+        for_the_hub = {key: given[key] for key in _FOR_THE_HUB if key in given}
+        _holding(model, state).push_to_hub(name, **for_the_hub)
+    return None
+
+
+def _write(model: PreTrainedModel, folder: Location, max_shard_size: int | str) -> None:
     if (adapter := resolve_output(folder) / ADAPTER_CONFIG).exists():
         raise FileExistsError(
             f"{adapter} exists, and loaders would apply that adapter to the model that is saved "
             "beside it; choose another folder, or move the adapter away"
         )
-    saved = model if state is None else _holding(model, state)
     # Training must not stop at its first checkpoint because a server could not open that. The
     # folder is marked so that such a server refuses it.
     write_model(
-        saved,
+        model,
         folder,
         overwrite=True,
-        shard_bytes=internals.convert_file_size_to_int(given.get("max_shard_size", SHARD_BYTES)),
+        shard_bytes=internals.convert_file_size_to_int(max_shard_size),
         share_scales=False,
         wanted=Loader.narrowgemm,
     )
-    if given.get("push_to_hub"):
-        name = given.get("repo_id") or Path(os.path.abspath(folder)).name
-        saved.push_to_hub(name, **{key: given[key] for key in _FOR_THE_HUB if key in given})
-    return None
 
 
 def _has_adapter(model: PreTrainedModel) -> bool:
@@ -92,8 +99,10 @@ def _builds_its_packed_layers(model: PreTrainedModel) -> bool:
     return not added
 
 
-def _holding(model: PreTrainedModel, state: Mapping[str, Tensor]) -> Any:
+def _holding(model: PreTrainedModel, state: Mapping[str, Tensor] | None) -> Any:
     """A model of the same structure around these tensors, such as those that FSDP has gathered."""
+    if state is None:
+        return model
     unused, missing = set(state), []
     ties = internals.tied_weights(model)
     no_hooks = {name: each for name, each in vars(Module()).items() if name.endswith("hooks")}

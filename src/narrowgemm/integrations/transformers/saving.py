@@ -13,7 +13,6 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from narrowgemm.checkpoint import experts
-from narrowgemm.checkpoint.companions import inputs_to_save
 from narrowgemm.checkpoint.contents import Loader
 from narrowgemm.checkpoint.experts import Member
 from narrowgemm.checkpoint.faults import CheckpointError
@@ -22,7 +21,7 @@ from narrowgemm.checkpoint.kv_cache import converted_cache
 from narrowgemm.checkpoint.loaders import as_loader
 from narrowgemm.checkpoint.reader import layer_order
 from narrowgemm.checkpoint.writer import SHARD_BYTES, writing
-from narrowgemm.errors import wrong_type
+from narrowgemm.errors import require_bool, wrong_type
 from narrowgemm.formats.format import Format
 from narrowgemm.integrations.loadable import check_loadable
 from narrowgemm.integrations.transformers import internals
@@ -60,6 +59,7 @@ def save_pretrained(
     shard_bytes: int = SHARD_BYTES,
     share_scales: bool = True,
     loader: str | None = None,
+    activations: bool = True,
 ) -> None:
     """Writes a model in the compressed-tensors layout. Nothing appears until all is written.
 
@@ -72,6 +72,7 @@ def save_pretrained(
             Layers that `quantize_model` packed with `share_scales=False` always may.
         loader: "narrowgemm", "transformers", "vllm" or "sglang". Raises unless that one would open
             the folder.
+        activations: False writes a weight-only checkpoint, without inputs' formats and scales.
 
     Raises:
         CheckpointError: for a layer that the layout cannot hold, or a folder that would not load.
@@ -86,7 +87,8 @@ def save_pretrained(
     """
     if not isinstance(model, PreTrainedModel):
         raise wrong_type("model", model, "a transformers model")
-    write_model(model, folder, overwrite, shard_bytes, share_scales, as_loader(loader))
+    require_bool("activations", activations)
+    write_model(model, folder, overwrite, shard_bytes, share_scales, as_loader(loader), activations)
 
 
 def write_model(
@@ -96,6 +98,7 @@ def write_model(
     shard_bytes: int,
     share_scales: bool,
     wanted: Loader | None,
+    activations: bool = True,
 ) -> None:
     skeleton = Skeleton(type(model), model.config, wanted)
     packed = {
@@ -123,7 +126,8 @@ def write_model(
             with onloaded(_within(offloaded, layer)):
                 for name in names:
                     entry = entries[name]
-                    writer.add(name, entry.read(), entry.activations, entry.input_scale)
+                    inputs = (entry.activations, entry.input_scale) if activations else ()
+                    writer.add(name, entry.read(), *inputs)
         if carried is not None:
             writer.add_cache(
                 converted_cache(carried.method, carried.cache_scheme, carried.cache_scales, entries)
@@ -254,7 +258,7 @@ def _inputs(
     """A layer that was loaded weight-only keeps the inputs that its checkpoint declared."""
     if activations is not None or declared is None:
         return activations, scale
-    return inputs_to_save(declared.format, declared.scale)
+    return declared.format, declared.scale
 
 
 def _unused_entries(carried: Carried) -> dict[str, _Entry]:
