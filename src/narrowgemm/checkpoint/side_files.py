@@ -78,8 +78,8 @@ def _fetch(
     commit = hub.commit_of(snapshot, options)
     try:
         names = [name for name in hub.file_names(hub_name, commit, options) if name not in own]
-    except CheckpointError as error:  # as offline, where the cached files must do
-        return {"any file that is not in the cache": f"the hub listed none: {error.__cause__}"}
+    except CheckpointError:  # as offline, where the cached files must do
+        return {"any file that is not in the cache": "the hub could not be asked for a list"}
     left = _left_by_name(names, snapshot)
     if wanted := [
         glob.escape(name) for name in filter(is_wanted, names) if not _is_left(name, left)
