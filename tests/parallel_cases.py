@@ -73,6 +73,19 @@ def split(model, mesh, **options):
     return parallelize_module(copy.deepcopy(model), mesh, plan)
 
 
+def restored(model, saved):
+    """`model`, after it has loaded a distributed checkpoint of `saved`."""
+    with tempfile.TemporaryDirectory() as own:
+        folders = [own]
+        dist.broadcast_object_list(folders)
+        dcp.save(saved.state_dict(), checkpoint_id=folders[0])
+        state = model.state_dict()
+        dcp.load(state, checkpoint_id=folders[0])
+        dist.barrier()
+    model.load_state_dict(state)
+    return model
+
+
 def compare(model, single, x, *rest, tolerance=2e-5):
     dy, results = None, []
     for each in (model, single):
@@ -128,6 +141,24 @@ def tensor_parallel_with_scales_of_each_shard(mesh, recipe):
         results.append([y, leaf.grad, *map(whole, gradients, single.parameters())])
     for sharded, alone, truth in zip(*results, strict=True):
         assert (sharded - truth).norm() <= 1.5 * (alone - truth).norm() + 1e-6 * truth.norm()
+
+
+@case({"compiled": False}, {"compiled": True})
+def ranks_share_an_amax_history(mesh, compiled):
+    """A distributed checkpoint stores one rank's copy, which must cover the others' outliers."""
+    single, x = Mlp(64, recipe="fp8_delayed"), torch.randn(16, 64)
+    with torch.no_grad():
+        single.up.weight[-1] *= 100  # on the last rank
+    model = split(single, mesh)
+    if compiled:
+        model.compile(fullgraph=True, backend="aot_eager")
+    for each in (model, single):
+        each(x).sum().backward()
+    for shared, alone in zip(model.buffers(), single.buffers(), strict=True):
+        assert alone[:, 0, 0].all()
+        torch.testing.assert_close(shared, alone, rtol=0.1, atol=0)
+    loaded = restored(split(Mlp(64, recipe="fp8_delayed"), mesh), model)
+    assert torch.equal(loaded(x), model(x))
 
 
 @case()
@@ -469,12 +500,4 @@ def distributed_checkpoints(mesh, sharding):
     options = {} if sharding == "fsdp" else {"block": 16}
     saved = shard(copy.deepcopy(single), mesh, **options)
     loaded = shard(Mlp(80, down={"weights": "fp8_row"}), mesh, **options)
-    with tempfile.TemporaryDirectory() as own:
-        folders = [own]
-        dist.broadcast_object_list(folders)
-        dcp.save(saved.state_dict(), checkpoint_id=folders[0])
-        state = loaded.state_dict()
-        dcp.load(state, checkpoint_id=folders[0])
-        dist.barrier()
-    loaded.load_state_dict(state)
-    assert_near(loaded(x), single(x))
+    assert_near(restored(loaded, saved)(x), single(x))

@@ -235,6 +235,12 @@ SCALED_MM, SCALED_GROUPED_MM = "_scaled_mm", "_scaled_grouped_mm"
 SCALED_MM_V2, SCALED_GROUPED_MM_V2 = "_scaled_mm_v2", "_scaled_grouped_mm_v2"
 
 
+def max_over_ranks(tensor: Tensor, group: str) -> Tensor:
+    """An all-reduce that torch.compile can trace, over the process group of that name."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_reduce(tensor, "max", group))
+
+
 def extension_path() -> str:
     """The file of torch's Python extension, which is linked to all of torch's libraries."""
     return torch._C.__file__

@@ -36,7 +36,7 @@ def mesh_of_one(request, monkeypatch):
 def test_one_rank_runs_every_collective(mesh_of_one):
     mesh, device = mesh_of_one, mesh_of_one.device_type
     x, *routes = [each.to(device) for each in (torch.randn(8, 64), *routing(8))]
-    for options in ({"weights": "nvfp4"}, {"recipe": "mxfp8"}):
+    for options in ({"weights": "nvfp4"}, {"recipe": "mxfp8"}, {"recipe": "fp8_delayed"}):
         single = Mlp(96, device=device, **options)
         compare(split(single, mesh), single, x)
 

@@ -48,6 +48,8 @@ class _OnBlocks(torch_styles.ParallelStyle):
         distribute(
             module, extents(module, cut.axis, cut.padded_length), device_mesh, self.src_data_rank
         )
+        if module.recipe:
+            module.product.process_group = device_mesh.get_group().group_name
         layouts = self.input_layouts[0], self.output_layouts[0]
         vars(module)["sharding"] = Sharding(device_mesh, cut, *layouts, self.use_local_output)
         module.__class__ = _SHARDED[type(module)]  # type: ignore[assignment]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowgemm.errors import require_memory
 from narrowgemm.nn.recipes import calls, dense, history
 from narrowgemm.nn.recipes.calls import Amaxes
+from narrowgemm.nn.recipes.history import Record
 from narrowgemm.nn.recipes.recipe import has_tensor_scales, recipe_from_spelling
 from narrowgemm.operands.call import Call, check
 from narrowgemm.operands.scaled_tensor import ScaledTensor, tensors_of
@@ -24,7 +24,7 @@ from narrowgemm.torch_internals import is_exporting, is_traced
 _INPUTS = ("a", "b", "bias")
 
 
-def multiply(spelling: str, layer: Call, delayed: Tensor | None, record: Tensor | None) -> Tensor:
+def multiply(spelling: str, layer: Call, delayed: Tensor | None, record: Record | None) -> Tensor:
     """x @ weight.T under a recipe.
 
     Args:
@@ -55,7 +55,7 @@ def _worth_keeping(layer: Call) -> tuple[str, ...]:
 
 
 def _forward(
-    spelling: str, layer: Call, delayed: Tensor | None, record: Tensor | None, *keeps: str
+    spelling: str, layer: Call, delayed: Tensor | None, record: Record | None, *keeps: str
 ) -> list[Tensor]:
     """The result; under tensor scales the amaxes of the input and the weight; and what is kept."""
     recipe, (x, weight) = recipe_from_spelling(spelling), calls.tensors_of(layer)
@@ -123,7 +123,7 @@ def _parts(kept: Sequence[ScaledTensor]) -> list[Tensor]:
 
 
 def _allocate_forward(
-    spelling: str, layer: Call, delayed: Tensor | None, record: Tensor | None, *keeps: str
+    spelling: str, layer: Call, delayed: Tensor | None, record: Record | None, *keeps: str
 ) -> list[Tensor]:
     recipe, x, result = recipe_from_spelling(spelling), calls.tensors_of(layer)[0], check(layer)
     count, matrices = 2 * has_tensor_scales(recipe), math.prod(layer.b.shape[:-2])
@@ -149,8 +149,6 @@ def _gradients(
     request: GradientRequest, arguments: Any, incoming: Sequence[Tensor], saved: Sequence[Tensor]
 ) -> dict[int, Tensor]:
     spelling, layer, delayed, record, *keeps = arguments
-    if record is not None:
-        require_memory("amax_history", record)
     _, layer_indices, *_ = request.indices
     indices = {name: getattr(layer_indices, name) for name in _INPUTS}
     names = [name for name, index in indices.items() if index in request.wanted]
@@ -170,7 +168,9 @@ def _unread(request: GradientRequest) -> Collection[int]:
 
 def _updated(request: GradientRequest) -> Collection[int]:
     record = request.indices[3]
-    return [] if record is None else [record]
+    if record is None:
+        return []
+    return [record[0] if isinstance(record, tuple) else record]
 
 
 _PRODUCT = Operator(

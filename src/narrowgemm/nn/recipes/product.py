@@ -11,6 +11,7 @@ from narrowgemm.enums import Layout
 from narrowgemm.errors import require_memory
 from narrowgemm.nn.inputs import autocast_dtype, shaped_like
 from narrowgemm.nn.recipes import operators
+from narrowgemm.nn.recipes.history import Record
 from narrowgemm.nn.recipes.recipe import Recipe, as_recipe
 from narrowgemm.operands.call import Call, check, check_wide, layout_of
 from narrowgemm.operands.epilogue import NO_EPILOGUE
@@ -26,6 +27,7 @@ class RecipeProduct(torch.nn.Module):
     """
 
     amax_history: Tensor | None
+    process_group: str | None = None  # the name of the one over which the layer is sharded
 
     def __init__(
         self, recipe: Recipe | str, device: torch.device | str | None = None, matrices: int = 1
@@ -60,8 +62,7 @@ class RecipeProduct(torch.nn.Module):
         if groups is None and x.ndim != 2:
             rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
             layer = _layer_call(rows, weight, bias, groups, gather)
-        record = self.amax_history if self.training else None
-        y = operators.multiply(self.recipe._spelling, layer, self._delayed(), record)
+        y = operators.multiply(self.recipe._spelling, layer, self._delayed(), self._record())
         return y if groups is not None or x.ndim == 2 else shaped_like(x, y)
 
     def reset_parameters(self) -> None:
@@ -71,6 +72,12 @@ class RecipeProduct(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return str(self.recipe)
+
+    def _record(self) -> Record | None:
+        history, group = self.amax_history, self.process_group
+        if history is None or not self.training:
+            return None
+        return history if group is None else (history, group)
 
     def _delayed(self) -> Tensor | None:
         if self.amax_history is None:
