@@ -1,14 +1,17 @@
 """A call that looks like an earlier one, but is not, must not take that one's plan."""
 
+import contextlib
 import weakref
 
 import emulator
 import pytest
 import torch
-from support import FP32, assert_same, integers, ints, replaced
+from support import FP32, MMA, MULTISTAGE, WGMMA, assert_same, integers, ints, replaced, site
 
 import narrowgemm as ng
+from narrowgemm.kernels.addresses import AddressLaunch
 from narrowgemm.ops import execution
+from narrowgemm.ops.prepared import Prepared
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -174,6 +177,39 @@ def test_a_repeated_layer_on_a_gpu_gives_what_gemm_does(format, tokens):
     x = torch.randn(1, tokens, 256, dtype=torch.bfloat16, device="cuda")
     for a in (x, -x, shifted(x), shifted(-x), x):  # the same shape, but for a time misaligned
         assert_same(module(a), ng.gemm(a, module.packed, bias=module.bias))
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize(
+    ("site", "formats"),
+    [
+        pytest.param(*each.values, formats, marks=each.marks, id=f"{each.id}-{formats[1]}")
+        for formats, sites in {
+            (torch.bfloat16, "nvfp4"): [MMA, MULTISTAGE, WGMMA, site("cuda.mma", "cpu")],
+            ("fp8_row", "fp8_row"): [WGMMA, site("cuda.wgmma", "cpu")],
+        }.items()
+        for each in sites
+    ],
+)
+def test_a_launch_by_address_reads_each_calls_own_tensors(site, formats, grouped, prepared):
+    product = ng.grouped_gemm if grouped else ng.gemm
+    reference = ng.reference.grouped_gemm if grouped else ng.reference.gemm
+    with emulator.emulating() if site.is_emulated else contextlib.nullcontext():
+        for turn in range(4):
+            a, b = integers(formats[0], 8, 128), integers(formats[1], *[2] * grouped, 64, 128)
+            arguments = [a, replaced(b, global_scale=2.0**turn)]
+            options = {"bias": integers(FP32, 1, 64)[0].clone()}
+            if grouped:
+                arguments.append(ng.Groups.from_sizes(ints(turn + 1, 4)))
+                options["gather"] = torch.randperm(8, dtype=torch.int32)
+            right = reference(*arguments, **options).float()
+            if turn >= 2:
+                options["out"] = torch.empty(8, 64)
+            arguments, options = site.put((arguments, options))
+            assert_same(product(*arguments, **options, out_dtype=FP32, backend=site.kernel), right)
+            plans = [each for each in execution._plans.values() if isinstance(each, Prepared)]
+            assert all(isinstance(each.launch, AddressLaunch) for each in plans)
+    assert len(prepared) == 2
 
 
 @pytest.mark.emulated

@@ -18,16 +18,15 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class LinearLaunch:
+class AddressLaunch:
     """A launch that needs only addresses, so a caller need not make a `Call`."""
 
-    # Takes the addresses of a, b's data, scale and global scale, the bias and the result, in that
-    # order, leaving out those that the problem lacks.
-    at: Callable[[Sequence[int]], None]
+    at: Callable[[Sequence[int]], None]  # takes the addresses that `launch_order` names
     takes_any_alignment: bool = True  # otherwise, only the problem's own
 
     def __call__(self, call: Any) -> None:
-        tensors = call.a, *parts_of(call.b), call.bias, call.out
+        values = None if call.groups is None else call.groups.values
+        tensors = *parts_of(call.a), *parts_of(call.b), values, call.gather, call.bias, call.out
         self.at([tensor.data_ptr() for tensor in tensors if tensor is not None])
 
 
@@ -75,6 +74,13 @@ def views_of(problem: Problem) -> Slots[View]:
         group_total=groups.total if groups else None,
         gather=problem.gather,
     )
+
+
+def launch_order(problem: Problem) -> list[str]:
+    """The slots whose addresses an `AddressLaunch` takes, in the order of `key_and_tensors`."""
+    operands = "a_data", "a_scale", "a_global_scale", "b_data", "b_scale", "b_global_scale"
+    slots, views = (*operands, "group_values", "gather", "bias", "out_data"), views_of(problem)
+    return [slot for slot in slots if getattr(views, slot) is not None]
 
 
 def attribute_paths(problem: Problem) -> Slots[str]:

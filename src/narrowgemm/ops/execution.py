@@ -21,7 +21,7 @@ from torch.autograd.graph import increment_version
 from narrowgemm.backends.base import Launch
 from narrowgemm.errors import bytes_spanned, has_memory
 from narrowgemm.hardware.target import Target
-from narrowgemm.kernels.addresses import LinearLaunch
+from narrowgemm.kernels.addresses import AddressLaunch
 from narrowgemm.operands.aliasing import apartness_test, check_aliasing
 from narrowgemm.operands.cache_key import key_and_tensors
 from narrowgemm.operands.call import Call, check, check_list, with_out
@@ -112,7 +112,7 @@ def run_directly(call: Call, source: Tensor | None, recorder: Recorder) -> Opera
     launch, fresh = prepared.launch, prepared.output.fresh
     run = prepared.run
     launch_at = None
-    if call.epilogue is NO_EPILOGUE and source is None and isinstance(launch, LinearLaunch):
+    if call.epilogue is NO_EPILOGUE and source is None and isinstance(launch, AddressLaunch):
         if call.out is None:
             run, launch_at = functools.partial(_run_at_addresses, launch.at, fresh), launch.at
         elif prepared.output.in_place:
@@ -216,8 +216,8 @@ def repeat_layer(key: Hashable, tensors: list[Tensor], layer: Any) -> Tensor | N
 
 def _layer_plan(prepared: Prepared, tensors: Sequence[Tensor]) -> LayerPlan | None:
     launch, fits = prepared.launch, tensor_guard(tensors)
-    linear = launch if isinstance(launch, LinearLaunch) else None
-    needs_alignment = linear is None or not linear.takes_any_alignment
+    by_address = launch if isinstance(launch, AddressLaunch) else None
+    needs_alignment = by_address is None or not by_address.takes_any_alignment
     if fits is None or (needs_alignment and any(_address(x) % ALIGNMENT for x in tensors)):
         return None
     return LayerPlan(
@@ -226,7 +226,7 @@ def _layer_plan(prepared: Prepared, tensors: Sequence[Tensor]) -> LayerPlan | No
         memory=[(index, x.element_size(), bytes_spanned(x)) for index, x in enumerate(tensors)],
         needs_alignment=needs_alignment,
         fresh=prepared.output.fresh,
-        launch_at=None if linear is None else linear.at,
+        launch_at=None if by_address is None else by_address.at,
         launch=launch,
     )
 

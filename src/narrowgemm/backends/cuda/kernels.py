@@ -119,8 +119,8 @@ class Family(Kernel):
 
     def prepare(self, problem: Problem, target: Target, device: torch.device) -> Launch:
         tile = self.tile(problem, target)
-        if family.is_linear(tile, problem) and not self._overreads_scales(problem):
-            return family.prepare_linear(tile, problem, target.arch, device)
+        if family.needs_only_addresses(tile, problem) and not self._overreads_scales(problem):
+            return family.prepare_by_address(tile, problem, target.arch, device)
         run = family.prepare(tile, problem, target.arch, device)
         tokens_of = prepare_tokens(problem, tile, target, device)
         if not self._overreads_scales(problem):

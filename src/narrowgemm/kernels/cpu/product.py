@@ -15,7 +15,7 @@ from narrowgemm.enums import Layout, ScaleType
 from narrowgemm.formats.codec import code_values, scale_values
 from narrowgemm.formats.elements import ELEMENTS, Element, ceil_div
 from narrowgemm.formats.format import NVFP4, block_sides
-from narrowgemm.kernels.addresses import LinearLaunch, addresses_of_parts
+from narrowgemm.kernels.addresses import AddressLaunch, addresses_of_parts
 from narrowgemm.kernels.cpu.compiler import load
 from narrowgemm.operands.scaled_tensor import Operand
 from narrowgemm.problem import OperandSpec, Problem, View
@@ -154,7 +154,7 @@ def is_linear(problem: Problem) -> bool:
     )
 
 
-def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
+def prepare_linear(problem: Problem, avx2: bool) -> AddressLaunch:
     """The whole call in C, from its addresses alone."""
     kernel = _EntryPoint("linear", problem, avx2)
     layout = bytes(
@@ -185,7 +185,7 @@ def prepare_linear(problem: Problem, avx2: bool) -> LinearLaunch:
         if kernel.function(layout + pack(*addresses), kernel.parallel_for):
             raise RuntimeError(_FAILURE)
 
-    return LinearLaunch(at)
+    return AddressLaunch(at)
 
 
 def _layout(view: View) -> _PlainLayout:

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from narrowgemm.enums import GroupKind
-from narrowgemm.kernels.addresses import Slots, number_of, tensor_getter, total_of, views_of
+from narrowgemm.kernels.addresses import (
+    Slots,
+    launch_order,
+    number_of,
+    tensor_getter,
+    total_of,
+    views_of,
+)
 from narrowgemm.kernels.cuda.main_loops import MainLoop
 from narrowgemm.kernels.cuda.tokens import TokenPass, token_matrices, token_pass, token_view
 from narrowgemm.operands.call import Call
@@ -84,17 +91,16 @@ class ArgumentPacker:
             scales = View(torch.float32, problem.a_rows if matrices > 1 else 0, 1, 1, alignment=4)
             _set_strides(arguments.token_scales, scales)
 
-        self._tensors, self._words = tensor_getter(problem), []
-        for slot, view in zip(_tensor_slots(arguments), views_of(problem), strict=True):
+        words: dict[str, int] = {}
+        slots = zip(Slots._fields, _tensor_slots(arguments), views_of(problem), strict=True)
+        for name, slot, view in slots:
             if view is not None:
                 assert slot is not None
                 _set_strides(slot, view)
-                self._words.append((ctypes.addressof(slot) - ctypes.addressof(arguments)) // _WORD)
-        # `LinearLaunch` has the bias before the result, where `Slots` has it after.
-        linear_words = self._words[:]
-        if problem.bias is not None:
-            linear_words.insert(-1, linear_words.pop())
-        self._linear_words = [(_TOKENS, 0), *((word, i) for i, word in enumerate(linear_words))]
+                words[name] = (ctypes.addressof(slot) - ctypes.addressof(arguments)) // _WORD
+        self._tensors, self._words = tensor_getter(problem), list(words.values())
+        in_launch_order = [(words[name], i) for i, name in enumerate(launch_order(problem))]
+        self._address_words = [(_TOKENS, 0), *in_launch_order]
         self._template = array("Q", bytes(arguments))
         self._has_total = problem.groups is not None and problem.groups.kind == GroupKind.starts
         self._problem = problem
@@ -113,10 +119,10 @@ class ArgumentPacker:
             _write_int(words, _TOTAL, total_of(call, self._problem))
         return words.tobytes()
 
-    def pack_linear(self, addresses: Sequence[int]) -> bytes:
-        """As `pack`, from the addresses of a `LinearLaunch`."""
+    def pack_addresses(self, addresses: Sequence[int]) -> bytes:
+        """As `pack`, from the addresses of an `AddressLaunch`."""
         words = self._template[:]
-        for word, index in self._linear_words:
+        for word, index in self._address_words:
             words[word] = addresses[index]
         return words.tobytes()
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowgemm.enums import Choice, Layout
+from narrowgemm.enums import Choice, GroupKind
 from narrowgemm.formats.elements import ceil_div
-from narrowgemm.kernels.addresses import LinearLaunch, upload_table
+from narrowgemm.kernels.addresses import AddressLaunch, upload_table
 from narrowgemm.kernels.cuda.compiler import Variant
 from narrowgemm.kernels.cuda.driver import Geometry, Launcher
 from narrowgemm.kernels.cuda.main_loops import MainLoop
@@ -22,8 +22,8 @@ from narrowgemm.torch_internals import allocator
 
 # Returns a kernel's parameter, given a call and its tokens after their passes.
 Packer = Callable[[Call, Tensor], bytes]
-# The same, given the addresses of a `LinearLaunch`, whose tokens take no pass.
-LinearPacker = Callable[[Sequence[int]], bytes]
+# The same, given the addresses of an `AddressLaunch`, whose tokens take no pass.
+AddressPacker = Callable[[Sequence[int]], bytes]
 
 
 class TokenOrder(Choice):
@@ -60,7 +60,7 @@ class Tile(ABC):
     def packer(self, problem: Problem, device: int) -> Packer: ...
 
     @abstractmethod
-    def linear_packer(self, problem: Problem, device: int) -> LinearPacker: ...
+    def address_packer(self, problem: Problem, device: int) -> AddressPacker: ...
 
     def scratch(self, problem: Problem) -> Scratch | None:
         """A list of products gets none, so the kernel must also run without."""
@@ -103,21 +103,24 @@ def with_scratch(
     return launch_with_scratch
 
 
-def is_linear(tile: Tile, problem: Problem) -> bool:
-    """Whether it is a dense layer's product, with a bias at most, on the tokens as they are."""
+def needs_only_addresses(tile: Tile, problem: Problem) -> bool:
+    """Whether its tokens take no pass, and its calls bring no number, such as alpha or a total."""
     return (
-        problem.layout == Layout.dense
-        and problem._replace(bias=None).has_plain_epilogue
-        and not (problem.a.format or problem.gather or problem.beta)
+        problem._replace(bias=None).has_plain_epilogue
+        and problem.beta is None
+        and (problem.groups is None or problem.groups.kind != GroupKind.starts)
         and token_pass(problem, tile.main_loop(problem)) is None
         and tile.token_order is not TokenOrder.prepermuted
     )
 
 
-def prepare_linear(tile: Tile, problem: Problem, arch: str, device: torch.device) -> LinearLaunch:
-    """The commonest call, launched without a `Call`, which saves the host a microsecond or two."""
-    launch, pack = _launcher(tile, problem, arch, device), tile.linear_packer(problem, device.index)
-    return LinearLaunch(lambda addresses: launch(pack(addresses)), takes_any_alignment=False)
+def prepare_by_address(
+    tile: Tile, problem: Problem, arch: str, device: torch.device
+) -> AddressLaunch:
+    """Launches without a `Call`, which saves the host a microsecond or two."""
+    launch = _launcher(tile, problem, arch, device)
+    pack = tile.address_packer(problem, device.index)
+    return AddressLaunch(lambda addresses: launch(pack(addresses)), takes_any_alignment=False)
 
 
 def prepare_list(

@@ -12,7 +12,7 @@ from narrowgemm.kernels.cuda.config import (
     tile_constant,
 )
 from narrowgemm.kernels.cuda.driver import Geometry
-from narrowgemm.kernels.cuda.family import LinearPacker, Packer, Tile, tile_count
+from narrowgemm.kernels.cuda.family import AddressPacker, Packer, Tile, tile_count
 from narrowgemm.kernels.cuda.main_loops import MainLoop
 from narrowgemm.problem import Problem
 
@@ -59,5 +59,5 @@ class MmaTile(Tile):
     def packer(self, problem: Problem, device: int) -> Packer:
         return ArgumentPacker(problem, MainLoop.dequantized).pack
 
-    def linear_packer(self, problem: Problem, device: int) -> LinearPacker:
-        return ArgumentPacker(problem, MainLoop.dequantized).pack_linear
+    def address_packer(self, problem: Problem, device: int) -> AddressPacker:
+        return ArgumentPacker(problem, MainLoop.dequantized).pack_addresses

@@ -17,7 +17,7 @@ from narrowgemm.kernels.cuda.config import (
     tile_constant,
 )
 from narrowgemm.kernels.cuda.driver import Geometry
-from narrowgemm.kernels.cuda.family import LinearPacker, Packer, Scratch, Tile, tile_count
+from narrowgemm.kernels.cuda.family import AddressPacker, Packer, Scratch, Tile, tile_count
 from narrowgemm.kernels.cuda.main_loops import PROMOTION_K, MainLoop, fp4_tables
 from narrowgemm.kernels.cuda.stream_k import slot_bytes
 from narrowgemm.kernels.cuda.tokens import has_interleaved_tokens
@@ -168,8 +168,8 @@ class MultistageTile(Tile):
         pack = ArgumentPacker(problem, self.loop).pack
         return lambda call, tokens: pack(call, tokens) + _NO_SHARES
 
-    def linear_packer(self, problem: Problem, device: int) -> LinearPacker:
-        pack = ArgumentPacker(problem, self.loop).pack_linear
+    def address_packer(self, problem: Problem, device: int) -> AddressPacker:
+        pack = ArgumentPacker(problem, self.loop).pack_addresses
         return lambda addresses: pack(addresses) + _NO_SHARES
 
     def scratch(self, problem: Problem) -> Scratch | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from narrowgemm.enums import GateLayout, Layout, Scaling
 from narrowgemm.formats.elements import E4M3, ceil_div
 from narrowgemm.formats.format import block_sides
+from narrowgemm.kernels.addresses import launch_order
 from narrowgemm.kernels.cuda import prepermute, stream_k, wgmma_asm
 from narrowgemm.kernels.cuda.arguments import ArgumentPacker, Arguments
 from narrowgemm.kernels.cuda.compiler import Variant
@@ -25,7 +26,7 @@ from narrowgemm.kernels.cuda.config import (
 )
 from narrowgemm.kernels.cuda.driver import TENSOR_MAP_BYTES, Geometry, TensorMapShape
 from narrowgemm.kernels.cuda.family import (
-    LinearPacker,
+    AddressPacker,
     Packer,
     Scratch,
     Tile,
@@ -272,12 +273,13 @@ class WgmmaTile(Tile):
         cluster_bytes = self.multicast * stream_k.slot_bytes(self.block_m, self.block_n)
         return stream_k.scratch(wave, help, cluster_bytes, _STREAM_K_OFFSET)
 
-    def linear_packer(self, problem: Problem, device: int) -> LinearPacker:
+    def address_packer(self, problem: Problem, device: int) -> AddressPacker:
         code_map, token_map, arguments = self._parameter_parts(problem, device)
-        pack_arguments = arguments.pack_linear
+        pack_arguments = arguments.pack_addresses
+        codes_at = launch_order(problem).index("b_data")
 
         def pack(addresses: Sequence[int]) -> bytes:
-            tokens, codes = addresses[0], addresses[1]
+            tokens, codes = addresses[0], addresses[codes_at]
             return code_map(codes) + token_map(tokens) + pack_arguments(addresses) + _NO_STREAM_K
 
         return pack
