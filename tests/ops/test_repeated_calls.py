@@ -192,6 +192,7 @@ def test_a_repeated_layer_on_a_gpu_gives_what_gemm_does(format, tokens):
     ],
 )
 def test_a_launch_by_address_reads_each_calls_own_tensors(site, formats, grouped, prepared):
+    # `site.gemm` would start the emulator afresh at each call, and so forget the plans.
     product = ng.grouped_gemm if grouped else ng.gemm
     reference = ng.reference.grouped_gemm if grouped else ng.reference.gemm
     with emulator.emulating() if site.is_emulated else contextlib.nullcontext():
